@@ -1,0 +1,1 @@
+"""Proves that a job resumes bit for bit, or shows where it does not."""

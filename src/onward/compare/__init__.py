@@ -1,0 +1,1 @@
+"""Runs gradient methods side by side."""

@@ -1,0 +1,1 @@
+"""`Run`, and the state that decides the next step."""

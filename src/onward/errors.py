@@ -1,0 +1,44 @@
+"""The ways in which onward ends early, each with its exit code."""
+
+import importlib
+from types import ModuleType
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL in sysexits.h: try again
+
+
+class OnwardError(Exception):
+    """A failure that the message explains in full, so the command line shows no traceback."""
+
+    exit_code = EXIT_FAILED
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class InputError(OnwardError):
+    """Settings, data or a folder that cannot be used as they are. Trying again will not help."""
+
+    exit_code = EXIT_BAD_INPUT
+
+
+class Stopped(SystemExit):
+    """The run saved and stopped early. As a `SystemExit`, it skips the code that expects a finished model."""
+
+    def __init__(self, reason: str = "stopped") -> None:
+        super().__init__(EXIT_STOPPED)
+        self.reason = reason
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the package {module.partition('.')[0]}, which could not be imported ({error}).",
+            f'Install it from the onward checkout with: pip install ".[{extra}]"',
+        ) from error

@@ -1,0 +1,1 @@
+"""Training logs: onward's writers, and readers for other trainers' formats."""

@@ -1,0 +1,1 @@
+"""Measures and steers the use of memory."""

@@ -1,0 +1,1 @@
+"""Ways to turn micro-batches into gradients."""

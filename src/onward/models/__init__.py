@@ -1,0 +1,1 @@
+"""transformers and peft models, and the fast path."""

@@ -1,0 +1,1 @@
+"""Turns resolved settings into objects, in the one order that works."""

@@ -1,0 +1,1 @@
+"""Findings and plots for any trainer's logs. Imports no torch."""

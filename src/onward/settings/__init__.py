@@ -1,0 +1,1 @@
+"""The one schema behind the YAML keys, the flags, the help and the reference page."""

@@ -1,0 +1,88 @@
+"""The one table of what goes together. Validation, the planner, the docs and the tests all read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onward.errors import InputError
+from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, Settings
+
+FORWARD_ONLY = ("fmad", "zo")
+
+
+@dataclass(frozen=True)
+class Conflict:
+    key: str
+    values: tuple[Any, ...]
+    other_key: str
+    other_values: tuple[Any, ...]
+    reason: str
+    remedy: str
+
+    def holds(self, chosen: Mapping[str, Any]) -> bool:
+        return _among(chosen.get(self.key), self.values) and _among(chosen.get(self.other_key), self.other_values)
+
+
+def _among(value: Any, values: tuple[Any, ...]) -> bool:
+    return any(type(value) is type(candidate) and value == candidate for candidate in values)
+
+
+# fmt: off
+CONFLICTS = (
+    Conflict("gradient_method", FORWARD_ONLY, "precision", ("bf16", "fp16"),
+             "16 bits round a small directional derivative away", "Use precision: fp32."),
+    Conflict("gradient_method", FORWARD_ONLY, "parallel", ("fsdp",),
+             "sharded weights drop tangents and perturbations", "Use parallel: ddp."),
+    Conflict("gradient_method", FORWARD_ONLY, "compile", (True,),
+             "compiled code drops tangents and perturbations", "Use compile: false."),
+    Conflict("gradient_method", FORWARD_ONLY, "load_in_4bit", (True,),
+             "4-bit layers have no forward-mode rule and round in 16 bits", "Use gradient_method: bp."),
+    Conflict("parallel", ("fsdp",), "load_in_4bit", (True,),
+             "4-bit weights cannot be sharded", "Use parallel: ddp."),
+    Conflict("parallel", ("fsdp",), "optimizer", ("muon",),
+             "Muon orthogonalises whole matrices", "Use parallel: ddp, or optimizer: adamw."),
+    Conflict("parallel", ("fsdp",), "precision", ("fp16",),
+             "sharded training runs in bf16 or fp32", "Use precision: bf16 or fp32."),
+    Conflict("parallel", ("fsdp",), "device", ("mps",),
+             "MPS has no collectives", "Use one rank, with parallel: auto."),
+    Conflict("from_scratch", (True,), "load_in_4bit", (True,),
+             "4-bit weights are frozen, and random ones are of no use frozen", "Leave out one of the two."),
+    Conflict("compile", (True,), "fast_path", (False,),
+             "only the fast path's regions are compiled", "Use compile: auto."),
+)
+# fmt: on
+
+
+def conflict_in(chosen: Mapping[str, Any]) -> Conflict | None:
+    return next((conflict for conflict in CONFLICTS if conflict.holds(chosen)), None)
+
+
+def check_compatible(settings: Settings) -> None:
+    """Refuse settings that cannot be right together, and those that would be ignored."""
+    chosen = dict(settings)
+    if conflict := conflict_in(chosen):
+        first, second = (f"{key}: {str(chosen[key]).lower()}" for key in (conflict.key, conflict.other_key))
+        raise InputError(f"{first} does not go with {second}, because {conflict.reason}.", conflict.remedy)
+    for keys in (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction")):
+        if len(given := [key for key in keys if chosen[key]]) > 1:
+            raise InputError(f"{' and '.join(given)} are alternatives.", "Give only one of them.")
+    if not settings.data:
+        raise InputError("data is empty.", "Give at least one file, folder, glob or hf:owner/name.")
+    if settings.from_scratch and settings.lora_rank:
+        raise InputError("lora_rank with from_scratch would freeze random weights.", "Leave out one of the two.")
+    for keys, in_use, condition in _requirements(settings):
+        for key in keys:
+            if not in_use and chosen[key] != Settings.model_fields[key].default:
+                raise InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
+
+
+def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]:
+    lora_keys = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "load_in_4bit")
+    return [
+        (lora_keys, settings.lora_rank > 0, "lora_rank"),
+        (("decay_steps",), settings.lr_scheduler_type == "wsd", "lr_scheduler_type: wsd"),
+        (("label_field",), settings.task == "classify", "task: classify"),
+        (("batch_tokens",), settings.task == "lm", "task: lm"),
+        (("node_rank",), settings.nnodes > 1, "nnodes"),
+        (("nnodes",), settings.rdzv_endpoint is not None, "rdzv_endpoint"),
+    ]

@@ -1,0 +1,112 @@
+"""From a YAML file and flags to checked settings."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from onward.errors import InputError
+from onward.settings.compatibility import check_compatible
+from onward.settings.foreign import FOREIGN_KEYS
+from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
+from onward.settings.values import DataEntry
+
+MAX_CONFIG_BYTES = 2**20
+MAX_CONFIG_VALUES = 100_000
+TRACKERS = ("tensorboard", "wandb")
+
+
+def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Overrides win over the file, and one of them replaces the file's alternative to it."""
+    values = _read_config(Path(config)) if config else {}
+    overrides = overrides or {}
+    for alternatives in (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction")):
+        if any(key in overrides for key in alternatives):
+            values = {key: value for key, value in values.items() if key not in alternatives}
+    # An empty key stands for its default, as in Axolotl's files.
+    values = {key: value for key, value in {**values, **overrides}.items() if value is not None}
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        problems = (_explain(problem, None if problem["loc"][0] in overrides else config) for problem in error.errors())
+        raise InputError("\n".join(dict.fromkeys(problems))) from None
+    _check_names("allow_changes", settings.allow_changes, ResultSettings.model_fields)
+    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
+    check_compatible(settings)
+    return settings
+
+
+def advice_for_unknown(key: str) -> str:
+    return FOREIGN_KEYS.get(key) or _nearest(key, Settings.model_fields) or "`onward train --help` lists the settings."
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(name.lower().replace("-", "_"), list(known), n=1)
+    return f"Did you mean {matches[0]}?" if matches else ""
+
+
+def _check_names(key: str, names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{key} does not take {name!r}.", _nearest(name, known) or f"Use: {', '.join(known)}.")
+
+
+def _explain(problem: ErrorDetails, config: str | Path | None) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    place = f"{config}: " if config else ""
+    if problem["type"] == "missing":
+        return f"{key} is required." + ("" if "." in key else f" Give --{key}, or put it in a config file.")
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        if len(problem["loc"]) == 1:
+            return f"{place}{key} is not a setting. {advice_for_unknown(key)}"
+        keys = ", ".join(DataEntry.model_fields)
+        return f"{place}{key} is not a setting. A row's shape is recognised by itself, and an entry takes: {keys}."
+    advice = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{place}{key} cannot be {reprlib.repr(problem['input'])}: {advice}."
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    remedy = "A config is a flat YAML file with one `key: value` a line."
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over the limit of 1 MiB for a config.", "Is it the data? Give that as --data.")
+        _check_structure(yaml.compose(content, yaml.SafeLoader), path)
+        values = yaml.safe_load(content)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", remedy) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.", remedy) from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} holds no keys.", remedy)
+    return values or {}
+
+
+def _check_structure(root: yaml.Node | None, path: Path) -> None:
+    """YAML lets a repeated key win in silence, and lets aliases blow a small file up."""
+    waiting = [root]
+    for _ in range(MAX_CONFIG_VALUES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        raise InputError(
+                            f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice.", "Keep one."
+                        )
+                    seen.add(key.value)
+                waiting += (key, value)
+    raise InputError(f"{path} expands to over {MAX_CONFIG_VALUES:,} values.", "Write it without nested aliases.")

@@ -1,0 +1,133 @@
+"""The kinds of value that settings take. Each accepts a flag's text as well as YAML's own types."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+
+from onward.settings.units import parse_duration, parse_size
+
+
+def _number(value: Any) -> Any:
+    """Reads `50e9` as a whole number, and keeps `true` from passing for 1."""
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    if isinstance(value, str) and not value.strip().isdigit():
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("write a number") from None
+    return value
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _names(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(name.strip() for part in parts for name in str(part).split(",") if name.strip())
+
+
+def _word_or_number(words: tuple[str, ...], accepts: Callable[[float], bool], advice: str) -> BeforeValidator:
+    def validate(value: Any) -> Any:
+        if _lower(value) in words:
+            return _lower(value)
+        try:
+            number = float(_number(value))
+        except (TypeError, ValueError):
+            number = math.nan
+        if not accepts(number):
+            raise ValueError(advice)
+        return int(number) if number.is_integer() else number
+
+    return BeforeValidator(validate)
+
+
+def _is_step_count(number: float) -> bool:
+    return 0 <= number < 1 or (number >= 1 and number.is_integer())
+
+
+def _auto_or_switch(value: Any) -> Any:
+    if _lower(value) == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("write auto, true or false") from None
+
+
+def _checked_by(parse: Callable[[str], float]) -> BeforeValidator:
+    def validate(value: Any) -> str:
+        parse(str(value))
+        return str(value).strip()
+
+    return BeforeValidator(validate)
+
+
+_STEP_ADVICE = "write a whole number of steps, or a fraction of the run below 1"
+
+Lower = BeforeValidator(_lower)
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Columns = Annotated[str, BeforeValidator(lambda value: ",".join(_names(value))), Field(min_length=1)]
+Size = Annotated[str, _checked_by(parse_size)]
+Duration = Annotated[str, _checked_by(parse_duration)]
+AutoSwitch = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)]
+Steps = Annotated[int | float, _word_or_number((), _is_step_count, _STEP_ADVICE)]
+Interval = Annotated[
+    Literal["epoch"] | int | float, _word_or_number(("epoch",), _is_step_count, f"{_STEP_ADVICE}, or epoch")
+]
+AutoCount = Annotated[
+    Literal["auto"] | int,
+    _word_or_number(("auto",), lambda n: n >= 1 and n.is_integer(), "write auto or a positive whole number"),
+]
+BlockShare = Annotated[
+    Literal["auto", "none", "full"] | float,
+    _word_or_number(
+        ("auto", "none", "full"), lambda n: 0 <= n <= 1, "write auto, none, full or a fraction from 0 to 1"
+    ),
+]
+
+
+class DataEntry(BaseModel):
+    """One source of rows. A field key given here wins over the top-level one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    path: Text
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    weight: Positive | None = None
+    name: Text | None = None
+    text_field: Columns | None = None
+    prompt_field: Text | None = None
+    completion_field: Text | None = None
+    messages_field: Text | None = None
+    label_field: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+DataEntries = Annotated[
+    tuple[DataEntry, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [] if value is None else [value]),
+]

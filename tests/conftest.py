@@ -1,0 +1,53 @@
+import functools
+import os
+
+import pytest
+
+from support import SHARED
+
+# Two test workers and their child processes share the cores; spinning thread pools would slow them all.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@functools.cache
+def hub_is_reachable():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("shared") and not SHARED.is_dir():
+        pytest.skip("the public sample files in ../shared are absent")
+    if item.get_closest_marker("hub") and not hub_is_reachable():
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def token_cache(tmp_path_factory):
+    os.environ["ONWARD_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, which saves the seconds that importing torch takes."""
+    from subprocess import CompletedProcess
+
+    from onward.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as leaving:
+            main([str(argument) for argument in arguments])
+        return CompletedProcess(arguments, leaving.value.code or 0, *capsys.readouterr())
+
+    return run
