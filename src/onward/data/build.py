@@ -1,0 +1,182 @@
+"""Records to tokens in the cache, a batch at a time."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward import console, signals
+from onward.core.examples import IGNORED
+from onward.data.cache import Writer
+from onward.data.counts import Tally, record
+from onward.data.encoder import SEGMENT_CHARACTERS, Encoder
+from onward.data.reader import Job, Place, RecordReader
+from onward.data.rows import BadRow, LongText
+from onward.data.shapes.records import Classified, Kind, Marked, Record, Tokens
+
+# The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
+_BATCH_CHARACTERS = 2**20
+_BATCH_ITEMS = 4096
+_PROGRESS_SECONDS = 10
+
+_Item = TypeVar("_Item")
+
+
+class _Segment(NamedTuple):
+    place: Place
+    text: str
+    repeated_tokens: int
+    first: bool
+    last: bool
+
+
+def build(job: Job, kind: Kind, name: str, writer: Writer) -> Tally:
+    builder = _Builder(job, name, writer)
+    {"text": builder.write_text, "supervised": builder.write_supervised, "classes": builder.write_classes}[kind]()
+    return builder.tally
+
+
+class _Builder:
+    def __init__(self, job: Job, name: str, writer: Writer) -> None:
+        self._job, self._name, self._writer = job, name, writer
+        self._reader = RecordReader(job)
+        self.tally = self._reader.tally
+
+    @property
+    def _encoder(self) -> Encoder:
+        assert self._job.encoder is not None, "the reader refuses text where there is no tokenizer"
+        return self._job.encoder
+
+    def write_text(self) -> None:
+        opening, ending = self._encoder.opening, [self._encoder.end_token]
+        for batch in self._batches(self._segments(), lambda segment: len(segment.text)):
+            pieces, ends, count = [], [], 0
+            for segment, ids in zip(batch, self._encoder.encode([segment.text for segment in batch]), strict=True):
+                del ids[: segment.repeated_tokens]
+                if segment.first and segment.last and not ids:
+                    record(self.tally.skipped, "no text that the tokenizer keeps", *segment.place)
+                else:
+                    if segment.first and ids[: len(opening)] != opening:
+                        ids[:0] = opening
+                    if segment.last:
+                        ids += ending
+                        ends.append(count + len(ids))
+                count += len(ids)
+                pieces.append(ids)
+            tokens = np.fromiter(itertools.chain.from_iterable(pieces), np.int64, count)
+            if count and tokens.max() >= self._job.vocab_size:
+                for segment, ids in zip(batch, pieces, strict=True):
+                    self._check_vocabulary(np.array(ids), segment.place)
+            self._writer.write(tokens, ends)
+
+    def write_supervised(self) -> None:
+        limit = self._job.max_length
+        for batch in self._batches(self._reader.records(), _size):
+            marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked)])
+            documents, targets = [], []
+            for place, item in batch:
+                ids, labels = item if isinstance(item, Tokens) else next(marked)
+                self._check_vocabulary(ids, place)
+                self._check_vocabulary(labels[labels != IGNORED], place, "label")
+                if count := int(np.count_nonzero(labels[:limit] != IGNORED)):
+                    self._count_truncation(len(ids), place)
+                    self.tally.targets += count
+                    documents.append(ids[:limit])
+                    targets.append(labels[:limit])
+                elif (labels != IGNORED).any():
+                    record(self.tally.skipped, f"nothing to supervise within max_length ({limit} tokens)", *place)
+                else:
+                    record(self.tally.skipped, "no token to supervise", *place)
+            if documents:
+                self._write_documents(documents, np.concatenate(targets))
+
+    def write_classes(self) -> None:
+        numbers: dict[str, int] = {}
+        for batch in self._batches(self._reader.records(), _size):
+            rows = [(place, item) for place, item in batch if isinstance(item, Classified)]
+            texts = [item.content for _, item in rows if isinstance(item.content, str)]
+            encoded = iter(self._encoder.encode(texts) if texts else ())
+            documents, classes = [], []
+            for place, (content, label) in rows:
+                ids, closing = content, []
+                if isinstance(ids, str):
+                    closing = self._encoder.closing[: self._job.max_length - 1]
+                    ids = np.array(self._encoder.opening + next(encoded) + closing, dtype=np.int64)
+                if not len(ids):
+                    record(self.tally.skipped, "no tokens", *place)
+                    continue
+                self._check_vocabulary(ids, place)
+                if self._count_truncation(len(ids), place):  # an encoder expects its closing token in any case
+                    ids = np.concatenate([ids[: self._job.max_length - len(closing)], ids[len(ids) - len(closing) :]])
+                record(self.tally.classes, label, *place, bounded=False)
+                documents.append(ids)
+                classes.append(numbers.setdefault(label, len(numbers)))
+            self.tally.targets += len(classes)
+            if documents:
+                self._write_documents(documents, np.array(classes))
+
+    def _segments(self) -> Iterator[_Segment]:
+        for place, text in self._reader.records():
+            if isinstance(text, str) and len(text) <= 2 * SEGMENT_CHARACTERS:
+                yield _Segment(place, text, 0, True, True)
+                continue
+            assert isinstance(text, str | LongText)
+            blocks = [text] if isinstance(text, str) else text.blocks()
+            for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
+                yield _Segment(place, part, repeated, number == 0, last)
+
+    def _tokenize_marked(self, items: list[Marked]) -> Iterator[Tokens]:
+        encoder = self._encoder
+        encoded = encoder.encode_marked([item.text for item in items], [item.spans for item in items])
+        for item, (ids, learn) in zip(items, encoded, strict=True):
+            if not item.templated:
+                # A row that spells out its start or end token gets no second one.
+                opening = [] if ids[: len(encoder.opening)] == encoder.opening else encoder.opening
+                ending = [] if ids[-1:] == [encoder.end_token] else [encoder.end_token]
+                ids = opening + ids + ending
+                learn = np.concatenate([np.zeros(len(opening), bool), learn, np.ones(len(ending), bool)])
+            learn[:1] = False
+            tokens = np.array(ids, dtype=np.int64)
+            yield Tokens(tokens, np.where(learn, tokens, IGNORED))
+
+    def _write_documents(self, documents: list[NDArray[np.int64]], labels: NDArray[Any]) -> None:
+        self._writer.write(np.concatenate(documents), np.cumsum([len(ids) for ids in documents]), labels)
+
+    def _count_truncation(self, length: int, place: Place) -> bool:
+        if too_long := length > self._job.max_length:
+            record(self.tally.truncated, f"longer than max_length ({self._job.max_length} tokens)", *place)
+        return too_long
+
+    def _check_vocabulary(self, ids: NDArray[Any], place: Place, what: str = "token id") -> None:
+        size = self._job.vocab_size
+        if len(outside := ids[(ids < 0) | (ids >= size)]):
+            problem = BadRow(
+                f"the {what} {outside[0]} is outside the model's vocabulary of {size:,} (0 to {size - 1})",
+                "Use the tokenizer that belongs to the model." + (" Only -100 masks a label." * (what == "label")),
+            )
+            raise self._reader.error(problem, place)
+
+    def _batches(self, items: Iterable[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+        batch, filled, reported = [], 0, time.monotonic()
+        for item in items:
+            batch.append(item)
+            filled += size(item)
+            if filled >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ITEMS:
+                yield batch
+                batch, filled = [], 0
+                signals.leave_if_stopped()
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    console.note(f"Tokenizing {self._name}: {self._writer.token_count:,} tokens so far.")
+        if batch:
+            yield batch
+
+
+def _size(placed: tuple[Place, Record]) -> int:
+    """Every record of a whole example starts with its text or its token ids."""
+    item = placed[1]
+    assert isinstance(item, Marked | Tokens | Classified)
+    return len(item[0])

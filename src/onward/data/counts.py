@@ -1,0 +1,68 @@
+"""What became of the rows. Nothing is left out without a count here."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+# A template's complaint may quote the row, which would make a new reason of each.
+_MOST_REASONS = 50
+
+
+class Finding(BaseModel):
+    """How often something happened, and where first. The origin is a number, since its file may move."""
+
+    count: int = 0
+    origin: int
+    position: str
+
+
+class Tally(BaseModel):
+    """The account of one entry's build, which the cache keeps beside its tokens."""
+
+    rows: int = 0
+    cut_short: bool = False
+    pretokenized: bool = False
+    targets: int = 0
+    shapes: list[str] = []
+    skipped: dict[str, Finding] = {}
+    truncated: dict[str, Finding] = {}
+    remarks: dict[str, Finding] = {}
+    classes: dict[str, Finding] = {}  # in the order of the numbers that the cache holds for them
+
+
+def record(findings: dict[str, Finding], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
+    if bounded and what not in findings and len(findings) >= _MOST_REASONS:
+        what = "other reasons"
+    if what not in findings:
+        findings[what] = Finding(origin=origin, position=position)
+    findings[what].count += 1
+
+
+@dataclass(frozen=True)
+class Counts:
+    """`examples` and the tokens include the share that `eval_fraction` holds out."""
+
+    rows: int
+    examples: int
+    skipped: int
+    truncated: int
+    tokens: int
+    supervised_tokens: int
+    reasons: Mapping[str, int] = field(default_factory=dict)  # why rows were skipped
+    remarks: Mapping[str, int] = field(default_factory=dict)  # what else was left out or changed
+
+
+def total(counts: Iterable[Counts]) -> Counts:
+    parts = list(counts)
+    return Counts(
+        rows=sum(part.rows for part in parts),
+        examples=sum(part.examples for part in parts),
+        skipped=sum(part.skipped for part in parts),
+        truncated=sum(part.truncated for part in parts),
+        tokens=sum(part.tokens for part in parts),
+        supervised_tokens=sum(part.supervised_tokens for part in parts),
+        reasons=dict(sum((Counter(part.reasons) for part in parts), Counter())),
+        remarks=dict(sum((Counter(part.remarks) for part in parts), Counter())),
+    )

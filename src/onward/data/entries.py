@@ -1,0 +1,113 @@
+"""One entry of `data` or `eval_data`: its tokens, from the cache or into it, and its account."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from onward import __version__
+from onward.core.examples import Source
+from onward.data.build import build
+from onward.data.cache import CachedTokens, cached_tokens
+from onward.data.counts import Counts, Finding
+from onward.data.formats import READERS
+from onward.data.formats.plain import read_plain_text
+from onward.data.reader import Job, RecordReader
+from onward.data.rows import place
+from onward.data.shapes.records import Kind
+from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Documents, PackedText, combined
+from onward.errors import InputError
+
+# Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
+_RULES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    job: Job
+    kind: Kind
+    cached: CachedTokens
+    other_files: Sequence[Path]
+
+    @property
+    def checksum(self) -> str:
+        return combined(*(origin.checksum for origin in self.job.origins))
+
+    def source(self, label_names: Sequence[str]) -> Source:
+        if self.kind == "classes":
+            return ClassifiedDocuments(self.cached, label_names)
+        if self.kind == "supervised":
+            return Documents(self.cached)
+        # The one row of a text file may be a whole corpus, so there the limit is on examples as well.
+        whole_files = any(READERS.get(origin.format) is read_plain_text for origin in self.job.origins)
+        return PackedText(self.cached, self.job.max_length, self.job.max_rows if whole_files else None)
+
+    def counts(self, source: Source) -> Counts:
+        tally = self.cached.tally
+        return Counts(
+            rows=tally.rows,
+            examples=len(source),
+            skipped=sum(finding.count for finding in tally.skipped.values()),
+            truncated=sum(finding.count for finding in tally.truncated.values()),
+            tokens=int(source.lengths.sum()),
+            supervised_tokens=source.count_targets() if isinstance(source, PackedText) else tally.targets,
+            reasons={reason: finding.count for reason, finding in tally.skipped.items()},
+            remarks={what: finding.count for what, finding in tally.remarks.items()},
+        )
+
+    def notes(self, counts: Counts) -> list[str]:
+        tally = self.cached.tally
+        rows, examples = counted(tally.rows, "row"), counted(counts.examples, "example")
+        lines = [f"{rows} of {' and '.join(tally.shapes)}: {examples}, {counts.tokens:,} tokens"]
+        if tally.cut_short or counts.tokens < len(self.cached.tokens):
+            lines.append("max_samples leaves the rest out")
+        lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
+        lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
+        if self.other_files:
+            lines.append(
+                f"files that are no data, passed over: {len(self.other_files):,} (first: {self.other_files[0]})"
+            )
+        return [f"{self.name}: {line}" for line in lines]
+
+    def findings(self, verb: str, findings: Mapping[str, Finding]) -> list[str]:
+        return [f"{counted(one.count, 'row')} {verb}: {why} ({self.first(one)})" for why, one in findings.items()]
+
+    def first(self, finding: Finding) -> str:
+        return f"first: {place(self.job.origins[finding.origin].name, finding.position)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def load_entry(name: str, path: str, job: Job, other_files: Sequence[Path]) -> Entry:
+    kind = RecordReader(job).first_kind()
+    if kind is None:
+        raise InputError(f"{path} has no rows, so there is nothing to supervise.", "Give a file with data in it.")
+    if kind == "text" and job.max_length < MIN_PACKED_LENGTH:
+        raise InputError(f"max_length {job.max_length} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
+    cached = cached_tokens(_key(job, kind), job.vocab_size, partial(build, job, kind, name))
+    entry = Entry(name, job, kind, cached, other_files)
+    if not len(cached.ends):
+        reasons = "".join(f"\n  {line}" for line in entry.findings("skipped", cached.tally.skipped))
+        raise InputError(f"{path} has nothing to supervise.{reasons}", _remedy(" ".join(cached.tally.skipped)))
+    return entry
+
+
+def _key(job: Job, kind: Kind) -> str:
+    # Plain text is cut when it is read, so one entry serves every max_length.
+    cutting = None if kind == "text" else (job.max_length, job.settings.train_on)
+    content = [(origin.format, origin.checksum) for origin in job.origins]
+    tokenizer = job.encoder.fingerprint if job.encoder else None
+    parts = [__version__, _RULES_VERSION, content, tokenizer, job.vocab_size, job.named, kind, cutting, job.max_rows]
+    return combined(json.dumps(parts, sort_keys=True))
+
+
+def _remedy(reasons: str) -> str:
+    if "max_length" in reasons:
+        return "Raise max_length, or shorten the prompts."
+    if "chat template" in reasons:
+        return "Set chat_template to one that writes these chats in full, or mend the rows."
+    return "Give rows with text to learn, and check that the field keys name the right fields."

@@ -1,0 +1,31 @@
+"""File formats. To add one, write its reader and give it its endings here."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from onward.data.formats.delimited import read_csv, read_tsv
+from onward.data.formats.json_rows import read_json
+from onward.data.formats.opening import DECOMPRESSORS
+from onward.data.formats.parquet import read_parquet
+from onward.data.formats.plain import read_plain_text
+from onward.data.rows import Reading, Row
+
+READERS: dict[str, Callable[[Path, Reading], Iterator[Row]]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_tsv,
+    ".parquet": read_parquet,
+    ".txt": read_plain_text,
+    ".text": read_plain_text,
+    ".md": read_plain_text,
+}
+
+
+def uncompressed_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+
+
+def ending_of(path: Path) -> str:
+    return uncompressed_name(path).suffix.lower()

@@ -1,0 +1,89 @@
+"""Rows as the readers hand them on, their limits, and the two ways in which one can fail."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from onward.errors import InputError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+
+
+class Row(NamedTuple):
+    position: str  # such as "line 7"; empty where the row is the whole file
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A field's text in blocks, for a file that need not fit in memory."""
+
+    blocks: Callable[[], Iterator[str]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader needs to find a table's header, and its way to report what it passes over."""
+
+    named_fields: tuple[str, ...] = ()
+    usual_fields: frozenset[str] = frozenset()
+    remark: Callable[[str, str], None] = lambda what, position: None
+
+
+class BadRow(Exception):
+    """A row that is broken. Whoever knows its place turns this into an InputError."""
+
+    def __init__(self, cause: str, remedy: str = "Mend the row, or remove it.") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+
+    def at(self, origin: object, position: str) -> InputError:
+        return InputError(f"{place(origin, position)}: {self.cause}.", self.remedy)
+
+
+class SkipRow(Exception):
+    """A sound row that has nothing to teach. It is counted under its reason."""
+
+
+def place(origin: object, position: str) -> str:
+    return f"{origin}, {position}" if position else str(origin)
+
+
+def folded(name: object) -> str:
+    """A field's name without the letter case and the spaces that spreadsheets add."""
+    return str(name).strip().casefold()
+
+
+def too_large() -> BadRow:
+    return BadRow(
+        f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters",
+        "Split it, or look for a quote that is never closed. A .txt file may be of any size.",
+    )
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested deeper than the limit of {MAX_NESTING} levels", "Flatten it, or remove it.")
+
+
+def check_limits(value: Any) -> None:
+    level, characters = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        characters += sum(len(item) for item in level if isinstance(item, str))
+        if characters > MAX_ROW_CHARACTERS:
+            raise too_large()
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep()
+
+
+def without_null_members(value: Any) -> Any:
+    """Arrow gives every nested object each key that any of them has, which a template would print as null."""
+    if isinstance(value, dict):
+        return {key: without_null_members(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_null_members(item) for item in value]
+    return value

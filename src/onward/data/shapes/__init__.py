@@ -1,0 +1,1 @@
+"""Shapes of row: which fields hold what, and how they become text to learn."""
