@@ -1,0 +1,41 @@
+"""`onward report`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from onward import console
+from onward.cli.options import json_option, print_json
+from onward.errors import InputError
+
+
+@click.command("report")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path())
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page with charts to this file.")
+@json_option
+def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
+    """Summarise and plot runs and logs, from any trainer.
+
+    A PATH is a run's folder, a log, a folder of logs or a glob. The format is told by the content.
+    """
+    from onward.logs.read import read_runs
+    from onward.report.summary import summarise
+    from onward.report.terminal import as_text
+
+    if html and html.exists() and any(Path(path).exists() and html.samefile(path) for path in paths):
+        raise InputError(f"The page would replace the log {html}.", "Give --html a file of its own.")
+    summaries = summarise(run for path in paths for run in read_runs(path))
+    for summary in summaries:
+        for warning in summary.run.warnings:
+            console.warn(f"{summary.run.name}: {warning}")
+    if html:
+        from onward.report.page import write_summaries
+
+        write_summaries(summaries, html)
+        console.note(f"Wrote {html}")
+    if as_json:
+        print_json({"runs": [summary.as_json() for summary in summaries]})
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(as_text(summaries).encode(encoding, "backslashreplace").decode(encoding))

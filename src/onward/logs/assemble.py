@@ -1,0 +1,176 @@
+"""Turns the columns of any log into runs: picks among names, applies the units, and merges restarts."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from onward.logs import limits, units
+from onward.logs.columns import Column, Rows
+from onward.logs.names import EVALUATED, EVALUATION_WORDS, MEMORY_FIELDS, TIME_FIELDS, is_measure
+from onward.logs.record import Curve, Floats, Indices, Restart, RunLog
+from onward.logs.steps import Axis, axis_of, last_at_each_step, merged, restart_rows, superseded
+
+# Fields that help to read a log, and are no curve themselves.
+_SCAFFOLDING = {"step", "total_steps", "run", "split", "timestamp", "step_seconds", "closing_loss", "closing_seconds"}
+# Printed on lines of their own, with no step. They belong to the last point before them.
+_PRINTED_APART = ("eval_", "devices", "total_steps", "closing_seconds", *MEMORY_FIELDS)
+
+
+def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
+    """One run, or one for each value of a column such as `method`."""
+    name = name or rows.source.name
+    columns, labels = rows.take_columns(), list(rows.labels)
+    columns = _with_evaluation_rows_apart(columns, labels)
+    by = next((column for column in columns if column.meaning.field == "run"), None)
+    codes = list(dict.fromkeys(by.values.astype(int).tolist())) if by else []
+    if len(codes) > limits.RUNS:
+        raise limits.PastLimit(rows.source.path, f"holds over {limits.RUNS:,} runs")
+    if not by or not any(labels[code] for code in codes):
+        return [_run(name, format, columns)]
+    owners = [by.at(column.places) for column in columns]
+    return [
+        _run(labels[code] or name, format, [c.where(owner == code) for c, owner in zip(columns, owners, strict=True)])
+        for code in codes
+    ]
+
+
+def _with_evaluation_rows_apart(columns: list[Column], labels: list[str]) -> list[Column]:
+    """Some logs have one `loss`, and a column that says whether the row is of training."""
+    split = next((column for column in columns if column.meaning.field == "split"), None)
+    codes = [code for code, label in enumerate(labels) if label.lower() in EVALUATION_WORDS]
+    if split is None or not codes:
+        return columns
+    result = []
+    for column in columns:
+        if field := EVALUATED.get(column.meaning.field):
+            evaluated = np.isin(split.at(column.places), codes)
+            result.append(replace(column.where(evaluated), meaning=replace(column.meaning, field=field)))
+            column = column.where(~evaluated)
+        result.append(column)
+    return result
+
+
+def _run(name: str, format: str, columns: list[Column]) -> RunLog:
+    candidates = _by_field(columns)
+    fields = {key: _best(found) for key, found in candidates.items()}
+    assumptions = _settle_on_a_loss(fields)
+    points = fields.get("loss") or next(
+        (column for key, column in fields.items() if is_measure(key) or key == "closing_seconds"),
+        next(iter(fields.values()), None),
+    )
+    if points is None:
+        return RunLog(name, format)
+    axis = axis_of(candidates, points)
+    points = points.where(np.isfinite(axis.steps.at(points.places)))
+    point_steps = axis.steps.at(points.places)
+    fields = _with_a_step(fields, axis)
+    assumptions += units.to_common_units(fields, point_steps.max())
+    restarts = _restarts(points, point_steps, fields)
+    _derive_running_totals(fields, axis, points.places[restarts])
+
+    curves = {}
+    for key, column in fields.items():
+        if key not in _SCAFFOLDING:
+            curves[key] = merged(_steps_of(column, axis, points), column.values)
+    if len(restarts) and "loss" in curves:
+        stale = superseded(point_steps, restarts)[last_at_each_step(point_steps)]
+        if stale.any():
+            curves["superseded_loss"] = curves["loss"].where(stale)
+    reached = max((float(curve.steps[-1]) for curve in curves.values()), default=float(point_steps.max()))
+    if "closing_seconds" in fields and "seconds" not in curves and not len(restarts):
+        curves["seconds"] = Curve(np.array([reached]), fields["closing_seconds"].values[-1:])
+    declared = fields.get("total_steps") if axis.unit == "step" and not axis.counted_by_epoch else None
+    return RunLog(
+        name,
+        format,
+        curves,
+        axis.unit,
+        step=reached,
+        total_steps=int(declared.values[-1]) if declared and declared.values[-1] > 0 else None,
+        status="complete" if _is_closed(fields, points) else None,
+        restarts=tuple(Restart(float(point_steps[row]), float(point_steps[row - 1])) for row in restarts),
+        assumptions=tuple(assumptions),
+    )
+
+
+def _by_field(columns: list[Column]) -> dict[str, list[Column]]:
+    closing = [column.places for column in columns if column.meaning.field == "closing_seconds"]
+    found = defaultdict(list)
+    for column in columns:
+        field = column.meaning.field
+        if field in EVALUATED and closing:
+            column = column.where(~np.isin(column.places, np.concatenate(closing)))
+        if field in (*TIME_FIELDS, "total_steps", "tokens", "examples", "devices") or _fills_gaps_with_nan(column):
+            column = column.where(np.isfinite(column.values))
+        if len(column):
+            found[field].append(column)
+    return found
+
+
+def _fills_gaps_with_nan(column: Column) -> bool:
+    """Some writers put NaN in every row that has no evaluation."""
+    if not column.meaning.field.startswith("eval_"):
+        return False
+    gaps = np.isnan(column.values)
+    return bool(gaps.sum() * 2 >= len(gaps) and (gaps[:-1] & ~gaps[1:]).sum() >= 2)
+
+
+def _best(columns: list[Column]) -> Column:
+    """The best name, unless it is only a stray mention beside a name that is used throughout."""
+    most = max(map(len, columns))
+    return min((column for column in columns if len(column) * 4 > most), key=lambda column: column.meaning.rank)
+
+
+def _settle_on_a_loss(fields: dict[str, Column]) -> list[str]:
+    by_epoch, other = fields.pop("epoch_loss", None), fields.pop("other_loss", None)
+    if "loss" in fields or not (stand_in := by_epoch or other):
+        return []
+    fields["loss"] = stand_in
+    return [] if by_epoch else [f"No name is the usual one for the training loss, so {stand_in.name!r} is taken."]
+
+
+def _restarts(points: Column, steps: Floats, fields: dict[str, Column]) -> Indices:
+    rows = restart_rows(steps)
+    if "seconds" in fields:
+        # A run that resumes just where it stopped repeats no step, but its clock begins again.
+        rows = np.union1d(rows, units.resets(fields["seconds"].at(points.places)))
+    return rows
+
+
+def _derive_running_totals(fields: dict[str, Column], axis: Axis, restart_places: Indices) -> None:
+    if "tokens" in fields and not units.is_running_total(fields["tokens"].values):
+        del fields["tokens"]  # those of one batch
+    for key in ("seconds", "device_seconds"):
+        if key in fields:
+            fields[key] = replace(fields[key], values=units.summed_over_resets(fields[key].values))
+    if "seconds" in fields:
+        return
+    if times := fields.get("step_seconds"):
+        seconds = units.seconds_from_step_times(axis.steps.at(times.places), times.values)
+        fields["seconds"] = replace(times, values=seconds)
+    elif dates := fields.get("timestamp"):
+        fields["seconds"] = replace(dates, values=units.seconds_from_dates(dates, restart_places))
+
+
+def _with_a_step(fields: dict[str, Column], axis: Axis) -> dict[str, Column]:
+    """Leaves out what a log mentions in passing, such as the rate in a list of settings."""
+    placed = {}
+    for key, column in fields.items():
+        if not key.startswith(_PRINTED_APART):
+            column = column.where(np.isfinite(axis.steps.at(column.places)))
+        if len(column):
+            placed[key] = column
+    return placed
+
+
+def _steps_of(column: Column, axis: Axis, points: Column) -> Floats:
+    steps = axis.steps.at(column.places)
+    if np.isfinite(steps).all():
+        return steps
+    before = np.concatenate([[0], axis.steps.at(points.places)])[np.searchsorted(points.places, column.places)]
+    return np.where(np.isfinite(steps), steps, before)
+
+
+def _is_closed(fields: dict[str, Column], points: Column) -> bool:
+    return "closing_seconds" in fields and bool(fields["closing_seconds"].places[-1] >= points.places[-1])

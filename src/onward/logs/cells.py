@@ -1,0 +1,64 @@
+"""Numbers, durations and dates, as logs and spreadsheets write them."""
+
+import re
+from datetime import UTC, datetime
+
+from onward.logs.names import COUNT_FIELDS, TIME_FIELDS
+
+DURATION = r"(?:(\d+) days?, )?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)"
+
+_DURATION = re.compile(DURATION)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+_WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(([^,()]+).*\)|\[([^,\[\]]+)(?:,.*)?\]")
+_SPACING = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys(" '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"))
+_BLANKS = frozenset({"", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"})
+_EPOCH = datetime(1970, 1, 1)
+
+
+def number(cell: object, field: str = "") -> float | None:
+    """None for an empty cell. Raises ValueError for one that holds something else."""
+    if isinstance(cell, list):  # a rate for each parameter group
+        cell = cell[0] if cell else None
+    if cell is None:
+        return None
+    text = str(cell).strip()
+    if ":" in text and field in TIME_FIELDS:
+        return _seconds(text)
+    if text.lower() in _BLANKS:
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        return _formatted(text, field)
+
+
+def is_number(cell: str) -> bool:
+    try:
+        return number(cell) is not None
+    except ValueError:
+        return False
+
+
+def _formatted(text: str, field: str) -> float:
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1] or wrapped[2]
+    text = text.translate(_SPACING)
+    if text.endswith("%"):
+        return _formatted(text[:-1], field) / 100
+    # Only the field tells 1,234 tokens from a loss of 1,234.
+    if _GROUPED.fullmatch(text) and (field in COUNT_FIELDS or "." in text or text.count(",") > 1):
+        return float(text.replace(",", ""))
+    if _GROUPED_BY_POINTS.fullmatch(text) and ("," in text or text.count(".") > 1):
+        text = text.replace(".", "")
+    return float(text.replace(",", "."))
+
+
+def _seconds(text: str) -> float:
+    if text[4:5] == "-":
+        moment = datetime.fromisoformat(text)
+        return (moment - (_EPOCH.replace(tzinfo=UTC) if moment.tzinfo else _EPOCH)).total_seconds()
+    if not (duration := _DURATION.fullmatch(text)):
+        raise ValueError(text)
+    days, hours, minutes, seconds = duration.groups("0")
+    return ((float(days) * 24 + float(hours)) * 60 + float(minutes)) * 60 + float(seconds)

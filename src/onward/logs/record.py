@@ -1,0 +1,76 @@
+"""What a log says about a run, whichever trainer wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+StepUnit = Literal["step", "epoch", "record", "sample"]
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One quantity at distinct, rising steps. A value that was logged as NaN or infinite stays so."""
+
+    steps: Floats
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def where(self, keep: Mask) -> "Curve":
+        return self if keep.all() else Curve(self.steps[keep], self.values[keep])
+
+    def finite(self) -> "Curve":
+        return self.where(np.isfinite(self.values))
+
+
+@dataclass(frozen=True)
+class Restart:
+    step: float  # the first that was logged afterwards
+    reached: float  # the last that was logged before
+    exact: bool = False  # known to have changed nothing
+    changes: str = ""
+
+
+@dataclass(frozen=True)
+class AuditCase:
+    seed: str
+    scenario: str
+    exact: bool
+    first_divergent_step: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RunLog:
+    """One run. `curves` holds only what was logged, in seconds, bytes and fractions; docs/reports.md has the keys."""
+
+    name: str
+    format: str
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    step_unit: StepUnit = "step"
+    step: float | None = None  # the highest that was reached
+    total_steps: int | None = None
+    status: str | None = None  # running, stopped, failed, unfinished or complete, where the log says
+    restarts: tuple[Restart, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)  # settings, and other facts that are no curve
+    cases: tuple[AuditCase, ...] = ()
+    assumptions: tuple[str, ...] = ()  # units and meanings that had to be inferred
+    warnings: tuple[str, ...] = ()  # what could not be read
+
+    def curve(self, key: str) -> Curve:
+        """The curve of that key, empty if it was not logged."""
+        return self.curves.get(key, _EMPTY)
+
+    def family(self, key: str) -> dict[str, Curve]:
+        """The curves `key/NAME` by name, such as the loss on each evaluation set."""
+        prefix = f"{key}/"
+        return {name.removeprefix(prefix): curve for name, curve in self.curves.items() if name.startswith(prefix)}
+
+
+_EMPTY = Curve(np.empty(0), np.empty(0))

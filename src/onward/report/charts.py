@@ -1,0 +1,156 @@
+"""The charts of the standard page, each with all the runs that logged its quantity."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onward.console import format_bytes
+from onward.logs.record import Curve, RunLog
+from onward.report.parts import AreaChart, Line, LineChart, Mark
+from onward.report.series import against, current_loss, evaluation_losses, throughput
+from onward.report.summary import Summary
+
+# A run's curves for one chart, by what tells them apart. The first is drawn solid.
+Curves = Callable[[RunLog], dict[str, Curve]]
+
+_MARKED_FINDINGS = ("spike", "divergence", "restart")
+
+
+class Charts:
+    def __init__(self, runs: Sequence[RunLog], names: Sequence[str]) -> None:
+        self._several = len(runs) > 1
+        labels = names if self._several else [""] * len(runs)
+        numbered = [(colour, name, run) for colour, (name, run) in enumerate(zip(labels, runs, strict=True))]
+        self._runs = [entry for entry in numbered if entry[2].step_unit != "sample"]
+        self._traces = [entry for entry in numbered if entry[2].step_unit == "sample" and len(entry[2].curve("memory"))]
+
+    def loss(self, summaries: Sequence[Summary]) -> Iterator[LineChart]:
+        def curves(run: RunLog) -> dict[str, Curve]:
+            stale = run.curve("superseded_loss")
+            return {"training": current_loss(run)} | ({"before a restart": stale} if len(stale) else {})
+
+        for chart in self._by_step("Training loss by step", "loss", curves, allow_log=True):
+            yield chart if self._several else replace(chart, marks=list(_marks(summaries[0])))
+
+    def loss_by_tokens(self) -> Iterator[LineChart]:
+        lines = [
+            Line(name, *against(run.curve("tokens"), current_loss(run)), colour) for colour, name, run in self._runs
+        ]
+        yield from _if_any(LineChart("Training loss by tokens", "tokens", "loss", lines, allow_log=True))
+
+    def evaluation_loss(self) -> Iterator[LineChart]:
+        def curves(run: RunLog) -> dict[str, Curve]:
+            return {name or "evaluation": curve for name, curve in evaluation_losses(run).items()}
+
+        return self._by_step("Evaluation loss", "loss", curves, allow_log=True)
+
+    def accuracy(self) -> Iterator[LineChart]:
+        return self._by_step("Accuracy", "per cent", _keys(evaluation="eval_accuracy", training="accuracy"), scale=100)
+
+    def reward(self) -> Iterator[LineChart]:
+        return self._by_step("Reward", "mean reward", _keys(reward="reward"))
+
+    def rate(self) -> Iterator[LineChart]:
+        return self._by_step("Learning rate", "rate", _keys(rate="learning_rate"), from_zero=True)
+
+    def gradient_norm(self) -> Iterator[LineChart]:
+        return self._by_step("Gradient norm", "L2 norm", _keys(norm="grad_norm"), allow_log=True)
+
+    def throughput(self) -> Iterator[LineChart]:
+        speeds = {id(run): throughput(run) for _, _, run in self._runs}
+        for unit in dict.fromkeys(unit for _, unit in speeds.values()):
+            lines = [
+                Line(name, speed.steps, speed.values, colour)
+                for colour, name, run in self._runs
+                for speed, its_unit in [speeds[id(run)]]
+                if its_unit == unit
+            ]
+            yield from _if_any(LineChart("Throughput", self._step_label(lines), unit, lines, from_zero=True))
+
+    def memory(self) -> Iterator[LineChart]:
+        size, unit = _memory_unit([run for _, _, run in self._runs])
+        curves = _keys(allocated="memory", reserved="reserved_memory")
+        return self._by_step("Memory", unit, curves, scale=1 / size, from_zero=True)
+
+    def accuracy_for_cost(self) -> Iterator[LineChart]:
+        costs: list[tuple[str, str, Callable[[RunLog], Curve]]] = [
+            ("time", "seconds of training", lambda run: run.curve("seconds")),
+            ("FLOPs", "GFLOPs", _gigaflops),
+        ]
+        for title, unit, cost in costs:
+            pairs = [(colour, name, against(cost(run), run.curve("eval_accuracy"))) for colour, name, run in self._runs]
+            lines = [Line(name, x, y * 100, colour) for colour, name, (x, y) in pairs]
+            yield from _if_any(LineChart(f"Accuracy against {title}", unit, "per cent", lines))
+
+    def traces(self) -> Iterator[LineChart | AreaChart]:
+        size, unit = _memory_unit([run for _, _, run in self._traces])
+        totals = [(colour, name, run.curve("memory")) for colour, name, run in self._traces]
+        if len(totals) > 1:
+            lines = [Line(name, total.steps, total.values / size, colour) for colour, name, total in totals]
+            marks = [
+                Mark(total.steps[total.values.argmax()], total.values.max() / size, _peak(total))
+                for *_, total in totals
+            ]
+            yield LineChart("Live memory", "sample", unit, lines, marks, from_zero=True)
+        for _, name, run in self._traces:
+            total, kinds = run.curve("memory"), run.family("memory")
+            if kinds or len(totals) == 1:
+                layers = {kind: curve.values / size for kind, curve in (kinds or {"": total}).items()}
+                title = f"Live memory: {name}" if self._several else "Live memory"
+                yield AreaChart(title, "sample", unit, total.steps, layers, _peak(total))
+
+    def _by_step(
+        self, title: str, unit: str, curves: Curves, scale: float = 1, from_zero: bool = False, allow_log: bool = False
+    ) -> Iterator[LineChart]:
+        lines = []
+        for colour, name, run in self._runs:
+            kinds = curves(run)
+            logged = {label: curve for label, curve in kinds.items() if len(curve)}
+            for index, (label, curve) in enumerate(logged.items()):
+                line = Line(
+                    label if len(kinds) > 1 else "", curve.steps, curve.values if scale == 1 else curve.values * scale
+                )
+                if self._several:
+                    label = f"{name}, {label}" if len(logged) > 1 else name
+                    line = replace(line, label=label, colour=colour, dashed=index > 0)
+                lines.append(line)
+        return _if_any(LineChart(title, self._step_label(lines), unit, lines, (), from_zero, allow_log))
+
+    def _step_label(self, lines: Sequence[Line]) -> str:
+        drawn = {line.colour or 0 for line in lines}
+        return " or ".join(dict.fromkeys(run.step_unit for colour, _, run in self._runs if colour in drawn))
+
+
+def _keys(**keys: str) -> Curves:
+    return lambda run: {label: run.curve(key) for label, key in keys.items()}
+
+
+def _if_any(chart: LineChart) -> Iterator[LineChart]:
+    if any(np.isfinite(line.y).any() for line in chart.lines):
+        yield chart
+
+
+def _marks(summary: Summary) -> Iterator[Mark]:
+    loss, named = current_loss(summary.run).finite(), set()
+    for finding in summary.findings:
+        if finding.kind in _MARKED_FINDINGS and finding.step is not None:
+            # Only the first of a kind is labelled, or the labels would cover each other.
+            label = "" if finding.kind in named else finding.kind
+            named.add(finding.kind)
+            yield Mark(finding.step, float(np.interp(finding.step, loss.steps, loss.values)), label)
+
+
+def _gigaflops(run: RunLog) -> Curve:
+    each = run.curve("step_flops").finite()
+    steps = np.concatenate([[0], each.steps]) if len(each) else each.steps
+    return Curve(steps, np.concatenate([[0], (np.diff(steps) * each.values).cumsum() / 1e9])[: len(steps)])
+
+
+def _memory_unit(runs: Sequence[RunLog]) -> tuple[int, str]:
+    largest = max((run.curve("memory").finite().values.max(initial=0) for run in runs), default=0)
+    return (2**30, "GiB") if largest >= 2**31 else (2**20, "MiB")
+
+
+def _peak(memory: Curve) -> str:
+    return f"peak {format_bytes(memory.values.max())}"

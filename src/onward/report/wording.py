@@ -1,0 +1,35 @@
+"""Numbers as a report writes them."""
+
+import math
+
+from onward.logs.record import RunLog
+
+
+def figure(value: float) -> str:
+    """Four digits, or all the digits of a whole number."""
+    if not math.isfinite(value):
+        return "not finite"
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4g}" if abs(value) >= 1e-3 or value == 0 else _scientific(value)
+
+
+def _scientific(value: float) -> str:
+    mantissa, _, exponent = f"{value:.4e}".partition("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def compact(value: float) -> str:
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.4g}{suffix}"
+    return figure(value)
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{figure(count)} {noun}{'' if count == 1 else 's'}"
+
+
+def place(run: RunLog, step: float) -> str:
+    """Such as `step 1,200`, or `epoch 3` in a log that has no steps."""
+    return f"{run.step_unit} {figure(step)}"
