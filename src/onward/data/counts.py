@@ -26,6 +26,7 @@ class Tally(BaseModel):
     pretokenized: bool = False
     targets: int = 0
     shapes: list[str] = []
+    advice: list[str] = []
     skipped: dict[str, Finding] = {}
     truncated: dict[str, Finding] = {}
     remarks: dict[str, Finding] = {}

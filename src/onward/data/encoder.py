@@ -1,7 +1,7 @@
 """Text to token ids, in batches that the tokenizer spreads over the cores."""
 
+import bisect
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -19,6 +19,12 @@ Span = tuple[int, int]  # of characters, the end not included
 SEGMENT_CHARACTERS = 2**14
 _SEAM_CHARACTERS = 48
 _WORD_END = re.compile(r"(?<=\S)\s")
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the start that the two have in common. By bisection, since comparing slices runs at the speed of C."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 class Encoder:
@@ -71,7 +77,7 @@ class Encoder:
         marked = np.zeros(len(ids), dtype=bool)
         for start, end in spans:
             before, through = self.encode([text[:start], text[:end]])
-            marked[len(os.path.commonprefix([before, ids])) : len(through)] = True
+            marked[shared_length(before, ids) : len(through)] = True
         return ids, marked
 
     def segments(self, blocks: Iterable[str]) -> Iterator[tuple[str, int, bool]]:

@@ -40,9 +40,17 @@ class Entry:
             return ClassifiedDocuments(self.cached, label_names)
         if self.kind == "supervised":
             return Documents(self.cached)
-        # The one row of a text file may be a whole corpus, so there the limit is on examples as well.
-        whole_files = any(READERS.get(origin.format) is read_plain_text for origin in self.job.origins)
-        return PackedText(self.cached, self.job.max_length, self.job.max_rows if whole_files else None)
+        return PackedText(self.cached, self.job.max_length, self.job.max_rows if self._has_text_files else None)
+
+    @property
+    def samples(self) -> int:
+        """What the entry takes of `max_samples`."""
+        return max(self.cached.tally.rows, len(self.source(())) if self._has_text_files else 0)
+
+    @property
+    def _has_text_files(self) -> bool:
+        """The one row of a text file may be a whole corpus, so there `max_samples` limits the examples as well."""
+        return any(READERS.get(origin.format) is read_plain_text for origin in self.job.origins)
 
     def counts(self, source: Source) -> Counts:
         tally = self.cached.tally
@@ -65,6 +73,7 @@ class Entry:
             lines.append("max_samples leaves the rest out")
         lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
         lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
+        lines += tally.advice
         if self.other_files:
             lines.append(
                 f"files that are no data, passed over: {len(self.other_files):,} (first: {self.other_files[0]})"
@@ -110,4 +119,6 @@ def _remedy(reasons: str) -> str:
         return "Raise max_length, or shorten the prompts."
     if "chat template" in reasons:
         return "Set chat_template to one that writes these chats in full, or mend the rows."
+    if "images" in reasons:
+        return "Give rows of text alone."
     return "Give rows with text to learn, and check that the field keys name the right fields."

@@ -102,7 +102,7 @@ class _Loader:
             share = None if left is None else left // (len(given) - len(entries))
             entries.append(entry := self._load(name, one, share, held_out=False))
             if left is not None:
-                left -= max(entry.cached.tally.rows, min(share or 0, len(entry.source(entry.cached.tally.classes))))
+                left -= entry.samples
             if self.settings.batch_tokens and entry.kind != "text":
                 raise InputError(
                     f"batch_tokens is for plain text, and {one.path} holds {entry.cached.tally.shapes[0]}.",

@@ -49,6 +49,8 @@ class RecordReader:
         job, tally = self.job, self.tally
         template = ChatTemplate(job.encoder.tokenizer) if job.encoder and job.encoder.tokenizer.chat_template else None
         context = Context(job.settings.train_on, template, lambda what: record(tally.remarks, what, *self._place))
+        if template:
+            tally.advice = template.advice  # filled once the first chat is seen
         for layout, row in self._rows():
             if tally.rows == job.max_rows:
                 tally.cut_short = True

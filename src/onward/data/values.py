@@ -22,7 +22,7 @@ def is_missing(value: Any) -> bool:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
-            raise BadRow(f"{what} holds half a character, the lone surrogate {ascii(half[0])}")
+            raise BadRow(f"{what} holds half a character, the lone surrogate {half[0]!a}")
         return value
     if is_missing(value):
         return ""

@@ -106,7 +106,7 @@ def _read_call(call: Any, what: str) -> Message:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadRow(f"the tool call of {what} has no function name: {reprlib.repr(call)}")
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -8,14 +8,13 @@ that spells out a special token moves no span, and templates that rewrite earlie
 import json
 import re
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from onward.data.chat.messages import Message, Turn
-from onward.data.encoder import Span
+from onward.data.encoder import Span, shared_length
 from onward.data.rows import SkipRow
 from onward.data.values import unpacked
 from onward.errors import InputError
@@ -28,6 +27,7 @@ _MASK = "9081726354453627"
 _ANY_MASK = re.compile(_MASK + r"\d{4}")
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+_TEXT_PARTS = {"content": "texts of replies", "reasoning_content": "pieces of reasoning"}
 
 
 def _mask(number: int) -> str:
@@ -38,6 +38,10 @@ def _say(role: str, number: int) -> Message:
     return {"role": role, "content": _mask(number)}
 
 
+def _is_empty(reply: Message) -> bool:
+    return "tool_calls" not in reply and not any(reply.get(key, "").strip() for key in _TEXT_PARTS)
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -45,11 +49,12 @@ class ChatTemplate:
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._marker = re.compile("|".join([*map(re.escape, added), _TAG]))
         self._probed = False
+        self.advice: list[str] = []
 
     def mark(self, turns: Sequence[Turn], tools: Tools, train_on: str, remark: Remark) -> tuple[str, list[Span]]:
         """The chat as the template writes it, and the spans of it to learn."""
         if not self._probed:
-            self._probe(remark)
+            self._probe()
         messages = [self._with_fitting_arguments(turn.message) for turn in turns]
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not messages or (not replies and train_on != "all"):
@@ -57,14 +62,14 @@ class ChatTemplate:
         text = self._render(messages, tools)
         self._report_dropped_context(messages, tools, text, remark)
         if train_on == "all":
-            gaps = [self._locate(messages, index, tools, text, remark) for index in replies]
-            unwanted = [gap for index, gap in zip(replies, gaps, strict=True) if gap and turns[index].learn is False]
+            gaps = {i: self._locate(messages, i, tools, text, remark) for i in replies if not _is_empty(messages[i])}
+            unwanted = [gap for index, gap in gaps.items() if gap and turns[index].learn is False]
             edges = [0, *(edge for gap in unwanted for edge in gap), len(text)]
             return text, list(zip(edges[::2], edges[1::2], strict=True))
 
         if any(turn.learn and turn.message["role"] != "assistant" for turn in turns):
             remark("chats with a weight of 1 on a turn that is not the assistant's, which only train_on: all learns")
-        wanted = [index for index in (replies[-1:] if train_on == "last_response" else replies)]
+        wanted = replies[-1:] if train_on == "last_response" else replies
         wanted = [index for index in wanted if turns[index].learn is not False]
         if not wanted:
             raise SkipRow("a weight of 0 on every reply to learn")
@@ -89,7 +94,7 @@ class ChatTemplate:
             raise SkipRow(f"the chat template rejects it ({' '.join(str(error).split())[:200]})") from None
         return str(text)
 
-    def _probe(self, remark: Remark) -> None:
+    def _probe(self) -> None:
         """Learn the template's habits from a chat of masks."""
         question = _say("user", 0)
         try:
@@ -101,18 +106,23 @@ class ChatTemplate:
             raise InputError("The chat template does not write the assistant's replies.", "Set chat_template.")
         last = text.rpartition(_mask(3))[2]
         between = text.rpartition(_mask(1))[2].partition(_mask(2))[0]
-        if not self._marker.match(between.lstrip()) or not self._marker.search(last):
-            between = commonprefix([between, last])  # the rest opens the next turn
+        # What opens the next turn is cut off, unless the last turn has an end token of its own, as in gpt-oss.
+        if not (self._marker.match(between) and self._marker.match(last) and len(self._marker.findall(between)) > 1):
+            between = between[: _whole_tags_shared(last, between)]
         self._endings = sorted({self._ending(last), self._ending(between)}, key=len, reverse=True)
         self._takes_argument_text = self._writes_argument_text()
         self._probed = True
 
-        template = str(self._tokenizer.chat_template)
-        if "strftime_now" in template:
-            remark("templates that write today's date, so that tokens built on another day differ")
-        if not self._end_token or self._end_token not in self._ending(last):
-            ending = self._ending(last).strip() or self._ending(last)
-            remark(f"templates that end a reply with {ending!r}, not with eos_token, where generation stops")
+        if "strftime_now" in str(self._tokenizer.chat_template):
+            self.advice.append("the chat template may write today's date, so tokens built on another day may differ")
+        ending = self._ending(last)
+        if not ending.strip():
+            self.advice.append("the chat template ends a reply with no token, so the model will not learn to stop")
+        elif not self._end_token or self._end_token not in ending:
+            self.advice.append(
+                f"the chat template ends a reply with {ending.strip()}, not with eos_token "
+                f"({self._end_token or 'none'}): make sure that generation stops there"
+            )
 
     def _ending(self, closing: str) -> str:
         """What follows a reply, up to and with its end-of-turn token."""
@@ -125,13 +135,18 @@ class ChatTemplate:
 
     def _writes_argument_text(self) -> bool:
         """Most templates want a tool call's arguments as an object, and would quote JSON text a second time."""
-        arguments = json.dumps({"key": _mask(0)})
+        arguments = {"key": _mask(0)}
+        as_object, as_text = (self._render_call(one) for one in (arguments, json.dumps(arguments)))
+        if _mask(0) not in as_object:
+            return True
+        return json.dumps(arguments) in as_text and (as_text == as_object or repr(arguments) in as_object)
+
+    def _render_call(self, arguments: object) -> str:
         call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": arguments}}
         try:
-            text = self._render([_say("user", 1), {"role": "assistant", "content": "", "tool_calls": [call]}])
+            return self._render([_say("user", 1), {"role": "assistant", "content": "", "tool_calls": [call]}])
         except SkipRow:
-            return False
-        return arguments in text or _mask(0) not in text
+            return ""
 
     def _with_fitting_arguments(self, message: Message) -> Message:
         if "tool_calls" not in message:
@@ -148,7 +163,7 @@ class ChatTemplate:
     def _masked(self, message: Message) -> tuple[Message, dict[str, str]]:
         """The message with a mask for each of its parts, and what each mask stands for."""
         masked, parts = dict(message), {}
-        for number, (key, part) in enumerate((("content", "texts of replies"), ("reasoning_content", "reasonings"))):
+        for number, (key, part) in enumerate(_TEXT_PARTS.items()):
             if message.get(key, "").strip():
                 masked[key], parts[_mask(number)] = _mask(number), part
         if calls := message.get("tool_calls"):
@@ -170,10 +185,10 @@ class ChatTemplate:
                 remark(f"{message['role']} turns that the chat template drops")
 
     def _locate(self, messages: list[Message], index: int, tools: Tools, text: str, remark: Remark) -> Span | None:
-        masked, parts = self._masked(messages[index])
-        if not parts:
+        if _is_empty(messages[index]):
             remark("empty replies, which are not learnt")
             return None
+        masked, parts = self._masked(messages[index])
         variant = self._render([*messages[:index], masked, *messages[index + 1 :]], tools)
         for mask, part in parts.items():
             if mask not in variant:
@@ -182,7 +197,7 @@ class ChatTemplate:
             return None
         after = _ANY_MASK.split(variant)[-1]
         rest = after[self._closing_length([*messages[:index], masked], tools, after) :]
-        latest_start = _shared_length(text, variant[: variant.index(_MASK)])
+        latest_start = shared_length(text, variant[: variant.index(_MASK)])
         start, end = min(self._start(messages, index, tools, text), latest_start), len(text) - len(rest)
         if start >= end or not text.endswith(rest):
             raise SkipRow("a reply that cannot be told apart from what the chat template writes around it")
@@ -195,10 +210,11 @@ class ChatTemplate:
                 if after.startswith(ending):
                     return len(ending)
         # A tool call has brackets to close, and perhaps an end-of-turn token of its own.
-        closing = commonprefix([after, _ANY_MASK.split(self._render(masked_so_far, tools))[-1]])
+        as_last = _ANY_MASK.split(self._render(masked_so_far, tools))[-1]
+        shared = _whole_tags_shared(as_last, after)
         tokens = [found[-1] for ending in self._endings if (found := self._marker.findall(ending))]
-        ends = [closing.index(token) + len(token) for token in tokens if token in closing]
-        return min(ends, default=len(_UNFINISHED_TAG.sub("", closing).rstrip()))
+        ends = [start + len(token) for token in tokens if 0 <= (start := after.find(token)) <= shared]
+        return min(ends, default=len(after[:shared].rstrip()))
 
     def _start(self, messages: list[Message], index: int, tools: Tools, text: str) -> int:
         """Where the model would take over: at the end of the prompt that asks for this reply."""
@@ -221,11 +237,7 @@ class ChatTemplate:
         return self._render([*earlier, _say("assistant", 9999)], tools).rpartition(_mask(9999))[0]
 
 
-def _shared_length(text: str, other: str) -> int:
-    return len(other) if text.startswith(other) else len(commonprefix([text, other]))
-
-
 def _whole_tags_shared(text: str, prompt: str) -> int:
     """A prompt that ends in <think> shares no "<t" with a reply that starts with <tool_call>."""
-    length = _shared_length(text, prompt)
+    length = shared_length(text, prompt)
     return length if length == len(prompt) else len(_UNFINISHED_TAG.sub("", prompt[:length]))

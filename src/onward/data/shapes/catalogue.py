@@ -37,8 +37,9 @@ def _prompt_and_completion(values: Values, context: Context) -> Record:
         answered = _turns_or_one(completion, "assistant", "the completion")
         unlearnt = [turn._replace(learn=False) for turn in asked] if context.train_on != "all" else asked
         return _templated([*unlearnt, *answered], values, context)
-    parts = as_text(values.get("system"), "the system prompt"), as_text(prompt, "the prompt")
-    return _untemplated("\n\n".join(filter(None, parts)), as_text(completion, "the completion"), context)
+    if values.get("system") or values.get("tools"):
+        context.remark("system and tools fields left out, since only a chat template writes them")
+    return _untemplated(as_text(prompt, "the prompt"), as_text(completion, "the completion"), context)
 
 
 def _turns_or_one(value: Any, role: str, what: str) -> list[Turn]:

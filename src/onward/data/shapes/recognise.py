@@ -1,5 +1,6 @@
 """Which shape a file's rows have, told from the first row's fields and from the settings."""
 
+import itertools
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -61,10 +62,8 @@ def named_fields(entry: DataEntry, settings: Settings) -> Named:
     if not _shapes_for(chosen, settings.task) and own.keys() & set(_CONTENT_ROLES):
         chosen = {role: name for role, name in common.items() if _shapes_for({role: name, **own}, settings.task)} | own
     if not _shapes_for(chosen, settings.task):
-        raise InputError(
-            f"{entry.path}: no shape of row for task: {settings.task} has {' and '.join(f'{r}_field' for r in chosen)}.",
-            _advice(settings.task),
-        )
+        keys = " and ".join(f"{role}_field" for role in chosen)
+        raise InputError(f"{entry.path}: no row for task: {settings.task} has {keys}.", _advice(settings.task))
     return {role: tuple(name.split(",")) if role == "text" else (name,) for role, name in chosen.items()}
 
 
@@ -89,15 +88,18 @@ def _shapes_for(named: Mapping[str, object], task: str) -> list[Shape]:
 
 
 def _layouts(shape: Shape, row: Mapping[str, Any], given: Named) -> list[Layout]:
-    """Every way to fill the shape's roles. Its first usual name for a role leaves no doubt; two lesser ones do."""
+    """Every way to fill the shape's roles; only one, where each role has the first of its usual names."""
     taken = {name for names in given.values() for name in names}
-    choices: list[dict[str, tuple[str, ...]]] = [dict(given)]
-    for role, usual in shape.required.items():
-        if role not in given:
-            found = [name for name in row if folded(name) in usual and name not in taken]
-            found = [name for name in found if folded(name) == usual[0]] or found
-            choices = [choice | {role: (name,)} for choice in choices for name in found]
-    return [Layout(shape, choice) for choice in choices]
+    open_roles = {role: usual for role, usual in shape.required.items() if role not in given}
+    candidates = [
+        [name for name in row if folded(name) in usual and name not in taken] for usual in open_roles.values()
+    ]
+    choices = list(itertools.product(*candidates))
+    plainest = [choice for choice in choices if [*map(folded, choice)] == [usual[0] for usual in open_roles.values()]]
+    return [
+        Layout(shape, {**given, **{role: (name,) for role, name in zip(open_roles, choice, strict=True)}})
+        for choice in plainest or choices
+    ]
 
 
 def _beats(layout: Layout, other: Layout) -> bool:

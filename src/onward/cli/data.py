@@ -1,0 +1,98 @@
+"""`onward data`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onward.cli.options import json_option, print_json, settings_command
+from onward.console import printable
+from onward.settings.load import load_settings
+
+if TYPE_CHECKING:
+    from onward.recipe.inputs import Inputs
+
+_BAR_WIDTH = 40
+_LONGEST_STRETCH = 1200
+_OPEN, _CLOSE = "[[", "]]"
+
+
+@settings_command("data")
+@click.option("--show", type=click.IntRange(min=0), default=2, show_default=True, help="Examples from each source.")
+@json_option
+def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool) -> None:
+    """Show what the model will learn from: counts, and examples with the supervised spans marked."""
+    settings = load_settings(config, flags)
+
+    from onward.recipe.inputs import load_inputs
+
+    summary = _summarise(load_inputs(settings), show)
+    if as_json:
+        print_json(summary)
+    else:
+        _print_counts(summary)
+        _print_lengths(summary["lengths"])
+        _print_examples(summary["shown"])
+
+
+def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
+    from onward.data.preview import histogram, stretches
+
+    data = inputs.data
+    shown = []
+    for part in data.train:
+        for index in range(min(show, len(part.source))):
+            example = part.source[index]
+            spans = stretches(example, inputs.tokenizer, classify=bool(data.label_names))
+            shown.append(
+                {
+                    "source": part.name,
+                    "tokens": len(example.input_ids),
+                    "label": data.label_names[example.labels[0]] if data.label_names else None,
+                    "spans": [span._asdict() for span in spans],
+                }
+            )
+    return {
+        **asdict(data.counts),
+        "sources": [{"name": part.name, "examples": len(part.source), "weight": part.weight} for part in data.train],
+        "evaluation": [{"name": name, "examples": len(source)} for name, source in data.evaluation.items()],
+        "label_names": data.label_names,
+        "notes": data.notes,
+        "lengths": [one._asdict() for one in histogram(data.source.lengths)],
+        "shown": shown,
+    }
+
+
+def _print_counts(summary: dict[str, Any]) -> None:
+    for key in ("rows", "examples", "skipped", "truncated", "tokens", "supervised_tokens"):
+        click.echo(f"{key.replace('_', ' '):<18}{summary[key]:>14,}")
+    click.echo()
+    for note in summary["notes"]:
+        click.echo(printable(note))
+
+
+def _print_lengths(bins: list[dict[str, int]]) -> None:
+    click.secho("\nTokens in a training example", bold=True)
+    tallest = max(one["examples"] for one in bins)
+    for one in bins:
+        bar = "#" * -(-one["examples"] * _BAR_WIDTH // tallest)
+        click.echo(f"{one['shortest']:>7,} to {one['longest']:<7,}{one['examples']:>12,}  {bar}".rstrip())
+
+
+def _print_examples(examples: list[dict[str, Any]]) -> None:
+    for example in examples:
+        target = f"supervised text is within {_OPEN} {_CLOSE}"
+        if example["label"] is not None:
+            target = f"class {example['label']}"
+        click.secho(printable(f"\nFrom {example['source']}: {example['tokens']:,} tokens, {target}"), bold=True)
+        for span in example["spans"]:
+            text = printable(_shortened(span["text"]))
+            click.echo(click.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if span["supervised"] else text, nl=False)
+        click.echo()
+
+
+def _shortened(text: str) -> str:
+    kept = _LONGEST_STRETCH // 3
+    if len(text) <= _LONGEST_STRETCH:
+        return text
+    return f"{text[:kept]} ... ({len(text) - 2 * kept:,} characters more) ... {text[-kept:]}"

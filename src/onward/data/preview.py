@@ -1,0 +1,53 @@
+"""Prepared data for a person to check: the spread of lengths, and examples with what is supervised."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from onward.core.examples import IGNORED, Example
+
+_BINS = 10
+
+
+class Bin(NamedTuple):
+    shortest: int
+    longest: int
+    examples: int
+
+
+class Stretch(NamedTuple):
+    text: str
+    supervised: bool
+
+
+def histogram(lengths: NDArray[np.int64]) -> list[Bin]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    counts = np.bincount((lengths - shortest) // width)
+    starts = range(shortest, longest + 1, width)
+    return [Bin(start, min(start + width - 1, longest), int(n)) for start, n in zip(starts, counts, strict=True)]
+
+
+def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[Stretch]:
+    """The example's text, cut where supervision starts or stops. Without a tokenizer for it, its ids."""
+    ids = example.input_ids.tolist()
+    supervised = [False] * len(ids) if classify else (example.labels != IGNORED).tolist()
+    if tokenizer is not None and max(ids) >= len(tokenizer):
+        tokenizer = None  # ready-made ids, from another tokenizer
+    result, end, shown = [], 0, ""
+    for learnt, run in itertools.groupby(supervised):
+        end += len(list(run))
+        # From the start each time, since a stretch decoded alone can lose its first space or split a character.
+        text = _decode(ids[:end], tokenizer).rstrip("\ufffd" if end < len(ids) else "")
+        result.append(Stretch(text[len(shown) :], learnt))
+        shown = text
+    return [stretch for stretch in result if stretch.text]
+
+
+def _decode(ids: list[int], tokenizer: PreTrainedTokenizerBase | None) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))

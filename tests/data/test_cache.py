@@ -1,0 +1,150 @@
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onward import signals
+from onward.data import entries
+from onward.data.cache import cache_folder, cached_tokens
+from onward.data.counts import Tally
+from onward.errors import Stopped
+
+KEY, OTHER_KEY = "a" * 32, "b" * 32
+TEXT = [{"text": "some text"}, {"text": "more"}]
+PAIRS = [{"prompt": "some text", "completion": "more", "other": "else"}]
+STALLED_BUILD = f"""
+import sys, numpy
+from onward.data.cache import cached_tokens
+from onward.data.counts import Tally
+
+def build(writer):
+    writer.write(numpy.array([7, 8]), [2])
+    print("building", flush=True)
+    sys.stdin.readline()
+    return Tally()
+
+cached_tokens("{KEY}", 10, build)
+"""
+
+
+def build_three(writer):
+    writer.write(np.array([1, 2, 3]), [3])
+    return Tally()
+
+
+def entry_names():
+    return sorted(path.name for path in cache_folder().iterdir() if path.name != "locks")
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    calls, build = [], entries.build
+    monkeypatch.setattr(entries, "build", lambda *arguments: calls.append(1) or build(*arguments))
+    return calls
+
+
+@pytest.fixture
+def builder():
+    """Another process, half way through a build, which goes on when its stdin closes."""
+    with subprocess.Popen(
+        [sys.executable, "-c", STALLED_BUILD], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        assert child.stdout.readline() == b"building\n"
+        yield child
+
+
+def test_a_second_start_tokenizes_nothing_and_says_the_same(prepare, write, builds):
+    rows = [*TEXT, {"text": ""}]
+    first = prepare(write("a/data.jsonl", rows))
+    second = prepare(write("b/data.jsonl", rows))
+    prepare("a/data.jsonl", max_length=5)
+    assert len(builds) == 1
+    assert second.counts == first.counts
+    assert second.notes == tuple(note.replace("a/data", "b/data") for note in first.notes)
+
+
+def test_whatever_changes_the_tokens_changes_the_entry(prepare, subwords, chatting):
+    other_end = subwords()
+    other_end.eos_token = "<|eot|>"
+    alpaca = [{"instruction": "a", "output": "b"}]
+    variants = [
+        prepare(PAIRS),
+        prepare(PAIRS * 2),
+        prepare(PAIRS, subwords()),
+        prepare(PAIRS, other_end),
+        prepare(PAIRS, max_length=12),
+        prepare(PAIRS, train_on="all"),
+        prepare(PAIRS, completion_field="other"),
+        prepare(alpaca, chatting("chatml")),
+        prepare(alpaca, chatting("words")),
+    ]
+    assert len({data.source.fingerprint for data in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "labels.bin", "manifest.json"])
+@pytest.mark.parametrize("damage", [lambda content: content[:-2], lambda content: b"\xff" + content[1:]])
+def test_a_damaged_entry_is_built_again_with_a_warning(name, damage, prepare, learnt, capsys):
+    prepare(PAIRS)
+    [path] = cache_folder().glob(f"*/{name}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert learnt(prepare(PAIRS)) == ["more<|endoftext|>"]
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_one_process_builds_and_the_other_waits(builder, monkeypatch):
+    monkeypatch.setattr(signals, "leave_if_stopped", builder.stdin.close)  # reached only while waiting
+    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [7, 8]
+
+
+def test_a_stop_signal_ends_the_wait(builder):
+    with signals.catching(), pytest.raises(Stopped):
+        os.kill(os.getpid(), signal.SIGTERM)
+        cached_tokens(KEY, 10, build_three)
+
+
+def test_a_killed_build_does_no_harm_and_is_cleared_away(builder):
+    cached_tokens(OTHER_KEY, 10, build_three)
+    assert entry_names() == [KEY, OTHER_KEY], "a build in progress is left alone"
+    builder.kill()
+    builder.wait()
+    cached_tokens("c" * 32, 10, build_three)
+    assert KEY not in entry_names()
+    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+
+
+def test_starts_at_the_same_time_build_once(prepare, write, builds):
+    path = write("a.jsonl", TEXT * 500)
+    with ThreadPoolExecutor(3) as pool:
+        assert len({data.source.fingerprint for data in pool.map(prepare, [path] * 3)}) == 1
+    assert len(builds) == 1
+
+
+def test_a_stopped_or_refused_build_leaves_nothing(prepare, refusal, monkeypatch):
+    refusal([*TEXT, {"other": 1}])
+    build = entries.build
+    monkeypatch.setattr(entries, "build", lambda *given: os.kill(os.getpid(), signal.SIGTERM) or build(*given))
+    with signals.catching(), pytest.raises(Stopped):
+        prepare(TEXT)
+    assert entry_names() == []
+
+
+def test_a_file_that_changes_during_the_build_is_refused(refusal, write, monkeypatch):
+    build = entries.build
+    monkeypatch.setattr(entries, "build", lambda *given: write("rows.jsonl", TEXT * 2) and build(*given))
+    assert "changed while it was being read" in refusal(TEXT)
+
+
+def test_a_cache_that_cannot_be_written_names_the_remedy(refusal, write, monkeypatch):
+    monkeypatch.setenv("ONWARD_CACHE", write("a-file", ""))
+    assert "Set ONWARD_CACHE" in refusal(TEXT)
+
+
+def test_the_default_folder_follows_xdg(monkeypatch):
+    monkeypatch.delenv("ONWARD_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", "elsewhere")
+    assert cache_folder() == Path("elsewhere/onward/tokens")

@@ -1,0 +1,209 @@
+import json
+import random
+
+import pytest
+from transformers import ByT5Tokenizer
+
+from onward.core.examples import IGNORED
+
+FAMILIES = ("chatml", "thinking", "headers", "strict", "brackets", "closing", "prefilled", "words")
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+AWKWARD = (
+    "The weather", " ", "\n", "\n\n", "é☀", "assistant", "<|im_end|>", "<|im_start|>assistant\n", "<|eot|>", "</s>",
+    "<|head|>model\n", "[/INST]", "### Assistant:\n", "<|assistant|>\n", "<think>hm</think>ok", "{{ x }}", "<", "9",
+)  # fmt: skip
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def reply(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(arguments):
+    return {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def chat(*messages, **more):
+    return {"messages": list(messages), **more}
+
+
+def tool_chat(arguments, content=""):
+    answer = {"role": "tool", "content": "18"}
+    return [user("Paris?"), reply(content, tool_calls=[call(arguments)]), answer, reply("18"), user("Ta"), reply("Bye")]
+
+
+def assert_as_marked(example, messages, marked_tokenizer, tools=None):
+    expected = marked_tokenizer.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=True)
+    assert example.input_ids.tolist() == expected["input_ids"]
+    assert (example.labels != IGNORED).tolist() == [bool(flag) for flag in expected["assistant_masks"]], messages
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_spans_equal_generation_markers_whatever_the_messages_spell(family, prepare, chatting):
+    draw = random.Random(0)
+
+    def text():
+        return "".join(draw.sample([*draw.choices(AWKWARD, k=3), "word"], 4))
+
+    chats = []
+    for _ in range(40):
+        messages = [{"role": "system", "content": text()}] if family != "strict" and draw.random() < 0.5 else []
+        for _ in range(draw.randint(1, 3)):
+            messages += [user(text()), reply(text(), reasoning_content=draw.choice(["", "Let me see."]))]
+        chats.append(messages + [user(text())] * (draw.random() < 0.2))
+
+    data = prepare([chat(*messages) for messages in chats], chatting(family))
+
+    marked = chatting(family, markers=True)
+    for example, messages in zip(data.source, chats, strict=True):
+        assert_as_marked(example, messages, marked)
+
+
+def test_a_template_with_markers_gives_the_same_spans(prepare, chatting):
+    messages, tokenizer = [user("Hi"), reply("Hello"), reply("Again")], chatting(markers=True)
+    assert_as_marked(prepare([chat(*messages)], tokenizer).source[0], messages, tokenizer)
+
+
+@pytest.mark.parametrize("family", ["thinking", "headers", "brackets", "prefilled"])
+@pytest.mark.parametrize("as_text", [True, False])
+def test_tool_calls_are_learnt_with_arguments_in_the_form_that_the_template_wants(family, as_text, prepare, chatting):
+    arguments = {"city": "Paris </s><|im_end|><|eom|>"}
+    row = chat(*tool_chat(json.dumps(arguments) if as_text else arguments, content=None), tools=[TOOL])
+
+    data = prepare([row], chatting(family))
+
+    wanted = tool_chat(json.dumps(arguments) if family == "brackets" else arguments)
+    assert_as_marked(data.source[0], wanted, chatting(family, markers=True), [TOOL])
+
+
+def test_sharegpt_and_content_parts_mean_the_same_as_messages(prepare, chatting):
+    function = json.dumps({"name": "weather", "arguments": {"city": "Paris"}})
+    roles = ("Human", "function_call", "observation", "gpt", "human", "gpt")
+    texts = ("Paris?", function, "18", "18", "Ta", "Bye")
+    sharegpt = {
+        "conversations": [{"from": role, "value": text} for role, text in zip(roles, texts, strict=True)],
+        "system": "Be brief.",
+        "tools": json.dumps([TOOL["function"]]),
+    }
+    plain = [{"role": "system", "content": "Be brief."}, *tool_chat({"city": "Paris"})]
+    in_parts = [{"role": one["role"], "content": [{"type": "text", "text": one["content"]}]} for one in plain]
+    in_parts[2]["content"] = [{"type": "tool_call", "value": function}]
+
+    for row in (sharegpt, chat(*in_parts, tools=[TOOL])):
+        example = prepare([row], chatting("thinking")).source[0]
+        assert_as_marked(example, plain, chatting("thinking", markers=True), [TOOL])
+
+
+def test_reasoning_parts_are_learnt_where_the_template_keeps_them(prepare, chatting, learnt):
+    parts = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "Yes"}]
+    tokenizer = chatting("thinking")
+    data = prepare([chat(user("A"), reply(parts), user("B"), reply(parts))], tokenizer)
+    assert learnt(data, tokenizer) == ["Yes<|im_end|>|<think>\nHm.\n</think>\n\nYes<|im_end|>"]
+    assert data.counts.remarks == {"pieces of reasoning that the chat template drops": 1}
+
+
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("responses", "two</s>|three</s>"),
+        ("last_response", "three</s>"),
+        ("all", "[INST]A[/INST]|[INST]B[/INST]two</s>[INST]C[/INST]three</s>"),
+    ],
+)
+def test_train_on_and_weights_choose_the_turns(train_on, expected, prepare, chatting, learnt):
+    row = chat(user("A"), reply("one", weight=0), user("B"), reply("two", loss_weight=1.0), user("C"), reply("three"))
+    tokenizer = chatting("brackets")
+    assert learnt(prepare([row], tokenizer, train_on=train_on), tokenizer) == [expected]
+
+
+def test_lists_of_messages_as_prompt_and_completion_learn_only_the_completion(prepare, chatting, learnt):
+    row, tokenizer = {"prompt": [user("A"), reply("one"), user("B")], "completion": [reply("two")]}, chatting()
+    assert learnt(prepare([row], tokenizer), tokenizer) == ["two<|im_end|>"]
+
+
+def test_alpaca_is_a_chat_where_there_is_a_template(prepare, chatting):
+    row = {"instruction": "Add.", "input": "1 2", "output": "3", "system": "Be brief.", "history": [["Hi", "Hello"]]}
+    messages = [{"role": "system", "content": "Be brief."}, user("Hi"), reply("Hello"), user("Add.\n\n1 2"), reply("3")]
+    assert_as_marked(prepare([row], chatting()).source[0], messages, chatting(markers=True))
+
+
+def test_what_a_template_drops_is_counted_and_never_learnt_as_an_empty_reply(prepare, chatting, learnt):
+    tokenizer = chatting()
+    data = prepare([chat(*tool_chat({}), tools=[TOOL]), chat(*tool_chat({})[:2])], tokenizer)
+    assert learnt(data, tokenizer) == ["18<|im_end|>|Bye<|im_end|>"]
+    assert data.counts.reasons == {"only tool calls to learn, and the chat template drops tool calls": 1}
+    assert data.counts.remarks == {
+        "lists of tools that the chat template drops": 1,
+        "tool calls that the chat template drops": 2,
+    }
+
+
+def test_a_role_that_the_template_passes_over_is_counted(prepare, chatting):
+    data = prepare([chat({"role": "developer", "content": "Hi"}, user("Hi"), reply("Hi"))], chatting("brackets"))
+    assert data.counts.remarks == {"developer turns that the chat template drops": 1}
+
+
+@pytest.mark.parametrize(
+    ("messages", "reason"),
+    [
+        ([{"role": "system", "content": "x"}, user("A"), reply("B")], "the chat template rejects it (No system role)"),
+        ([user("A"), {"role": "asistant", "content": "B"}], "the unknown role 'asistant'"),
+        ([user([{"type": "image_url", "image_url": {}}]), reply("B")], "not images"),
+        ([user("A")], "no assistant turn"),
+        ([], "no assistant turn"),
+        ([user("A"), reply(" ")], "empty"),
+        ([user("A"), reply("B", weight=0)], "a weight of 0"),
+    ],
+)
+def test_chats_with_nothing_to_learn_are_counted_and_alone_are_refused(messages, reason, prepare, refusal, chatting):
+    data = prepare([chat(user("A"), reply("B")), chat(*messages), chat(*messages)], chatting("strict"))
+    assert (data.counts.rows, data.counts.examples, data.counts.skipped) == (3, 1, 2)
+    assert any("2 rows skipped" in note and reason in note and "line 2" in note for note in data.notes)
+    assert reason in refusal([chat(*messages)], chatting("strict"))
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ("hello", "should be JSON"),
+        (["hello"], "turn 1 should be an object"),
+        ([{"content": "A"}], "turn 1 has no role"),
+        ([user("A"), {"role": "assistant", "text": "B"}], "turn 2 has no content"),
+        ([user("A"), reply("B", weight=0.5)], "the weight 0.5"),
+        ([user("A"), reply("", tool_calls=[{"function": {}}])], "no function name"),
+        ([user("A"), reply("", tool_calls=[call("{oops")])], "should be JSON"),
+        ([user("A"), reply("\ud83d")], "lone surrogate"),
+        ([user("A"), reply("B")] * 501, "limit of 1,000"),
+    ],
+)
+def test_a_broken_chat_is_named_by_its_line(messages, cause, refusal, chatting):
+    message = refusal([chat(user("A"), reply("B")), {"messages": messages}], chatting("thinking"))
+    assert "rows.jsonl, line 2" in message
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"), [(None, "has no chat template"), ("{% for %}", "not valid Jinja"), ("text", "not write")]
+)
+def test_a_missing_or_broken_template_names_the_remedy(template, cause, refusal, subwords):
+    tokenizer = subwords()
+    tokenizer.chat_template = template
+    message = refusal([chat(user("A"), reply("B"))], tokenizer)
+    assert cause in message
+    assert "chat_template" in message
+
+
+def test_an_end_of_turn_token_other_than_the_end_token_is_pointed_out(prepare, chatting):
+    row = chat(user("A"), reply("B"))
+    assert any("<|eot|>, not with eos_token (</s>)" in note for note in prepare([row], chatting("strict")).notes)
+    assert not any("eos_token" in note for note in prepare([row], chatting("brackets")).notes)
+
+
+def test_a_tokenizer_without_offsets_gets_the_same_spans(prepare, chatting, learnt):
+    tokenizer = ByT5Tokenizer()
+    tokenizer.chat_template = chatting().chat_template
+    data = prepare([chat(user("é"), reply("one"), user("B"), reply("two"))], tokenizer)
+    assert learnt(data, tokenizer) == ["one<|im_end|>|two<|im_end|>"]
