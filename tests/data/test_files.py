@@ -50,6 +50,7 @@ SAME_ROWS = {
     "excel.csv": as_windows_saves("sep=;\n" + table(";", ("Prompt", " COMPLETION "))),
     "titled.csv": table(before=[["Export, March"], []], after=[["", ""], []]),
     "padded.csv": table(";", before=[["Export", ""], ["", ""]]),
+    "typed.csv": 'prompt, completion\n"Say ""hi"", please", hi; café\n"Two\nlines", "a\tb"\nLast, one\n',
     "plain.parquet": parquet(ROWS),
 }
 
@@ -106,7 +107,7 @@ BROKEN = {
     "deeper.jsonl": ('{"a":' + "[" * 100_000, "line 1: the row is nested deeper"),
     "utf16.jsonl": (LINES.encode("utf-16"), "not UTF-8"),
     "utf16.txt": ("text".encode("utf-16-le"), "not UTF-8"),
-    "ansi.csv": (table().encode("cp1252"), "line 2: the text is not UTF-8"),
+    "ansi.csv": (table().encode("cp1252"), "line 2: this is not UTF-8"),
     "ragged.csv": (table(after=[["a", "b", "c"]]), "line 6: the row has 3 cells where the table has 2"),
     "quote.csv": (table() + 'a,"b\nc,d\n', "line 6: a quote is out of place"),
     "twice.csv": ("text,Text\na,b\n", "2 columns are named 'text'"),

@@ -3,8 +3,9 @@
 import json
 
 import pytest
-from support import SHARED
 from transformers import AutoTokenizer
+
+from support import SHARED
 
 pytestmark = [pytest.mark.shared, pytest.mark.hub]
 DATA = SHARED / "data"

@@ -145,7 +145,7 @@ def test_several_text_fields_are_joined_by_a_newline(prepare):
 @pytest.mark.parametrize(
     ("labels", "names", "numbers"),
     [
-        ([10, "9", 2.0, " 10", -1], ("-1", "2", "9", "10"), [3, 2, 1, 3, 0]),
+        ([10, "9", 2.0, " 1.0e+01", -1], ("-1", "2", "9", "10"), [3, 2, 1, 3, 0]),
         (["pos", "neg", None, "pos "], ("neg", "pos"), [1, 0, 1]),
         ([True, "FALSE"], ("false", "true"), [1, 0]),
     ],

@@ -74,6 +74,8 @@ class Entry:
         lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
         lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
         lines += tally.advice
+        if self.job.settings.train_on != "responses" and (self.kind != "supervised" or tally.pretokenized):
+            lines.append("train_on has no effect here: it is for prompts and chats")
         if self.other_files:
             lines.append(
                 f"files that are no data, passed over: {len(self.other_files):,} (first: {self.other_files[0]})"

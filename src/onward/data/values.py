@@ -13,6 +13,7 @@ from onward.data.rows import BadRow, SkipRow, check_limits, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
+_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes whole numbers
 
 
 def is_missing(value: Any) -> bool:
@@ -73,4 +74,6 @@ def as_label(value: Any) -> str:
         raise SkipRow("no label")
     if label.lower() in ("true", "false"):
         return label.lower()
+    if _SCIENTIFIC.fullmatch(label):
+        label = str(float(label))
     return whole[1] if (whole := _WHOLE_WITH_DECIMALS.fullmatch(label)) else label

@@ -43,7 +43,7 @@ def _read_table(path: Path, reading: Reading, usual_separator: str) -> Iterator[
         quoting = csv.QUOTE_NONE
         reading.remark("files whose quotes do not enclose cells, and are kept as text", "")
 
-    records = _filled(_records(path, separator, quoting), reading)
+    records = _filled(_records(path, separator, quoting, spaced=_is_spaced(start, separator)), reading)
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
     if not sample:
         return
@@ -63,9 +63,11 @@ def _read_table(path: Path, reading: Reading, usual_separator: str) -> Iterator[
         yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
-def _records(path: Path, separator: str, quoting: _Quoting) -> Iterator[_Record]:
+def _records(path: Path, separator: str, quoting: _Quoting, *, spaced: bool = False) -> Iterator[_Record]:
     with open_text(path) as file:
-        reader = csv.reader(_bounded_lines(file), delimiter=separator, quoting=quoting, strict=True)
+        reader = csv.reader(
+            _bounded_lines(file), delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True
+        )
         line = 1
         try:
             for cells in reader:
@@ -111,6 +113,11 @@ def _fitness(start: str, separator: str, reading: Reading, usual_separator: str)
         width > 1 and names and not any(len(cells) == width and _known_names(cells, reading) for cells in rows)
     )
     return names, regular if width > 1 and regular > 0.8 and not named_alone else 0.0, separator == usual_separator
+
+
+def _is_spaced(start: str, separator: str) -> bool:
+    """Whether the table is typed with a space after every separator, which is then no part of a cell."""
+    return start.count(separator) == start.count(separator + " ") > 0 and separator in start.partition("\n")[0]
 
 
 def _is_regular(path: Path, quoting: _Quoting) -> bool:

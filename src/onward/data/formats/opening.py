@@ -57,7 +57,7 @@ def not_utf8(path: Path) -> InputError:
             if fault:
                 break
     return InputError(
-        f"{path}, line {line}: the text is not UTF-8. It may be UTF-16, a Windows code page, or no text at all.",
+        f"{path}, line {line}: this is not UTF-8 text, or has a zero byte. It may be UTF-16 or a Windows code page.",
         'Save the file as UTF-8 (in a spreadsheet: "CSV UTF-8").',
     )
 

@@ -34,6 +34,8 @@ class Layout:
         return {*(folded(name) for names in self.fields.values() for name in names), *optional}
 
     def describe(self, row: Mapping[str, Any]) -> str:
+        if isinstance(row.get("text"), LongText):
+            return "text (a whole file is a row)"
         used = [name for name in row if folded(name) in self.used]
         unused = [name for name in row if folded(name) not in self.used][:_LISTED_FIELDS]
         return f"{self.shape.name} (from {', '.join(used)}{'; not used: ' if unused else ''}{', '.join(unused)})"
