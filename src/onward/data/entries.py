@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from onward import __version__
 from onward.core.examples import Source
 from onward.data.build import build
 from onward.data.cache import CachedTokens, cached_tokens
@@ -112,7 +111,7 @@ def _key(job: Job, kind: Kind) -> str:
     cutting = None if kind == "text" else (job.max_length, job.settings.train_on)
     content = [(origin.format, origin.checksum) for origin in job.origins]
     tokenizer = job.encoder.fingerprint if job.encoder else None
-    parts = [__version__, _RULES_VERSION, content, tokenizer, job.vocab_size, job.named, kind, cutting, job.max_rows]
+    parts = [_RULES_VERSION, content, tokenizer, job.vocab_size, job.named, kind, cutting, job.max_rows]
     return combined(json.dumps(parts, sort_keys=True))
 
 
