@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from support import SHARED
+from support import SHARED, tiny
 
 # Two test workers and their child processes share the cores; spinning thread pools would slow them all.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -51,3 +51,24 @@ def cli(capsys):
         return CompletedProcess(arguments, leaving.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A tied Llama with dropout. Tests must not change it."""
+    return tiny.write_model(tmp_path_factory.mktemp("tiny-model"), attention_dropout=0.1, tie_word_embeddings=True)
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path):
+    """The settings of a run of 8 steps, 2 epochs, with several passes a step."""
+    data = tiny.write_rows(tmp_path / "sums.jsonl", tiny.sum_rows(22))
+    return {
+        "model": tiny_model,
+        "data": data,
+        "batch_size": 6,
+        "max_steps": 8,
+        "learning_rate": 1e-2,
+        "precision": "fp32",
+        "micro_batch_tokens": 80,
+    }

@@ -1,3 +1,33 @@
 """onward: a trainer that stops anywhere and carries on bit for bit. These names are the whole public API."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onward.core.run import Run
+    from onward.core.stream import MicroBatch
+    from onward.errors import InputError, OnwardError, Stopped
+    from onward.launch.api import TrainResult, train
+    from onward.logs.read import read_runs as read_run
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "MicroBatch", "OnwardError", "Run", "Stopped", "TrainResult", "read_run", "train"]
+
+# Loaded at first use, so that the command line starts without torch.
+_HOMES = {
+    "InputError": "errors:InputError",
+    "MicroBatch": "core.stream:MicroBatch",
+    "OnwardError": "errors:OnwardError",
+    "Run": "core.run:Run",
+    "Stopped": "errors:Stopped",
+    "TrainResult": "launch.api:TrainResult",
+    "read_run": "logs.read:read_runs",
+    "train": "launch.api:train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    module, attribute = _HOMES[name].split(":")
+    return getattr(importlib.import_module(f"onward.{module}"), attribute)

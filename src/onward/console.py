@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from collections.abc import Iterator
 
 # Control characters and direction overrides, with which a user's text could drive the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,10 +14,15 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def silence(silent: bool = True) -> None:
+@contextlib.contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
     """Drop notes and warnings, as every rank but the first does. Errors still show."""
     global _silent
-    _silent = silent
+    previous, _silent = _silent, silent or _silent
+    try:
+        yield
+    finally:
+        _silent = previous
 
 
 def is_silent() -> bool:

@@ -34,4 +34,4 @@ def _feistel(values: NDArray[np.uint64], half_bits: int, keys: list[np.uint64]) 
         mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
         left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
-    return (left << shift) | right
+    return np.asarray((left << shift) | right)

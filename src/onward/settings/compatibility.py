@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import InputError
-from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, Settings
+from onward.settings.schema import ALTERNATIVES, Settings
 
 FORWARD_ONLY = ("fmad", "zo")
 
@@ -63,7 +63,7 @@ def check_compatible(settings: Settings) -> None:
     if conflict := conflict_in(chosen):
         first, second = (f"{key}: {str(chosen[key]).lower()}" for key in (conflict.key, conflict.other_key))
         raise InputError(f"{first} does not go with {second}, because {conflict.reason}.", conflict.remedy)
-    for keys in (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction")):
+    for keys in ALTERNATIVES:
         if len(given := [key for key in keys if chosen[key]]) > 1:
             raise InputError(f"{' and '.join(given)} are alternatives.", "Give only one of them.")
     if not settings.data:

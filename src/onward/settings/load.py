@@ -4,40 +4,51 @@ import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from onward.errors import InputError
+from onward.logs.trackers import TRACKERS
 from onward.settings.compatibility import check_compatible
 from onward.settings.foreign import FOREIGN_KEYS
-from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
+from onward.settings.schema import ALTERNATIVES, RecordSettings, ResultSettings, Settings
 from onward.settings.values import DataEntry
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
-TRACKERS = ("tensorboard", "wandb")
+
+Schema = TypeVar("Schema", bound=RecordSettings)
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Overrides win over the file, and one of them replaces the file's alternative to it."""
     values = _read_config(Path(config)) if config else {}
     overrides = overrides or {}
-    for alternatives in (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction")):
+    for alternatives in ALTERNATIVES:
         if any(key in overrides for key in alternatives):
             values = {key: value for key, value in values.items() if key not in alternatives}
-    # An empty key stands for its default, as in Axolotl's files.
-    values = {key: value for key, value in {**values, **overrides}.items() if value is not None}
-    try:
-        settings = Settings.model_validate(values)
-    except ValidationError as error:
-        problems = (_explain(problem, None if problem["loc"][0] in overrides else config) for problem in error.errors())
-        raise InputError("\n".join(dict.fromkeys(problems))) from None
+    settings = _validate(Settings, {**values, **overrides}, {key: config for key in values if key not in overrides})
     _check_names("allow_changes", settings.allow_changes, ResultSettings.model_fields)
-    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
     check_compatible(settings)
+    return settings
+
+
+def load_record_settings(values: Mapping[str, Any]) -> RecordSettings:
+    """Those of `values` that one's own loop shares with `onward train`."""
+    return _validate(RecordSettings, {key: values.get(key) for key in RecordSettings.model_fields}, {})
+
+
+def _validate(schema: type[Schema], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None]) -> Schema:
+    try:
+        # An empty key stands for its default, as in Axolotl's files.
+        settings = schema.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        problems = (_explain(problem, origins.get(problem["loc"][0])) for problem in error.errors())
+        raise InputError("\n".join(dict.fromkeys(problems))) from None
+    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
     return settings
 
 

@@ -28,6 +28,7 @@ from onward.settings.values import (
 
 LENGTH_KEYS = ("max_steps", "num_train_epochs", "max_train_tokens")
 BATCH_KEYS = ("batch_size", "batch_tokens")
+ALTERNATIVES: tuple[tuple[str, ...], ...] = (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction"))
 
 
 def _key(default: Any, description: str) -> Any:

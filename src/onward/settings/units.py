@@ -12,7 +12,7 @@ def parse_size(text: str) -> int:
     if not match or float(match[1]) == 0:
         raise ValueError("write a positive size with its unit, such as 3.5GiB, 3500MiB, 3.5GB or 1TiB")
     base = 1024 if match[3] else 1000
-    return round(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
+    return round(float(match[1]) * float(base ** ("kmgt".index(match[2].lower()) + 1)))
 
 
 def parse_duration(text: str) -> float:

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import click
+
+from onward import console
+from onward.errors import InputError, OnwardError
+from onward.store.checkpoints import Checkpoint, list_checkpoints
+from onward.store.folder import inspect_run
+
+
+@click.command("export")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--to", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--step", default="last", metavar="N|best|last", help="The checkpoint. Default: the last.")
+@click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its model.")
+@click.option("--save-dtype", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), help="Default: the run's.")
+@click.option("--model", help="Where the model that the run started from is now, if it has moved.")
+def command(folder: Path, to: Path, step: str, merge: bool, save_dtype: str | None, model: str | None) -> None:
+    """Write a checkpoint as a Hugging Face model."""
+    checkpoint = _choose(folder, step)
+    from onward.launch.export import export_checkpoint
+
+    export_checkpoint(checkpoint, to, merge=merge, dtype=save_dtype, model=model)
+    console.note(f"Wrote step {checkpoint.step} of {folder} to {to}.")
+
+
+def _choose(folder: Path, step: str) -> Checkpoint:
+    record, checkpoints = inspect_run(folder), list_checkpoints(folder)
+    if step == "best" and record.best_step is None:
+        raise InputError(f"{folder} has no best checkpoint: none was evaluated.", "Give a step, or leave --step out.")
+    wanted = str(record.best_step) if step == "best" else step.lstrip("0") or "0"
+    matching = [checkpoint for checkpoint in checkpoints if wanted in ("last", str(checkpoint.step))]
+    if not matching:
+        steps = ", ".join(dict.fromkeys(str(checkpoint.step) for checkpoint in checkpoints)) or "none yet"
+        raise InputError(f"{folder} has no checkpoint for --step {step}.", f"Its checkpoints are at steps: {steps}.")
+    if faults := matching[-1].faults():
+        raise OnwardError(f"The checkpoint is damaged: {'; '.join(faults)}.", "Export an earlier one, with --step.")
+    return matching[-1]

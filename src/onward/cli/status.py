@@ -1,0 +1,57 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from onward import console
+from onward.cli.options import json_option, print_json
+from onward.store.checkpoints import list_checkpoints
+from onward.store.folder import inspect_run, size_of
+from onward.store.record import RunRecord
+
+
+@click.command("status")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@json_option
+def command(folder: Path, as_json: bool) -> None:
+    """Show where a run stands, and the command that carries on."""
+    record = inspect_run(folder)
+    checkpoints = list_checkpoints(folder)
+    step = checkpoints[-1].step if checkpoints and record.status in ("stopped", "failed") else record.step
+    weaker = any(start.promise == "weaker" for start in record.starts)
+    carry_on = None if record.status in ("complete", "running") else _command(record, folder)
+    if as_json:
+        listed = [{"name": c.name, "step": c.step, "passes": c.passes, "bytes": size_of(c)} for c in checkpoints]
+        print_json(
+            {
+                "status": record.status,
+                "step": step,
+                "total_steps": record.total_steps,
+                "checkpoints": listed,
+                "best_step": record.best_step,
+                "promise": "weaker" if weaker else "exact",
+                "command": carry_on,
+            }
+        )
+        return
+    lines = [f"{folder}: {record.status}, at step {step} of {record.total_steps}"]
+    if record.starts and record.status != "running":
+        lines.append(f"Start {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
+    lines.append("Promise: the same examples, but not identical bits" if weaker else "Promise: identical bits")
+    lines.append("Checkpoints:" if checkpoints else "Checkpoints: none yet")
+    for checkpoint in checkpoints:
+        best = "  best" if checkpoint.step == record.best_step and not checkpoint.passes else ""
+        lines.append(f"  {checkpoint.name:<20}{console.format_bytes(size_of(checkpoint)):>10}{best}")
+    if carry_on:
+        lines.append(f"To carry on: {carry_on}")
+    click.echo(console.printable("\n".join(lines)))
+
+
+def _command(record: RunRecord, folder: Path) -> str | None:
+    if not record.starts or not record.starts[-1].command:
+        return None
+    start = record.starts[-1]
+    words, written_to = start.command, record.settings.get("output_dir")
+    if "train" in words and written_to and Path(start.working_directory, written_to).resolve() != folder.resolve():
+        words = [*words, "--output-dir", str(folder.absolute())]  # the folder has moved
+    return f"cd {shlex.quote(start.working_directory)} && {shlex.join(words)}"

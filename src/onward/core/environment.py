@@ -1,0 +1,77 @@
+"""The machine and the libraries: what identical bits depend on, and how much memory is in use."""
+
+import functools
+import os
+import platform
+import re
+import resource
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward import __version__
+
+_LIBRARIES = ("transformers", "peft", "numpy", "bitsandbytes")
+
+
+@functools.cache
+def processor_name() -> str:
+    """With its family and model, since a cloud's processors of different generations share one name."""
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name, family, model = (re.search(rf"^{key}\s*: (.*)", text, re.M) for key in ("model name", "cpu family", "model"))
+    if name and family and model:
+        return f"{name[1]} (family {family[1]}, model {model[1]})"
+    return platform.processor() or platform.machine()
+
+
+def describe_environment(device: torch.device, ranks: int) -> dict[str, Any]:
+    on_cuda = device.type == "cuda"
+    return {
+        "device": device.type,
+        "processor": torch.cuda.get_device_name(device) if on_cuda else processor_name(),
+        "instructions": f"CUDA {torch.version.cuda}" if on_cuda else torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads() if device.type == "cpu" else None,
+        "ranks": ranks,
+        "ranks_per_node": int(os.environ.get("LOCAL_WORLD_SIZE", ranks)),
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        "onward": __version__,
+        "torch": str(torch.__version__),
+        **_library_versions(),
+    }
+
+
+@functools.cache
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "linux":
+        # getrusage would also count what the parent held when it started this process.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def memory_readings(device: torch.device) -> dict[str, float]:
+    """Under Axolotl's keys. On CUDA the peaks are since the last reading; on a CPU, since the process began."""
+    if device.type == "cuda":
+        stats = torch.cuda.memory_stats(device)
+        active, allocated, reserved = (stats[f"{kind}_bytes.all.peak"] for kind in ("active", "allocated", "reserved"))
+        torch.cuda.reset_peak_memory_stats(device)
+    elif device.type == "mps":
+        active = allocated = torch.mps.current_allocated_memory()
+        reserved = torch.mps.driver_allocated_memory()
+    else:
+        active = allocated = reserved = peak_resident_bytes()
+    readings = {"max_active": active, "max_allocated": allocated, "device_reserved": reserved}
+    return {f"memory/{name} (GiB)": round(count / 2**30, 3) for name, count in readings.items()}

@@ -1,0 +1,224 @@
+"""One start's hold on a run's folder: where to carry on from, under which promise, and the record of it."""
+
+import contextlib
+import os
+import secrets
+import sys
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from onward import console
+from onward.core.world import World
+from onward.errors import InputError, OnwardError, Stopped
+from onward.settings.schema import LENGTH_KEYS
+from onward.store import changes, files
+from onward.store.checkpoints import MANIFEST, Checkpoint, list_checkpoints, list_folders, open_checkpoint
+from onward.store.folder import HeldFolder, clear_run
+from onward.store.record import Change, RunRecord, Start, Status, now, read_record
+
+_SHARING_PATIENCE_SECONDS = 5.0  # a network file system may show a new file late
+_UPDATE_KEYS = {*LENGTH_KEYS, "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"}
+
+
+class Keeper:
+    """Every rank has one. The first alone locks the folder and writes what all ranks share."""
+
+    def __init__(self, folder: Path, world: World, *, may_hold_other_files: bool = False) -> None:
+        self.folder, self.world = folder, world
+        self._may_hold_other_files = may_hold_other_files
+        self._held: HeldFolder | None = None
+        self._start: Start | None = None
+        self._replacing = False
+        self.checkpoint: Checkpoint | None = None  # the verified one to carry on from
+        self.previous: RunRecord | None = None  # run.json as this start found it
+        self.stored: RunRecord | None = None  # what this start has to agree with
+        self.changes: dict[str, Change] = {}
+        self.record = RunRecord(id=secrets.token_hex(8))
+        self.reached_end = False
+        self.bytes_per_second = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return self._start is not None
+
+    @property
+    def changes_the_step(self) -> bool:
+        """Whether an accepted change reaches past the update, to the examples or the gradient of a step."""
+        return bool(set(self.changes) - _UPDATE_KEYS)
+
+    def __enter__(self) -> "Keeper":
+        try:
+            self.bytes_per_second = self.world.first(self._take_folder)
+            self._check_shared()
+            self._find_place()
+        except BaseException:
+            self._release()
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if self._start is not None and self.world.is_first:
+                self.record.status, self._start.outcome = self._outcome(error)
+                self._start.ended, self._start.to_step = now(), self.record.step
+                # On a full disk, the error that ended the run says more than this one would.
+                with contextlib.suppress(OnwardError) if error else contextlib.nullcontext():
+                    self.write_record()
+        finally:
+            self._release()
+
+    def _outcome(self, error: BaseException | None) -> tuple[Status, str]:
+        if isinstance(error, Stopped):
+            return "stopped", f"stopped: {error.reason}"
+        if isinstance(error, KeyboardInterrupt):
+            return "stopped", "interrupted without a save"
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return ("complete", "complete") if self.reached_end else ("stopped", "left the loop without a save")
+        return "failed", f"failed: {error.cause if isinstance(error, OnwardError) else repr(error)}"
+
+    def _take_folder(self) -> float:
+        self._held = HeldFolder(self.folder, may_hold_other_files=self._may_hold_other_files)
+        return self._held.bytes_per_second
+
+    def _release(self) -> None:
+        if self._held:
+            self._held.release()
+
+    def _check_shared(self) -> None:
+        if self.world.size == 1:
+            return
+        token = self.folder / f".shared-{self.world.first(lambda: secrets.token_hex(8))}"
+
+        def look() -> None:
+            deadline = time.monotonic() + _SHARING_PATIENCE_SECONDS
+            while not (self.folder.is_dir() and token.name in os.listdir(self.folder)):
+                if time.monotonic() > deadline:
+                    raise InputError(
+                        f"Rank {self.world.rank} does not share rank 0's output_dir: it has {self.folder.absolute()}.",
+                        "Give every rank the same folder, on a file system that all machines share.",
+                    )
+                time.sleep(0.1)
+
+        self.world.first(token.touch)
+        try:
+            self.world.each(look)
+        finally:
+            if self.world.is_first:
+                token.unlink()
+
+    def _find_place(self) -> None:
+        previous, folders = self.world.first(lambda: (read_record(self.folder), list_folders(self.folder)))
+        self.previous, damaged = previous, False
+        for checkpoint in reversed(folders):
+            if not self.world.first(lambda: checkpoint.committed):  # noqa: B023
+                console.note(f"Passing over {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
+            elif faults := self._faults(checkpoint):
+                console.warn(f"Passing over the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
+                damaged = True
+            else:
+                self.checkpoint, self.stored = checkpoint, read_record(checkpoint.path)
+                break
+        if self.checkpoint is None and (damaged or (previous and previous.last_checkpoint)):
+            self.stored = previous or RunRecord(id=self.record.id, last_checkpoint=folders[-1].name)
+        if self.stored:
+            self.record = (previous or self.stored).model_copy(deep=True)
+        elif previous:
+            console.note(f"The earlier start in {self.folder} ended before its first checkpoint; starting from step 0.")
+            self.record = RunRecord(id=previous.id, starts=previous.starts)
+
+    def _faults(self, checkpoint: Checkpoint) -> list[str]:
+        shares = self.world.each(lambda: checkpoint.faults(self.world.rank, self.world.size))
+        return list(dict.fromkeys(fault for share in shares for fault in share))
+
+    def branch_from(self, path: Path) -> None:
+        """Take the state of another run's checkpoint, or of its newest one, for a run that has none of its own."""
+        checkpoint = self.world.first(lambda: _checkpoint_at(path))
+        if checkpoint.path.resolve().parent.parent == self.folder.resolve():
+            raise InputError(
+                f"resume_from_checkpoint names a checkpoint of this same run, {self.folder}.",
+                "Leave it out to carry on from the newest one, or give a new output_dir to branch from it.",
+            )
+        if faults := self._faults(checkpoint):
+            raise InputError(f"Cannot branch from {path}: {'; '.join(faults)}.", "Choose an earlier checkpoint.")
+        self.checkpoint, self.stored = checkpoint, read_record(checkpoint.path)
+
+    def start_over(self) -> None:
+        """Forget the run that is here. Its files go only at `begin`, once nothing can refuse the new one."""
+        self._replacing = True
+        self.checkpoint = self.stored = self.previous = None
+        self.record = RunRecord(id=secrets.token_hex(8))
+
+    def admit(self, found: Mapping[str, Change], allowed: Collection[str], other_way: str) -> None:
+        """Refuse differences from the stored run, but for those allowed."""
+        if set(found) - set(allowed):
+            raise changes.refusal(
+                found, allowed, str(self.checkpoint.path if self.checkpoint else self.folder), other_way
+            )
+        for key, change in found.items():
+            console.note(f"Accepted by allow_changes: {changes.describe(key, change)}.")
+        self.changes.update(found)
+
+    def require_state(self) -> None:
+        if self.stored and not self.checkpoint:
+            raise InputError(
+                f"{self.folder} had reached {self.stored.last_checkpoint}, but no whole checkpoint is left.",
+                "Restore one from a copy. To start from step 0, remove the folder or choose another output_dir.",
+            )
+
+    def begin(self, step: int, total_steps: int, environment: dict[str, Any], doubts: Collection[str] = ()) -> None:
+        """Record this start. `doubts` are reasons why not even the same machine would give identical bits."""
+        reasons = list(doubts)
+        if self.stored and self.stored.starts:
+            moved = changes.differences(self.stored.starts[-1].environment, environment)
+            moved |= changes.differences(self.stored.plan.get("rounding", {}), self.record.plan.get("rounding", {}))
+            reasons += [changes.describe(key, change) for key, change in moved.items()]
+        if self.checkpoint:
+            within = f", and {self.checkpoint.passes} passes into the next" if self.checkpoint.passes else ""
+            promise = "" if reasons or self.changes else ", bit for bit"
+            console.note(f"Carrying on from step {step} of {total_steps}{within}{promise} ({self.checkpoint.path}).")
+        if reasons:
+            console.note(
+                "The weaker promise holds: the same examples in the same order from the same state, "
+                f"but not identical bits ({'; '.join(reasons)})."
+            )
+        self._start = Start(
+            started=now(),
+            from_step=step,
+            promise="weaker" if reasons else "exact",
+            weaker_because=reasons,
+            changes=self.changes,
+            environment=environment,
+            command=[sys.executable, *sys.orig_argv[1:]],
+            working_directory=os.getcwd(),
+        )
+        self.record.status, self.record.step, self.record.total_steps = "running", step, total_steps
+        self.record.starts.append(self._start)
+        self.world.first(self._first_write)
+
+    def _first_write(self) -> None:
+        if self._replacing:
+            console.note(f"Replacing the run of other settings in {self.folder}.")
+            with files.writing(self.folder):
+                clear_run(self.folder)
+        self.write_record()
+
+    def write_record(self) -> None:
+        with files.writing(self.folder):
+            self.record.write(self.folder)
+
+
+def _checkpoint_at(path: Path) -> Checkpoint:
+    if (path / MANIFEST).is_file():
+        try:
+            return open_checkpoint(path)
+        except OnwardError as error:
+            raise InputError(f"Cannot branch from {path}: {error.cause}.", error.remedy) from None
+    if checkpoints := list_checkpoints(path):
+        return checkpoints[-1]
+    raise InputError(
+        f"resume_from_checkpoint: {path} is no onward checkpoint, as it has no {MANIFEST}.",
+        "Give a folder such as runs/a/checkpoints/step-00000100. To carry on the same run, just repeat its command.",
+    )

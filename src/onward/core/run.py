@@ -1,0 +1,211 @@
+"""`Run`: exact stops and resumes for one's own training loop."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import TensorDataset, default_collate
+
+from onward import console, signals
+from onward.core import randomness, rehearsal
+from onward.core.keeper import Keeper
+from onward.core.loop import Loop
+from onward.core.order import Order
+from onward.core.seeds import derive_seed
+from onward.core.snapshot import checksum_of
+from onward.core.split import ByExamples
+from onward.core.stream import MicroBatch, Stream, check_map_style
+from onward.core.world import World, join_ranks
+from onward.errors import InputError
+from onward.logs.trackers import make_trackers
+from onward.settings.load import load_record_settings
+from onward.store.changes import differences
+
+_OTHER_WAY = 'Run(..., allow_changes="{keys}")'
+
+
+class Run:
+    """Keeps a training loop's state in `output_dir`, so that the same script carries on bit for bit after a stop.
+
+    Within the block, SIGTERM, SIGUSR1 and Ctrl-C save after the current pass and raise `onward.Stopped`.
+    `config` holds the values that decide the result: a resume under other ones is refused, as under another
+    seed, batch size or dataset, unless `allow_changes` names them. The other arguments are those of `onward train`.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike[str],
+        *,
+        seed: int = 0,
+        config: Mapping[str, Any] | None = None,
+        logging_steps: float | Literal["epoch"] | None = None,
+        save_steps: float | Literal["epoch"] = 0,
+        save_minutes: float = 10,
+        save_total_limit: int = 3,
+        keep_steps: float | Literal["epoch"] = 0,
+        metric_for_best_model: str = "eval_loss",
+        stop_at_step: int | None = None,
+        time_limit: str | None = None,
+        report_to: str | Sequence[str] = (),
+        run_name: str | None = None,
+        allow_changes: str | Sequence[str] = (),
+        resume_from_checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._options = load_record_settings(locals())
+        self._seed, self._config, self._branch = seed, dict(config or {}), resume_from_checkpoint
+        self._exits = contextlib.ExitStack()
+        self._open_loop: Loop | None = None
+
+    def __enter__(self) -> "Run":
+        started, steered, options = time.monotonic(), rehearsal.current(), self._options
+        if steered:
+            options = steered.options(options)
+        with contextlib.ExitStack() as exits:
+            exits.enter_context(signals.catching())
+            if join_ranks(torch.cuda.is_available()):
+                exits.callback(dist.destroy_process_group)
+            world = World()
+            exits.enter_context(console.silenced(not world.is_first))
+            keeper = exits.enter_context(Keeper(Path(options.output_dir), world, may_hold_other_files=True))
+            if self._branch is not None and keeper.stored is None:
+                keeper.branch_from(Path(self._branch))
+            settings = _as_stored({**self._config, "seed": self._seed})
+            keeper.admit(
+                differences(keeper.stored.settings, settings) if keeper.stored else {},
+                options.allow_changes,
+                _OTHER_WAY,
+            )
+            keeper.record.settings = settings
+            randomness.seed_all(derive_seed(self._seed, "weights"))
+            loop = Loop(keeper, options, self._seed, started, steered)
+            loop.observers += make_trackers(
+                options.report_to, keeper.folder, keeper.record.id, options.run_name, settings
+            )
+            exits.callback(loop.close)
+            self._open_loop, self._exits = loop, exits.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        loop, self._open_loop = self._loop, None
+        if error is None and loop.clock.step and not loop.keeper.reached_end:
+            console.warn("The loop was left early, so its last steps are not saved. run.finish() ends a run for good.")
+        self._exits.__exit__(kind, error, trace)
+
+    @property
+    def _loop(self) -> Loop:
+        if self._open_loop is None:
+            raise InputError("This Run is not open.", "Use it within `with onward.Run(...) as run:`.")
+        return self._open_loop
+
+    @property
+    def step(self) -> int:
+        """The steps done, over all starts."""
+        return self._loop.clock.step
+
+    def track(self, **objects: Any) -> None:
+        """Put these in every checkpoint and, on a resume, restore them at once.
+
+        Modules, optimizers, tensors, random generators, dicts, and anything with `state_dict` and `load_state_dict`.
+        """
+        loop = self._loop
+        is_first_optimizer = not any(loop.registry.of_kind(torch.optim.Optimizer))
+        loop.track(objects)
+        optimizer = next(loop.registry.of_kind(torch.optim.Optimizer), None)
+        if optimizer is not None and is_first_optimizer:
+
+            def log_rate(*_: Any) -> None:
+                loop.journal.add({"learning_rate": optimizer.param_groups[0].get("lr")}, 0)
+
+            self._exits.callback(optimizer.register_step_pre_hook(log_rate).remove)
+
+    def batches(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int,
+        micro_batch_size: int | None = None,
+        steps: int | None = None,
+        epochs: float | None = None,
+        count: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        shuffle: bool = True,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+    ) -> Iterator[MicroBatch]:
+        """The passes of the whole run, `steps` or `epochs` long (default: one epoch), from where it stopped.
+
+        `batch_size` counts a step's examples over all ranks. `count(example)` gives an example's targets, where
+        the loss is a mean over those. Randomness in `dataset[i]` is seeded from the seed, the epoch and `i`.
+        """
+        loop = self._loop
+        check_map_style(dataset)
+        _check_sizes(batch_size=batch_size, micro_batch_size=micro_batch_size, steps=steps)
+        if epochs is not None and (steps is not None or epochs <= 0):
+            raise InputError("run.batches takes either steps or a positive number of epochs.", "Give one of them.")
+        keeper, order = loop.keeper, Order((len(dataset),), self._seed, shuffle=shuffle)
+        identity = {"data": _fingerprint(dataset), "batch_size": batch_size, "shuffle": shuffle}
+        keeper.admit(
+            differences(keeper.stored.fingerprints, identity) if keeper.stored else {},
+            loop.options.allow_changes,
+            _OTHER_WAY,
+        )
+        keeper.record.fingerprints, keeper.record.plan = identity, {"rounding": {"micro_batch_size": micro_batch_size}}
+        if steps is None:
+            end = math.ceil((epochs or 1) * order.size)
+            steps = loop.clock.step + order.steps_between(loop.cursor.position, end, batch_size)
+        split, collate = ByExamples(micro_batch_size), collate_fn or default_collate
+        loop.begin(Stream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory), steps)
+        return self._exits.enter_context(contextlib.closing(loop.passes()))
+
+    def reduce_gradients(self) -> None:
+        """Sum the gradients over the ranks, once a step. With one rank, or under FSDP, there is nothing to do."""
+        self._loop.registry.reduce_gradients()
+
+    def log(self, **values: Any) -> None:
+        """Add numbers or one-element tensors to the logs.
+
+        `loss`, a pass's mean, and names of your own are averaged over an entry's passes by their weights.
+        `tokens` is summed. Names that begin with `eval_` make an evaluation entry.
+        """
+        self._loop.log(values)
+
+    def observing(self) -> AbstractContextManager[None]:
+        """A block that leaves the random state, the tracked modules' train mode and the training time as they were."""
+        return self._loop.observing()
+
+    def finish(self) -> None:
+        """End the run for good after the current step, as for early stopping."""
+        self._loop.finish()
+
+
+def _check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int | np.integer) or size < 1):
+            raise InputError(f"run.batches cannot take {name}={size!r}.", "Give a positive whole number.")
+
+
+def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {key: change.new for key, change in differences({}, config).items()}
+    except TypeError as error:
+        raise InputError(f"Run cannot store its config: {error}.", "Give numbers, text, lists and dicts.") from None
+
+
+def _fingerprint(dataset: Any) -> str:
+    """Never through `dataset[i]`, which may be slow, random or have effects of its own."""
+    content = getattr(dataset, "fingerprint", None)
+    if content is None and isinstance(dataset, TensorDataset | torch.Tensor | np.ndarray | list | tuple):
+        with contextlib.suppress(InputError):
+            content = checksum_of(dataset.tensors if isinstance(dataset, TensorDataset) else dataset)
+    return f"{len(dataset)} examples" + (f" ({content})" if content else "")

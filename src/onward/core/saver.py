@@ -1,0 +1,125 @@
+"""Writes a run's checkpoints and logs, and rotates the checkpoints."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onward import console
+from onward.core.journal import Journal
+from onward.core.keeper import Keeper
+from onward.core.snapshot import TENSOR_TABLE, RankFiles, tensor_table, write_rank
+from onward.errors import OnwardError
+from onward.logs import writers
+from onward.logs.entry import LogEntry
+from onward.settings.schema import RecordSettings
+from onward.store import files
+from onward.store.checkpoints import Checkpoint, list_checkpoints, prune
+from onward.store.record import RECORD
+
+LOG_HISTORY = "log.json"
+
+_LOG_PAUSE_SECONDS = 1.0
+_LOG_SHARE_OF_TIME = 0.01
+
+
+class Saver:
+    def __init__(self, keeper: Keeper, journal: Journal, options: RecordSettings) -> None:
+        self._keeper, self._journal, self._options = keeper, journal, options
+        self.summary: dict[str, Any] = {}  # the fields of trainer_state.json that describe the job
+        self._logs_due = 0.0
+        own = keeper.checkpoint if keeper.checkpoint and keeper.checkpoint.path.parent.parent == keeper.folder else None
+        self.newest = own
+        self._steps_held: set[int] = keeper.world.first(
+            lambda: {c.step for c in list_checkpoints(keeper.folder) if own and c <= own and not c.passes}
+        )
+
+    @property
+    def metric(self) -> str:
+        return f"eval_{self._options.metric_for_best_model.removeprefix('eval_')}"
+
+    def best(self, also_step: int | None = None) -> LogEntry | None:
+        """The best evaluation of a step that has a checkpoint, or is about to get one."""
+        steps = {*self._steps_held, also_step} - {0}
+        return writers.best_entry([entry for entry in self._journal.entries if entry.step in steps], self.metric)
+
+    def save(self, step: int, passes: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
+        keeper, began = self._keeper, time.perf_counter()
+        checkpoint = Checkpoint.at(keeper.folder, step, passes)
+        if checkpoint == self.newest:
+            keeper.world.first(self.write_logs)
+            return checkpoint
+
+        def begin() -> None:
+            with files.writing(checkpoint.path):
+                checkpoint.begin()
+
+        def write() -> RankFiles:
+            with files.writing(checkpoint.path):
+                return write_rank(checkpoint.path, keeper.world.rank, states)
+
+        try:
+            keeper.world.first(begin)
+            written = keeper.world.each(write)
+            self._steps_held = keeper.world.first(lambda: self._commit(checkpoint, written, keep, began))
+        except OnwardError:
+            if keeper.world.is_first and not checkpoint.committed:
+                shutil.rmtree(checkpoint.path, ignore_errors=True)  # gives a full disk its space back
+            raise
+        self.newest = checkpoint
+        return checkpoint
+
+    def _commit(self, checkpoint: Checkpoint, written: Sequence[RankFiles], keep: bool, began: float) -> set[int]:
+        keeper = self._keeper
+        best = self.best(None if checkpoint.passes else checkpoint.step)
+        record = keeper.record.model_copy(
+            update={
+                "last_checkpoint": checkpoint.name,
+                "best_step": best.step if best else None,
+                "kept_steps": sorted({*keeper.record.kept_steps, *([checkpoint.step] if keep else [])}),
+            }
+        )
+        entries = {name: entry for rank in written for name, entry in rank.files.items()}
+        shared = {
+            TENSOR_TABLE: files.json_bytes(tensor_table(written)),
+            LOG_HISTORY: files.json_bytes(self._journal.history()),
+            RECORD: record.to_bytes(),
+        }
+        with files.writing(checkpoint.path):
+            entries |= {name: files.write_file(checkpoint.path / name, [content]) for name, content in shared.items()}
+            checkpoint.commit(entries, keeper.world.size)
+            keeper.record = record
+            protected = {record.best_step, *record.kept_steps}
+            limit = self._options.save_total_limit
+            prune(keeper.folder, checkpoint, limit, lambda held: not held.passes and held.step in protected)
+        self._steps_held = {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
+        record.save_seconds = round(time.perf_counter() - began, 3)
+        self.write_logs()
+        return self._steps_held
+
+    def write_logs(self) -> None:
+        keeper, entries, began = self._keeper, self._journal.entries, time.perf_counter()
+        summary = {
+            **self.summary,
+            "global_step": keeper.record.step,
+            "num_input_tokens_seen": self._journal.totals.get("total_tokens", 0),
+        }
+        if best := self.best():
+            keeper.record.best_step = summary["best_global_step"] = best.step
+            summary["best_metric"] = best.values[self.metric]
+            summary["best_model_checkpoint"] = str(Checkpoint.at(keeper.folder, best.step).path)
+        with files.writing(keeper.folder):
+            files.replace_file(keeper.folder / writers.TRAINER_STATE, writers.trainer_state(entries, summary))
+            files.replace_file(keeper.folder / writers.TRAINING_LOG, writers.training_log(entries))
+        keeper.write_record()
+        ended = time.perf_counter()
+        self._logs_due = ended + max(_LOG_PAUSE_SECONDS, (ended - began) / _LOG_SHARE_OF_TIME)
+
+    def refresh_logs(self, *, now: bool = False) -> None:
+        """Keep the logs nearly current between saves. Their failure is no reason to lose the work since the last."""
+        if self._keeper.world.is_first and (now or time.perf_counter() >= self._logs_due):
+            try:
+                self.write_logs()
+            except OnwardError as error:
+                console.warn(error.cause)
+                self._logs_due = time.perf_counter() + 60

@@ -1,0 +1,83 @@
+"""How a step's examples are divided into passes. Every rank computes the whole split, and takes its column."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# [pass][rank] -> places in the step's list of examples. A rank with nothing to do in a pass has an empty list.
+Passes = list[list[list[int]]]
+
+
+class Split(Protocol):
+    def __call__(self, indices: Sequence[int], ranks: int) -> Passes: ...
+
+
+@dataclass(frozen=True)
+class ByExamples:
+    most: int | None  # None: one pass
+
+    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
+        size = self.most or math.ceil(len(indices) / ranks)
+        groups = [list(range(start, min(start + size, len(indices)))) for start in range(0, len(indices), size)]
+        return _deal(groups, ranks)
+
+
+@dataclass(frozen=True)
+class ByTokens:
+    """The fewest passes of at most `most` tokens, evenly filled, so that no rank waits and no pass is a sliver."""
+
+    most: int
+    lengths: NDArray[np.int64]
+
+    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
+        lengths: list[int] = self.lengths[list(indices)].tolist()
+        passes = math.ceil(sum(min(length, self.most) for length in lengths) / self.most / ranks)
+        while True:
+            groups = _fill_evenly(lengths, passes * ranks)
+            if all(tokens <= self.most or len(places) == 1 for tokens, places in groups):
+                return _deal([sorted(places) for _, places in groups], ranks)
+            passes += math.ceil(passes / 16)
+
+
+@dataclass(frozen=True)
+class ByPaddedTokens:
+    """For batches that are padded to their longest example: those of like length go together."""
+
+    most: int
+    lengths: NDArray[np.int64]
+
+    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
+        lengths: list[int] = self.lengths[list(indices)].tolist()
+        waiting = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+        groups = []
+        while waiting:
+            count = min(max(1, self.most // lengths[waiting[0]]), math.ceil(len(lengths) / ranks))
+            groups.append(waiting[:count])
+            waiting = waiting[count:]
+        return _deal(groups, ranks)
+
+
+def _fill_evenly(lengths: list[int], count: int) -> list[tuple[int, list[int]]]:
+    """Longest first, each into the emptiest group. The fullest group comes first."""
+    groups: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        tokens, number, places = groups[0]
+        places.append(place)
+        heapq.heapreplace(groups, (tokens + lengths[place], number, places))
+    return [(tokens, places) for tokens, _, places in sorted(groups, reverse=True) if places]
+
+
+def _deal(groups: list[list[int]], ranks: int) -> Passes:
+    groups = groups + [[] for _ in range(-len(groups) % ranks)]
+    return [groups[start : start + ranks] for start in range(0, len(groups), ranks)]
+
+
+def without(passes: Passes, done: set[int]) -> Passes:
+    """What is left of a step. Under the same split these are its remaining passes; under another, nothing repeats."""
+    left = [[[place for place in group if place not in done] for group in groups] for groups in passes]
+    return [groups for groups in left if any(groups)]

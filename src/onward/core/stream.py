@@ -1,0 +1,173 @@
+"""Loads a run's passes, and remembers how far it has come."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from onward import signals
+from onward.core import randomness
+from onward.core.order import Order
+from onward.core.seeds import derive_seed
+from onward.core.split import Split, without
+from onward.core.world import World
+from onward.errors import InputError
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One forward and backward pass of one rank."""
+
+    batch: Any
+    weight: float  # its share of the step over all ranks; 0 for a pass that only keeps the ranks in step
+    last: bool  # of its step: time for the optimizer
+    step: int  # the step that it belongs to, from 1
+    epoch: int  # from 0
+    indices: tuple[int, ...]  # of its examples in the dataset
+
+
+@dataclass
+class _Counters:
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in vars(self)})
+
+
+@dataclass
+class Clock(_Counters):
+    step: int = 0  # steps done
+    passes: int = 0  # passes done of the next
+    finished: bool = False  # by `Run.finish`, before the last step
+
+
+@dataclass
+class Cursor(_Counters):
+    """Counts consumed examples, never prefetched ones."""
+
+    position: int = 0  # in the order, of the step's first example
+    done: list[int] = field(default_factory=list)  # places within the step
+    targets: float = 0.0  # of the whole step, over all ranks
+
+
+@dataclass(frozen=True)
+class Pass:
+    draws: tuple[tuple[int, int], ...]  # (epoch, index) of this rank's examples
+    idle: bool
+    places: tuple[int, ...]  # within the step, of all ranks' examples
+    last: bool
+    step_start: int
+    step_end: int
+
+
+@dataclass(frozen=True)
+class LoadedPass:
+    plan: Pass
+    batch: Any
+    targets: float
+
+
+@dataclass(frozen=True)
+class _PassLoader(Dataset[tuple[Pass, Any, float]]):
+    dataset: Any
+    seed: int
+    collate: Callable[[list[Any]], Any]
+    count: Callable[[Any], Any] | None
+
+    def __getitem__(self, plan: Pass) -> tuple[Pass, Any, float]:
+        examples = []
+        with randomness.preserved(host_only=True):
+            for epoch, index in plan.draws:
+                randomness.seed_host(derive_seed(self.seed, "example", epoch, index))
+                examples.append(self.dataset[index])
+            targets = sum(float(self.count(example)) for example in examples) if self.count else len(examples)
+            return plan, self.collate(examples), 0.0 if plan.idle else targets
+
+
+@dataclass(frozen=True)
+class Stream:
+    dataset: Any
+    order: Order
+    batch_size: int
+    split: Split
+    collate: Callable[[list[Any]], Any]
+    count: Callable[[Any], Any] | None = None
+    num_workers: int = 0
+    pin_memory: bool = False
+
+    def passes(self, cursor: Cursor, steps: int, world: World) -> Generator[LoadedPass, None, None]:
+        """The passes of the next `steps` steps. At the start of each step, it sets `cursor.targets`."""
+        with self._loading(self._plans(cursor.position, set(cursor.done), steps, world)) as loaded:
+            for _, group in itertools.groupby(loaded, key=lambda item: item.plan.step_start):
+                if self.count is None:
+                    for item in group:
+                        cursor.targets = item.plan.step_end - item.plan.step_start
+                        yield item
+                    continue
+                # The divisor must be known before the first backward pass, so the whole step is loaded first.
+                items = list(_up_to_last(group))
+                if not cursor.done:
+                    cursor.targets = sum(world.gather(sum(item.targets for item in items)))
+                yield from items
+
+    def _plans(self, position: int, done: set[int], steps: int, world: World) -> Iterator[Pass]:
+        for _ in range(steps):
+            end = self.order.step_end(position, self.batch_size)
+            epochs, indices = (numbers.tolist() for numbers in self.order.draws(position, end))
+            passes = without(self.split(indices, world.size), done)
+            for number, groups in enumerate(passes, start=1):
+                places = tuple(itertools.chain(*groups))
+                draws = tuple((epochs[place], indices[place]) for place in groups[world.rank] or places[-1:])
+                yield Pass(draws, not groups[world.rank], places, number == len(passes), position, end)
+            position, done = end, set()
+
+    @contextlib.contextmanager
+    def _loading(self, plans: Iterator[Pass]) -> Iterator[Iterator[LoadedPass]]:
+        loader = DataLoader(
+            _PassLoader(self.dataset, self.order.seed, self.collate, self.count),
+            sampler=plans,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.num_workers,
+            pin_memory=self.pin_memory,
+            worker_init_fn=_ignore_signals,
+            generator=torch.Generator(),  # or the loader draws from the global one
+        )
+        with signals.deferred():
+            iterator = iter(loader)
+        try:
+            yield (LoadedPass(*item) for item in iterator)
+        finally:
+            # At exit Python would end the workers by SIGTERM, which they ignore.
+            if self.num_workers:
+                iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _up_to_last(items: Iterator[LoadedPass]) -> Iterator[LoadedPass]:
+    for item in items:
+        yield item
+        if item.plan.last:
+            return
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _ignore_signals(worker: int) -> None:
+    signals.ignore()
+
+
+def check_map_style(dataset: Any) -> None:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"run.batches needs a dataset with len() and [i], and {type(dataset).__name__} is none.",
+            "Pass the map-style dataset itself, not a DataLoader or an iterator.",
+        )
+    if len(dataset) == 0:
+        raise InputError("The dataset is empty.", "Give run.batches at least one example.")

@@ -1,0 +1,108 @@
+"""The ranks of a job and their few collectives. One process is a world of one, so callers need no branch."""
+
+import os
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from onward.errors import OnwardError, Stopped
+
+T = TypeVar("T")
+
+# A dead rank closes its connections, which ends the wait at once. This only has to outlast slow work on one rank.
+_PATIENCE = timedelta(hours=24)
+_BUCKET_BYTES = 8 * 2**20
+
+
+class World:
+    """Decisions travel over gloo, on the host, so that agreeing on one never waits for a GPU."""
+
+    def __init__(self) -> None:
+        several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self.rank = dist.get_rank() if several else 0
+        self.size = dist.get_world_size() if several else 1
+        self._host: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if several else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._host)
+        return values
+
+    def most(self, *numbers: int) -> list[int]:
+        """The largest of each number over the ranks."""
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host)
+        return tensor.tolist()
+
+    def each_own(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank. If it fails or stops on one, it does on all, with the same message."""
+        if self.size == 1:
+            return work()
+        result: Any = None
+        failure: tuple[Any, ...] | None = None
+        try:
+            result = work()
+        except OnwardError as error:
+            failure = (type(error), error.cause, error.remedy)
+        except Stopped as stop:
+            failure = (Stopped, stop.reason)
+        for kind, *details in filter(None, self.gather(failure)):
+            raise kind(*details)
+        return result  # type: ignore[no-any-return]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """As `each_own`, with the results of all ranks."""
+        return self.gather(self.each_own(work))
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Do `work` on the first rank alone, and give all ranks its result or its error."""
+        results: list[Any] = self.each(lambda: work() if self.is_first else None)
+        result: T = results[0]
+        return result
+
+    def sum_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
+        """In buckets that depend only on the tensors' order and sizes, so the sums repeat after a restart."""
+        if self.size == 1:
+            return
+        bucket: list[torch.Tensor] = []
+        held = 0
+        for tensor in tensors:
+            if bucket and (held + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
+                _sum_bucket(bucket)
+                bucket, held = [], 0
+            bucket.append(tensor)
+            held += tensor.nbytes
+        if bucket:
+            _sum_bucket(bucket)
+
+
+def _sum_bucket(bucket: list[torch.Tensor]) -> None:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        dist.all_reduce(bucket[0])
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+    dist.all_reduce(flat)
+    for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+        tensor.copy_(summed.view(tensor.shape))
+
+
+def join_ranks(use_cuda: bool) -> bool:
+    """Start torch.distributed where a launcher's variables ask for it. True if this call started it."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        return False
+    if use_cuda:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if use_cuda else "gloo")
+    return True

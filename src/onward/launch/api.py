@@ -1,0 +1,64 @@
+"""`onward.train`: the train command, from Python."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from onward.errors import InputError, Stopped
+from onward.launch.job import run_job
+from onward.logs.writers import read_log_history
+from onward.settings.load import load_settings
+from onward.store.folder import FINAL
+from onward.store.record import read_record
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    status: Literal["complete", "stopped"]
+    step: int
+    total_steps: int | None
+    output_dir: Path
+    final_dir: Path | None  # the model, once the run is complete
+    loss: float | None  # the last logged
+    eval_loss: float | None
+
+
+def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> TrainResult:
+    """Train as `onward train` does, from a YAML file, from settings as arguments, or from both; arguments win.
+
+    `data` and `eval_data` may also be a list of rows or a `datasets.Dataset`. A stop is no error: the result says
+    "stopped", and the same call carries on. Bad input raises `InputError`, and other failures `OnwardError`.
+    """
+    started, rows = time.monotonic(), {}
+    for key in ("data", "eval_data"):
+        if _holds_rows(settings.get(key)):
+            rows[f"<{key}>"], settings[key] = settings[key], f"<{key}>"
+    loaded = load_settings(None if config is None else Path(config), settings)
+    if loaded.nproc_per_node * loaded.nnodes > 1:
+        raise InputError("onward.train starts no ranks.", "Use `onward train`, or run this script under torchrun.")
+    folder, status = Path(loaded.output_dir), "complete"
+    try:
+        run_job(loaded, started, rows)
+    except Stopped:
+        status = "stopped"
+    record = read_record(folder)
+    last = {key: value for entry in read_log_history(folder) for key, value in entry.items()}
+    return TrainResult(
+        status="stopped" if status == "stopped" else "complete",
+        step=record.step if record else 0,
+        total_steps=record.total_steps if record else None,
+        output_dir=folder,
+        final_dir=folder / FINAL if status == "complete" else None,
+        loss=last.get("loss"),
+        eval_loss=last.get("eval_loss"),
+    )
+
+
+def _holds_rows(data: Any) -> bool:
+    """A list of mappings with `path` names files, as in YAML."""
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping) and "path" not in data[0]
+    return hasattr(data, "column_names")

@@ -1,0 +1,97 @@
+"""Whether a job is the one that its folder holds, and what to do if it is not."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.core.keeper import Keeper
+from onward.errors import InputError, OnwardError
+from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
+from onward.store.changes import differences
+from onward.store.checkpoints import read_manifest
+from onward.store.record import Change, RunRecord
+
+BRANCH = "resume_from_checkpoint"
+# These name files, which count by their content: moving one is no change.
+_PLACES = ("model", "model_revision", "tokenizer", "data", "eval_data", "chat_template", BRANCH)
+_ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
+
+
+def pinned_commits(settings: Settings, stored: RunRecord | None) -> dict[str, str | None]:
+    """The Hub commits of the first start, for as long as the settings name the same things."""
+    if stored is None or "origins" not in stored.plan:
+        return {}
+    same = {key: stored.settings[key] == getattr(settings, key) for key in ("model", "model_revision", "tokenizer")}
+    same["model"] &= same["model_revision"]
+    return {key: stored.plan["origins"][f"{key}_commit"] for key in ("model", "tokenizer") if same[key]}
+
+
+def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> None:
+    """Leaves the keeper ready to start, to carry on, to branch or to replace; or refuses."""
+    values = settings.model_dump(mode="json")
+    if keeper.stored:
+        if keeper.stored.settings and "origins" not in keeper.stored.plan:
+            raise InputError(f"{keeper.folder} holds a run of one's own loop.", "Choose another output_dir.")
+        origin = keeper.stored.fingerprints.get(BRANCH)
+        fingerprints[BRANCH] = _branch_point(settings) or origin
+        found = _changes(keeper.stored, values, fingerprints)
+        if settings.overwrite_output_dir and set(found) - _allowed(settings):
+            keeper.start_over()
+        else:
+            _admit(keeper, found, settings, " To start afresh, set overwrite_output_dir or choose another output_dir.")
+    if keeper.stored is None:
+        fingerprints[BRANCH] = None
+        if settings.resume_from_checkpoint:
+            keeper.branch_from(Path(settings.resume_from_checkpoint))
+            assert keeper.stored is not None and keeper.checkpoint is not None
+            fingerprints[BRANCH] = keeper.checkpoint.manifest()["checksum"]
+            found = _changes(keeper.stored, values, fingerprints)
+            _admit(keeper, {key: change for key, change in found.items() if key != BRANCH}, settings, "")
+    keeper.record.settings = values
+    keeper.record.fingerprints = {key: value for key, value in fingerprints.items() if value}
+
+
+def _admit(keeper: Keeper, found: Mapping[str, Change], settings: Settings, or_else: str) -> None:
+    keeper.admit(found, _allowed(settings), f"--allow-changes {{keys}}.{or_else}")
+
+
+def _allowed(settings: Settings) -> set[str]:
+    allowed = set(settings.allow_changes)
+    return allowed.union(*(keys for keys in _ALTERNATIVES if allowed.intersection(keys)))
+
+
+def _branch_point(settings: Settings) -> str | None:
+    """None also where the parent's checkpoint is gone: a branch with a checkpoint of its own no longer needs it."""
+    try:
+        return (
+            str(read_manifest(Path(settings.resume_from_checkpoint))["checksum"])
+            if settings.resume_from_checkpoint
+            else None
+        )
+    except OnwardError:
+        return None
+
+
+def _changes(stored: RunRecord, values: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> dict[str, Change]:
+    if not stored.settings:  # nothing readable is left of the run
+        return {}
+    # A key that came after the run was stored had its default then.
+    old = {key: stored.settings.get(key, field.default) for key, field in ResultSettings.model_fields.items()}
+    found = differences(*({key: side[key] for key in old if key not in _PLACES} for side in (old, values)))
+    for key, change in differences(stored.fingerprints, fingerprints).items():
+        found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
+    for key in ("data", "eval_data"):
+        before, after = ([_how_read(entry) for entry in side[key]] for side in (old, values))
+        if before != after and key not in found:
+            found[key] = Change(old=before, new=after)
+    return found
+
+
+def _how_read(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if value is not None and key not in ("path", "name", "revision")}
+
+
+def _named(values: Mapping[str, Any], key: str, checksum: str | None) -> str | None:
+    place = values[key] or values["model"]
+    name = ", ".join(entry["path"] for entry in place) if isinstance(place, list) else place
+    return checksum and f"{name} (content {checksum[:10]})"

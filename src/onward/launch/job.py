@@ -1,0 +1,176 @@
+"""One rank's way from settings to a finished run."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward import console, signals
+from onward.core import rehearsal
+from onward.core.examples import Source, count_targets
+from onward.core.keeper import Keeper
+from onward.core.loop import Loop
+from onward.core.split import Split
+from onward.core.stream import Stream
+from onward.core.world import World
+from onward.data.origins import GivenRows
+from onward.errors import InputError, OnwardError
+from onward.launch import identity
+from onward.launch.export import MODEL, write_model
+from onward.launch.ranks import check_agreement, joined_world
+from onward.launch.summary import announce
+from onward.launch.switches import torch_switches
+from onward.logs.trackers import make_trackers
+from onward.memory.allocator import using_allocator
+from onward.plan.planner import Plan, make_plan
+from onward.recipe import feed
+from onward.recipe.build import Learner, build
+from onward.recipe.inputs import Inputs, load_inputs
+from onward.report.page import write_report
+from onward.settings.schema import Settings
+from onward.store.checkpoints import Checkpoint
+from onward.store.folder import FINAL, REPORT, holds_model
+from onward.trainer.evaluation import Evaluation
+from onward.trainer.progress import ProgressDisplay
+from onward.trainer.scaler import LossScaler
+from onward.trainer.trainer import Trainer
+
+# The state that an accepted change of a setting makes useless.
+_OUTDATED_BY = {"optimizer": ("optimizer", "muon"), "gradient_method": ("directions",), "directions": ("directions",)}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Built, restored, and ready for `trainer.train()`."""
+
+    inputs: Inputs
+    plan: Plan
+    learner: Learner
+    trainer: Trainer
+
+
+def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -> None:
+    """Train to the end and write `final/`, or raise `Stopped`. `started` is when `time_limit` began to count."""
+    with open_job(settings, started, rows) as job:
+        if job is not None:
+            job.trainer.train()
+            finish(job)
+
+
+def finish(job: Job) -> None:
+    loop = job.trainer.loop
+    final, last = loop.keeper.folder / FINAL, Checkpoint.at(loop.keeper.folder, loop.clock.step, loop.clock.passes)
+    loop.world.first(lambda: write_model(final, last, job.inputs, job.inputs.settings))
+    console.note(f"Complete at step {loop.clock.step}. The model is in {final}.")
+
+
+@contextlib.contextmanager
+def open_job(settings: Settings, started: float, rows: GivenRows | None = None) -> Iterator[Job | None]:
+    """Gives None for a run that is complete. Experiments drive the real engine through this."""
+    steered = rehearsal.current()
+    settings = steered.options(settings) if steered else settings
+    with contextlib.ExitStack() as exits:
+        exits.enter_context(signals.catching())
+        world = exits.enter_context(joined_world(settings))
+        keeper = Keeper(Path(settings.output_dir), world)
+        exits.callback(_leave_report, keeper)  # after the keeper has recorded how the start ended
+        exits.enter_context(keeper)
+        inputs = _admitted_inputs(keeper, settings, rows)
+        if _is_complete(keeper, inputs.settings):
+            console.note(f"The run in {keeper.folder} is complete, at step {keeper.record.step}. Nothing to do.")
+            yield None
+            return
+        loop = Loop(keeper, inputs.settings, settings.seed, started, steered)
+        stored_plan = keeper.stored.plan if keeper.stored and not keeper.changes_the_step else None
+        plan = world.first(lambda: make_plan(inputs, world.size, stored_plan))
+        _leave_if_stopped(world)
+        exits.enter_context(torch_switches(plan.choices))
+        with using_allocator("release" if plan.choices.device == "cpu" else "system"):
+            learner = build(inputs.blueprint, inputs.settings, plan.choices, world)
+            keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
+            exits.callback(loop.close)
+            trainer = _start(loop, inputs, plan, learner)
+        exits.enter_context(using_allocator(plan.choices.allocator))
+        yield Job(inputs, plan, learner, trainer)
+
+
+def _admitted_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
+    world = keeper.world
+    _leave_if_stopped(world)
+    commits = identity.pinned_commits(settings, keeper.stored)
+    inputs = world.each_own(lambda: load_inputs(settings, rows, commits))
+    check_agreement(world, inputs)
+    identity.admit(keeper, inputs.settings, world.first(inputs.fingerprints))
+    return inputs
+
+
+def _leave_if_stopped(world: World) -> None:
+    world.each(signals.leave_if_stopped)
+
+
+def _is_complete(keeper: Keeper, settings: Settings) -> bool:
+    previous = keeper.previous
+    return (
+        previous is not None
+        and previous.status == "complete"
+        and keeper.stored is not None
+        and (not keeper.changes or previous.settings == keeper.record.settings)
+        and previous.settings.get("save_dtype") == settings.save_dtype
+        and keeper.world.first(lambda: holds_model(keeper.folder / FINAL))
+    )
+
+
+def _start(loop: Loop, inputs: Inputs, plan: Plan, learner: Learner) -> Trainer:
+    settings, choices, keeper = inputs.settings, plan.choices, loop.keeper
+    scaler = LossScaler(enabled=choices.precision == "fp16")
+    optimizers = learner.optimizers.by_name
+    loop.afresh |= {name for key in keeper.changes for name in _OUTDATED_BY.get(key, ())}
+    loop.track({MODEL: learner.weights.stored, **optimizers, "scaler": scaler, **learner.method.pending})
+    learner.weights.refresh()
+    learner.optimizers.reconfigure()
+
+    def split_for(source: Source) -> Split:
+        return feed.pass_split(settings, source, choices.micro_batch_tokens)
+
+    evaluation = Evaluation(inputs.data.evaluation, split_for, learner.objective, choices.torch_device, loop.world)
+    _check_metric(settings, evaluation)
+    steps = feed.total_steps(inputs, loop.clock.step, loop.cursor.position, loop.journal.totals.get("total_tokens", 0))
+    schedule = feed.rate_schedule(settings, steps)
+    announce(inputs, plan, learner, schedule, loop.world.size)
+    trackers = make_trackers(
+        settings.report_to, keeper.folder, keeper.record.id, settings.run_name, keeper.record.settings
+    )
+    loop.observers += [ProgressDisplay(steps), *trackers]
+    loop.doubts += [] if choices.deterministic else ["deterministic is false"]
+    source, batch = inputs.data.source, feed.step_examples(settings)
+    loop.begin(
+        Stream(source, feed.example_order(inputs), batch, split_for(source), learner.objective.collate, count_targets),
+        steps,
+    )
+    return Trainer(
+        loop,
+        learner.method,
+        learner.optimizers,
+        schedule,
+        scaler,
+        settings.max_grad_norm,
+        evaluation,
+        choices.torch_device,
+    )
+
+
+def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
+    metric = f"eval_{settings.metric_for_best_model.removeprefix('eval_')}"
+    if metric not in ("eval_loss", *evaluation.keys()):
+        remedy = (
+            f"Use one of: {', '.join(evaluation.keys())}." if evaluation.sets else "Give eval_data or eval_fraction."
+        )
+        raise InputError(f"metric_for_best_model: no evaluation gives {metric}.", remedy)
+
+
+def _leave_report(keeper: Keeper) -> None:
+    if keeper.has_begun and keeper.world.is_first:
+        try:
+            write_report([keeper.folder], keeper.folder / REPORT)
+        except (OnwardError, OSError) as error:
+            console.warn(f"{REPORT} was not written: {error}")

@@ -1,0 +1,39 @@
+"""torch's global switches, set for a job and put back after it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.utils.deterministic
+
+from onward.core import randomness
+from onward.recipe.choices import Choices
+
+
+def prepare_cuda(*, deterministic: bool) -> None:
+    """cuBLAS and NCCL read these once, when they start."""
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+
+
+@contextlib.contextmanager
+def torch_switches(choices: Choices) -> Iterator[None]:
+    settings = torch.utils.deterministic
+    strict, only_warns = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    fills, tunes = settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark  # type: ignore[attr-defined]
+    on_cuda = choices.device == "cuda"
+    if on_cuda:  # a CPU's kernels repeat as they are
+        torch.use_deterministic_algorithms(choices.deterministic)
+        settings.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False  # type: ignore[attr-defined]
+    try:
+        with randomness.preserved(), torch.enable_grad():
+            yield
+    finally:
+        if on_cuda:
+            torch.use_deterministic_algorithms(strict, warn_only=only_warns)
+            settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fills, tunes  # type: ignore[attr-defined]

@@ -1,0 +1,42 @@
+"""glibc's malloc, which decides how much of a CPU step goes to page faults, and how much freed memory stays."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from typing import Literal
+
+# keep: freed blocks stay with the process for reuse. release: large ones go back to the system at once.
+Allocator = Literal["keep", "release", "system"]
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_DEFAULT_MMAP_MAX = 65536
+_SETTINGS = {
+    "keep": {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1},
+    "release": {_MMAP_MAX: _DEFAULT_MMAP_MAX, _MMAP_THRESHOLD: 256 * 2**10, _TRIM_THRESHOLD: 256 * 2**10},
+    # Where glibc's own sliding thresholds end up; once set by hand, they cannot be made to slide again.
+    "system": {_MMAP_MAX: _DEFAULT_MMAP_MAX, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2**20},
+}
+
+
+def is_adjustable() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def _apply(allocator: Allocator) -> None:
+    libc = ctypes.CDLL(None)
+    for parameter, value in _SETTINGS[allocator].items():
+        libc.mallopt(parameter, value)
+    libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator: Allocator) -> Iterator[None]:
+    if allocator == "system" or not is_adjustable():
+        yield
+        return
+    _apply(allocator)
+    try:
+        yield
+    finally:
+        _apply("system")

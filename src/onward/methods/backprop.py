@@ -1,0 +1,55 @@
+"""Gradients by the backward pass."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from onward.core.protocols import Batch, Objective, Optimizer, Weights
+from onward.core.tensor_files import is_sharded, local_part
+from onward.core.world import World
+
+_NORM_BLOCK = 2**16  # one fp32 sum over a large embedding would lose the norm's fourth digit
+
+
+@dataclass(frozen=True)
+class Backprop:
+    objective: Objective
+    weights: Weights
+    world: World
+
+    @property
+    def pending(self) -> Mapping[str, Any]:
+        return {}
+
+    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+        self.weights.open_gradients()
+        loss = self.objective(batch, scale)
+        loss.scaled.backward()
+        return loss.summed
+
+    def reduce(self, step: int) -> float:
+        gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
+        if any(map(is_sharded, gradients)):  # FSDP has summed them at every pass
+            return float(sum(self.world.gather(squared_norm(local_part(g)[0] for g in gradients))) ** 0.5)
+        self.world.sum_in_place(gradients)
+        return float(squared_norm(gradients) ** 0.5)
+
+    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
+        optimizer.step(rate, gradient_factor)
+        self.weights.refresh()
+
+    def clear(self) -> None:
+        self.weights.drop_gradients()
+
+
+def squared_norm(tensors: Iterable[torch.Tensor]) -> float:
+    """With a single read from the device."""
+    norms = []
+    for tensor in tensors:
+        flat = tensor.reshape(-1)
+        whole = len(flat) // _NORM_BLOCK * _NORM_BLOCK
+        norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_BLOCK), dim=1))
+        norms.append(torch.linalg.vector_norm(flat[whole:]).reshape(1))
+    return float(torch.cat(norms).cpu().double().square().sum())

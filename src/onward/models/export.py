@@ -1,0 +1,118 @@
+"""Writes a model folder from a checkpoint's tensors, one tensor at a time."""
+
+import functools
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from onward.core.tensor_files import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
+from onward.errors import InputError
+from onward.models.loading import Blueprint
+from onward.store import files
+
+
+def _on_host(stored: StoredTensor) -> torch.Tensor:
+    return stored.read_into(torch.empty(stored.shape, dtype=stored.dtype))
+
+
+def write_weights(
+    folder: Path, skeleton: Any, tensors: Mapping[str, StoredTensor | torch.Tensor], dtype: torch.dtype
+) -> None:
+    parameters = dict(skeleton.named_parameters())
+    if missing := [name for name in parameters if name not in tensors]:
+        raise InputError(f"The checkpoint has no {missing[0]}.", "Export it with the model that it was trained from.")
+
+    def read(name: str) -> torch.Tensor:
+        tensor = tensors[name]
+        whole = _on_host(tensor) if isinstance(tensor, StoredTensor) else tensor
+        return whole.to(dtype) if name in parameters else whole
+
+    shapes = {
+        name: torch.empty(tensor.shape, dtype=dtype if name in parameters else tensor.dtype, device="meta")
+        for name, tensor in tensors.items()
+    }
+    shards = into_shards(_as_published(skeleton, shapes, read))
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", shards[0])
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        write_safetensors(folder / (name := f"model-{number:05d}-of-{len(shards):05d}.safetensors"), shard)
+        places |= dict.fromkeys(shard, name)
+    index = {"metadata": {"total_size": sum(shape.nbytes for shape in shapes.values())}, "weight_map": places}
+    files.write_file(folder / "model.safetensors.index.json", [files.json_bytes(index)])
+
+
+def _as_published(
+    skeleton: Any, shapes: Mapping[str, torch.Tensor], read: Callable[[str], torch.Tensor]
+) -> dict[str, Writable]:
+    """Under the names that the architecture's files use, which for experts are not those of the module."""
+    renamed = revert_weight_conversion(skeleton, dict(shapes))
+    if renamed.keys() != shapes.keys():
+        converted = functools.lru_cache(maxsize=1)(lambda name: revert_weight_conversion(skeleton, {name: read(name)}))
+        try:
+            sources = {key: name for name in shapes for key in revert_weight_conversion(skeleton, {name: shapes[name]})}
+        except (RuntimeError, ValueError, KeyError):
+            sources = {}
+        # Where a file's tensor joins several of the module's, the module's own names stay; transformers reads both.
+        if sources.keys() == renamed.keys() and set(sources.values()) == shapes.keys():
+            return {
+                key: LazyTensor(renamed[key].shape, renamed[key].dtype, lambda k=key, n=name: converted(n)[k])  # type: ignore[misc]
+                for key, name in sources.items()
+            }
+    return {name: LazyTensor(shape.shape, shape.dtype, functools.partial(read, name)) for name, shape in shapes.items()}
+
+
+def write_adapter_weights(folder: Path, adapted: Any, tensors: Mapping[str, StoredTensor], dtype: torch.dtype) -> None:
+    from peft import get_peft_model_state_dict
+
+    trained = {name: _on_host(tensors[name]).to(dtype) for name, p in adapted.named_parameters() if p.requires_grad}
+    state = get_peft_model_state_dict(adapted, adapted.state_dict() | trained, save_embedding_layers=False)
+    write_safetensors(folder / "adapter_model.safetensors", {k: v for k, v in state.items() if not v.is_meta})
+
+
+def adapter_config(adapted: Any, blueprint: Blueprint) -> bytes:
+    config = adapted.peft_config["default"].to_dict()
+    config |= {
+        "base_model_name_or_path": blueprint.files.name,
+        "revision": blueprint.files.commit,
+        "inference_mode": True,
+    }
+    return json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()
+
+
+def model_config(model: Any, dtype: torch.dtype) -> bytes:
+    config = model.config
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, key) for key in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    text: str = config.to_json_string()
+    return text.encode()
+
+
+def write_companions(folder: Path, blueprint: Blueprint, tokenizer: Any, *, from_scratch: bool) -> None:
+    """The tokenizer, the generation settings and the model's own code."""
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    for code in blueprint.files.folder.glob("*.py") if blueprint.trust_remote_code else ():
+        shutil.copyfile(code, folder / code.name)
+    if blueprint.task != "lm":
+        files.write_file(folder / "labels.json", [files.json_bytes({"id2label": blueprint.config.id2label})])
+        return
+    if not from_scratch and (blueprint.files.folder / "generation_config.json").is_file():
+        generation = GenerationConfig.from_pretrained(blueprint.files.folder)
+    else:
+        generation = GenerationConfig.from_model_config(blueprint.config)
+    ends = generation.eos_token_id
+    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    if tokenizer is not None and tokenizer.eos_token_id not in (None, *ends):
+        generation.eos_token_id = [tokenizer.eos_token_id, *ends]  # or it would not stop where it has learnt to
+        generation._from_model_config = False
+    files.write_file(folder / "generation_config.json", [generation.to_json_string().encode()])

@@ -1,0 +1,1 @@
+"""The fast path: no padding, attention for each document alone, and a loss that never holds all logits."""

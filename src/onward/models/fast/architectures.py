@@ -1,0 +1,58 @@
+"""The architectures that the fast path serves. To add one, add its line: the tests and the proof cover every line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the model does to its logits after the output layer."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def _plain(config: Any) -> Head:
+    return Head()
+
+
+def _capped(config: Any) -> Head:
+    return Head(cap=config.final_logit_softcapping)
+
+
+SERVED: dict[str, Callable[[Any], Head]] = {
+    "llama": _plain,
+    "mistral": _plain,
+    "qwen2": _plain,
+    "qwen3": _plain,
+    "gemma": _plain,
+    "gemma2": _capped,
+    "gemma3_text": _capped,
+    "gemma3": _plain,  # with a vision tower; this class leaves its logits uncapped
+    "phi3": _plain,
+    "gpt2": _plain,
+    "gpt_neox": _plain,
+    "olmo2": _plain,
+    "smollm3": _plain,
+    "granite": lambda config: Head(scale=1 / config.logits_scaling),
+    "cohere": lambda config: Head(scale=config.logit_scale),
+}
+
+
+def obstacle(config: Any, longest_document: int) -> str | None:
+    """Why the fast path cannot serve this model, if it cannot."""
+    text = config.get_text_config()
+    if config.model_type not in SERVED or _is_remote(config):
+        return f"it does not serve the {config.model_type} architecture"
+    rope = getattr(text, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings", text.max_position_embeddings)
+    if rope.get("rope_type") in ("longrope", "dynamic") and longest_document > switch:
+        return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a pass"
+    if getattr(text, "use_bidirectional_attention", False):
+        return "this model's attention is not causal"
+    return None
+
+
+def _is_remote(config: Any) -> bool:
+    return not type(config).__module__.startswith("transformers.")

@@ -1,0 +1,52 @@
+"""Layers that add their weights' gradients straight into the fp32 sums."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from onward.models.weights import gradient_sum_of
+
+
+class _Embedding(torch.autograd.Function):
+    """Autograd would make a dense gradient as large as the table, for the few rows that a pass touches."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, padding_index: int | None) -> torch.Tensor:
+        ctx.weight, ctx.ids, ctx.padding_index = weight, ids.flatten(), padding_index
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+        rows = gradient.reshape(len(ctx.ids), -1).float()
+        if ctx.padding_index is not None:
+            rows = rows * (ctx.ids != ctx.padding_index)[:, None]
+        total = gradient_sum_of(ctx.weight)
+        assert total is not None
+        total.index_add_(0, ctx.ids, rows)
+        return None, None, None
+
+
+class _EmbeddingInPlace(TorchFunctionMode):
+    """A mode, so that a subclass keeps its own forward, which may scale the rows."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.embedding and gradient_sum_of(args[1]) is not None:
+            return _Embedding.apply(args[1], args[0], kwargs["padding_idx"])
+        return function(*args, **kwargs or {})
+
+
+def _embed(forward: Any, ids: torch.Tensor) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(ids)
+    with _EmbeddingInPlace():
+        return forward(ids)
+
+
+def add_gradients_in_place(decoder: nn.Module) -> None:
+    for module in decoder.modules():
+        if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.max_norm is None:
+            module.forward = functools.partial(_embed, module.forward)  # type: ignore[method-assign]

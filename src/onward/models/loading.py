@@ -1,0 +1,156 @@
+"""transformers models: their configs, their weights, and empty ones for sizing."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from onward.errors import InputError, import_extra
+from onward.models.files import ModelFiles
+
+Task = Literal["lm", "classify"]
+_AUTO: dict[Task, Any] = {"lm": AutoModelForCausalLM, "classify": AutoModelForSequenceClassification}
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its loading reports and progress bars say what onward checks and says itself."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_config(files: ModelFiles, task: Task, *, trust_remote_code: bool) -> Any:
+    if not (files.folder / "config.json").is_file():
+        is_adapter = (files.folder / "adapter_config.json").is_file()
+        remedy = (
+            "Merge the adapter first, with `onward export --merge`." if is_adapter else "Give a transformers model."
+        )
+        raise InputError(f"model: {files.name} has no config.json.", remedy)
+    try:
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a config's validators raise errors of many kinds
+        needs_code = "trust_remote_code" in str(error)
+        raise InputError(
+            f"Cannot read the config.json of {files.name}: {' '.join(str(error).split())[:300]}",
+            "Set trust_remote_code if you trust its code." if needs_code else "Mend it, or upgrade transformers.",
+        ) from None
+    if type(config) not in _AUTO[task]._model_mapping and not getattr(config, "auto_map", None):
+        kind = "causal language model" if task == "lm" else "sequence classifier"
+        raise InputError(f"transformers has no {kind} of type {config.model_type}.", "Choose another model or task.")
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False) or config.is_encoder_decoder
+    if task == "lm" and not is_decoder and type(config) in transformers.AutoModelForMaskedLM._model_mapping:
+        raise InputError(
+            f"{files.name} is an encoder: it sees the tokens that task: lm would have it predict.",
+            "Use task: classify, or a causal model.",
+        )
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{files.name} is already quantized.", "Use its unquantized original, with load_in_4bit.")
+    return config
+
+
+def position_limit(config: Any) -> int | None:
+    limits = (getattr(config.get_text_config(), key, None) for key in _LENGTH_KEYS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to make the model. Each model gets a config of its own, since making one changes it."""
+
+    files: ModelFiles
+    config: Any
+    task: Task
+    trust_remote_code: bool = False
+
+    def _options(self) -> dict[str, Any]:
+        # SDPA would drop a cap on the attention scores in silence.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        return {"trust_remote_code": self.trust_remote_code, **({"attn_implementation": "eager"} if capped else {})}
+
+    def random(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        return _AUTO[self.task].from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """On the meta device: shapes and names without memory."""
+        with torch.device("meta"):
+            return self.random(dtype)
+
+    def pretrained(self, dtype: torch.dtype, *, in_4bit_on: torch.device | None = None) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that its files lack and that start at random."""
+        self.require_weights()
+        options = self._options() | (_quantization(dtype, in_4bit_on) if in_4bit_on else {})
+        try:
+            model, report = _AUTO[self.task].from_pretrained(
+                self.files.folder,
+                config=copy.deepcopy(self.config),
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot read the weights of {self.files.name}: {error}", "Copy them again.") from None
+        new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+        self.check_new_weights(model, new)
+        return model, new
+
+    def require_weights(self) -> None:
+        if not self.files.weights():
+            raise InputError(
+                f"model: {self.files.name} has a config but no weights.",
+                "Set from_scratch (--from-scratch) to start from random ones.",
+            )
+
+    def check_new_weights(self, model: Any, new: list[str]) -> None:
+        """Only a classifier's head may be new."""
+        body = f"{model.base_model_prefix}."
+        if odd := [key for key in new if self.task == "lm" or (key.startswith(body) and "pooler" not in key)]:
+            raise InputError(
+                f"The weights of {self.files.name} do not fit its config: {len(odd)} are missing or of another "
+                f"shape, such as {odd[0]}.",
+                "Use the config that came with them, or set from_scratch.",
+            )
+
+
+def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    import_extra("bitsandbytes", "qlora", "load_in_4bit")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def text_decoder(model: Any) -> Any:
+    """The model without its head, and without the parts for images or sound."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def transformer_blocks(model: Any) -> list[nn.Module]:
+    """The list of modules that holds the most weights."""
+    lists = [module for module in text_decoder(model).modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=[]))
+
+
+def freeze_other_modalities(model: Any) -> None:
+    """Text never reaches them, and weight decay would wear them away."""
+    if (decoder := text_decoder(model)) is not model.base_model:
+        in_decoder = set(decoder.parameters())
+        for parameter in model.base_model.parameters():
+            if parameter not in in_decoder:
+                parameter.requires_grad_(False)

@@ -1,0 +1,68 @@
+"""LoRA adapters, through peft."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from onward.errors import InputError
+from onward.models.loading import text_decoder
+from onward.settings.schema import Settings
+
+
+def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
+    """Those that train whole. A weight that began at random must be among them, or the adapter would not hold it."""
+    return sorted({*settings.lora_modules_to_save, *(key.rpartition(".")[0] for key in new_weights)})
+
+
+def add_lora(model: Any, settings: Settings, new_weights: Sequence[str] = ()) -> Any:
+    """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use."""
+    from peft import LoraConfig, get_peft_model
+
+    names = [name for name, _ in model.named_modules()]
+    for key in ("lora_target_modules", "lora_modules_to_save"):
+        for wanted in getattr(settings, key):
+            if wanted != "all-linear" and not any(f".{name}".endswith(f".{wanted}") for name in names):
+                known = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model, ())}))
+                raise InputError(f"{key}: the model has no module {wanted}.", f"Its linear layers are: {known}.")
+    whole = whole_modules(settings, new_weights)
+    chosen = [name for name in settings.lora_target_modules if name != "all-linear"]
+    config = LoraConfig(
+        task_type="CAUSAL_LM" if settings.task == "lm" else "SEQ_CLS",
+        r=settings.lora_rank,
+        lora_alpha=_whole_if_possible(settings.lora_scale_alpha),
+        lora_dropout=settings.lora_dropout,
+        target_modules=chosen or _shortest_names(_linear_layers(model, whole), names),
+        modules_to_save=whole or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
+            return get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"peft cannot adapt this model: {str(error)[:300]}", "Check lora_target_modules.") from None
+
+
+def _whole_if_possible(number: float) -> Any:
+    return int(number) if number.is_integer() else number
+
+
+def _linear_layers(model: Any, whole: Sequence[str]) -> list[str]:
+    inside = set(text_decoder(model).modules())
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in inside
+        and isinstance(module, nn.Linear | Conv1D)
+        and not any(f".{other}." in f".{name}." for other in whole)
+    ]
+
+
+def _shortest_names(layers: list[str], all_names: list[str]) -> list[str]:
+    """`q_proj` in place of every block's own, where that matches no other module."""
+    short = {name.rpartition(".")[2] for name in layers}
+    matched = [name for name in all_names if name.rpartition(".")[2] in short]
+    return sorted(short) if matched == layers else layers

@@ -1,0 +1,56 @@
+"""The device and the precision."""
+
+from typing import Literal
+
+import torch
+
+from onward.errors import InputError
+from onward.settings.compatibility import conflict_in
+from onward.settings.schema import Settings
+
+Device = Literal["cpu", "cuda", "mps"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def is_present(device: Device) -> bool:
+    return bool(torch.get_device_module(device).is_available())
+
+
+def choose_device(settings: Settings) -> tuple[Device, str]:
+    if settings.device != "auto":
+        return settings.device, "as set"
+    if is_present("cuda"):
+        return "cuda", "a GPU was found"
+    return ("mps", "an Apple GPU was found") if is_present("mps") else ("cpu", "no GPU was found")
+
+
+def require_present(device: Device) -> None:
+    if not is_present(device):
+        raise InputError(f"device: {device} is not available to torch {torch.__version__}.", "Use device: auto.")
+
+
+def cpu_has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str]:
+    if settings.precision != "auto":
+        is_slow = (
+            device == "cpu" and settings.precision != "fp32" and not (settings.precision == "bf16" and cpu_has_bf16())
+        )
+        return settings.precision, "as set, though fp32 is usually faster on this processor" if is_slow else "as set"
+    if conflict := conflict_in({**dict(settings), "precision": "bf16"}):
+        return "fp32", conflict.reason
+    if device == "cpu":
+        return (
+            ("bf16", "the processor has bf16 instructions")
+            if cpu_has_bf16()
+            else ("fp32", "the processor has no bf16 instructions")
+        )
+    if device == "mps":
+        return "fp32", "the safe choice on MPS"
+    if not is_present("cuda") or torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16", "the GPU has bf16"
+    if conflict := conflict_in({**dict(settings), "precision": "fp16"}):
+        return "fp32", f"the GPU has no bf16, and {conflict.reason}"
+    return "fp16", "the GPU has no bf16"

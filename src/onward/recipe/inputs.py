@@ -1,0 +1,121 @@
+"""What a job is made from: the model's config, the tokenizer and the tokenized data. No weights are loaded."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward import console
+from onward.data.origins import GivenRows
+from onward.data.prepare import PreparedData, prepare_data
+from onward.data.tokenizer import BYTES, load_tokenizer
+from onward.errors import InputError
+from onward.models.files import ModelFiles, find_files
+from onward.models.loading import Blueprint, load_config, position_limit, quiet_transformers
+from onward.settings.schema import Settings
+
+DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    blueprint: Blueprint
+    tokenizer: Any
+    tokenizer_files: ModelFiles | None  # None for `bytes`
+
+
+@dataclass(frozen=True)
+class Inputs(ModelInputs):
+    settings: Settings  # resolved
+    data: PreparedData
+
+    @property
+    def longest_example(self) -> int:
+        return max(int(source.lengths.max()) for source in (self.data.source, *self.data.evaluation.values()))
+
+    def origins(self) -> dict[str, Any]:
+        """What a later start or an export needs to make the same model, from any working directory."""
+        template = self.settings.chat_template
+        return {
+            "model": self.blueprint.files.name,
+            "model_commit": self.blueprint.files.commit,
+            "tokenizer": self.tokenizer_files.name if self.tokenizer_files else BYTES,
+            "tokenizer_commit": self.tokenizer_files.commit if self.tokenizer_files else None,
+            "chat_template": str(Path(template).absolute()) if template and Path(template).exists() else template,
+            "labels": list(self.data.label_names),
+            "pretokenized": self.data.pretokenized,
+        }
+
+    def fingerprints(self) -> dict[str, str]:
+        """Reads the weights' files through, and so downloads them."""
+        return {
+            "model": self.blueprint.files.checksum(with_weights=not self.settings.from_scratch),
+            "tokenizer": self.tokenizer_files.tokenizer_checksum() if self.tokenizer_files else BYTES,
+            **self.data.fingerprints,
+        }
+
+
+def load_model_inputs(settings: Settings, commits: Mapping[str, str | None] | None = None) -> ModelInputs:
+    """`commits` pins the Hub's `model` and `tokenizer` to those of an earlier start."""
+    commits, with_code = commits or {}, settings.trust_remote_code
+    files = find_files("model", settings.model, commits.get("model") or settings.model_revision, with_code=with_code)
+    tokenizer_files: ModelFiles | None = None if settings.tokenizer == BYTES else files
+    if settings.tokenizer not in (None, BYTES, settings.model):
+        tokenizer_files = find_files("tokenizer", settings.tokenizer, commits.get("tokenizer"), with_code=with_code)
+    with quiet_transformers():
+        config = load_config(files, settings.task, trust_remote_code=with_code)
+        tokenizer = load_tokenizer(settings, tokenizer_files.folder if tokenizer_files else None)
+    return ModelInputs(Blueprint(files, config, settings.task, with_code), tokenizer, tokenizer_files)
+
+
+def load_inputs(
+    settings: Settings, rows: GivenRows | None = None, commits: Mapping[str, str | None] | None = None
+) -> Inputs:
+    model = load_model_inputs(settings, commits)
+    config, tokenizer = model.blueprint.config, model.tokenizer
+    limit = position_limit(config)
+    if settings.task == "classify" and limit and config.model_type.endswith(("roberta", "mpnet", "camembert")):
+        limit -= 2  # their positions start after the padding index
+    settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH))
+    vocabulary = config.get_text_config().vocab_size
+    if settings.from_scratch and tokenizer is not None:
+        vocabulary = max(vocabulary, len(tokenizer))
+    data = prepare_data(settings, tokenizer, vocab_size=vocabulary, rows=rows)
+    notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
+    data = dataclasses.replace(data, notes=(*data.notes, *notes))
+    inputs = Inputs(model.blueprint, tokenizer, model.tokenizer_files, settings, data)
+    if limit and inputs.longest_example > limit:
+        cause = (
+            f"max_length lets in an example of {inputs.longest_example} tokens, and the model has {limit} positions."
+        )
+        if not getattr(config.get_text_config(), "rope_parameters", None):
+            raise InputError(cause, f"Set max_length to {limit} or less.")
+        console.warn(f"{cause} Its rotary embedding goes on past them.")
+    return inputs
+
+
+def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *, pretokenized: bool) -> list[str]:
+    """Fit the config, in place, to the tokenizer and the classes. Returns what the user should be told of it."""
+    config, tokenizer, notes = model.blueprint.config, model.tokenizer, []
+    text = config.get_text_config()
+    if settings.from_scratch and tokenizer is not None:
+        is_new = settings.tokenizer is not None and not pretokenized
+        size = len(tokenizer) if is_new else max(text.vocab_size, len(tokenizer))
+        if size != text.vocab_size:
+            notes.append(f"vocab_size is set to the tokenizer's {size:,}, from the config's {text.vocab_size:,}")
+            text.vocab_size = size
+        if is_new:
+            text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+            # A padding index gets no gradient, which the end token must.
+            text.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token_id != tokenizer.eos_token_id else None
+    if settings.task == "classify":
+        config.id2label, config.problem_type = dict(enumerate(labels)), "single_label_classification"
+        config.label2id = {label: number for number, label in enumerate(labels)}
+        if tokenizer is not None and tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        pad = tokenizer.pad_token_id if tokenizer is not None else getattr(text, "pad_token_id", None)
+        if pad is None:
+            raise InputError("A classifier needs a pad token, and this tokenizer has none.", "Set eos_token.")
+        text.pad_token_id = pad
+    return notes

@@ -1,0 +1,84 @@
+"""The optimizers. To add one, add its function to OPTIMIZERS and its name to the schema."""
+
+from collections.abc import Callable, Mapping, Set
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.core.tensor_files import is_sharded, local_part
+from onward.settings.schema import Settings
+
+Parameters = Mapping[str, nn.Parameter]
+Built = dict[str, torch.optim.Optimizer]  # by the name of its state in a checkpoint
+
+
+def _groups(parameters: Parameters, settings: Settings) -> list[dict[str, Any]]:
+    matrices = [p for name, p in parameters.items() if p.dim() > 1 and not _is_norm_or_bias(name)]
+    rest = [p for name, p in parameters.items() if p.dim() <= 1 or _is_norm_or_bias(name)]
+    groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": rest, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
+
+
+def _is_norm_or_bias(name: str) -> bool:
+    return name.endswith(("bias", "norm.weight"))
+
+
+def _adamw(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    return {
+        "optimizer": torch.optim.AdamW(
+            _groups(parameters, settings), betas=betas, eps=settings.adam_epsilon, fused=True
+        )
+    }
+
+
+def _sgd(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
+    return {"optimizer": torch.optim.SGD(_groups(parameters, settings), fused=True)}
+
+
+def _muon(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
+    """Its updates are scaled to the size of AdamW's, so that one rate serves both."""
+    matrices = [parameter for name, parameter in parameters.items() if name in hidden]
+    rest = {name: parameter for name, parameter in parameters.items() if name not in hidden}
+    built = _adamw(rest, hidden, settings) if rest else {}
+    if matrices:
+        built["muon"] = torch.optim.Muon(matrices, weight_decay=settings.weight_decay, adjust_lr_fn="match_rms_adamw")
+    return built
+
+
+OPTIMIZERS: dict[str, Callable[[Parameters, Set[str], Settings], Built]] = {"adamw": _adamw, "sgd": _sgd, "muon": _muon}
+
+
+class Optimizers:
+    """One optimizer, or several that share the weights between them. `hidden` names the blocks' matrices."""
+
+    def __init__(self, parameters: Parameters, hidden: Set[str], settings: Settings) -> None:
+        self.by_name = OPTIMIZERS[settings.optimizer](parameters, hidden, settings)
+        self._configured = {name: [dict(group) for group in o.param_groups] for name, o in self.by_name.items()}
+
+    def reconfigure(self) -> None:
+        """A checkpoint brings the old settings along, but an accepted change is to take effect."""
+        for name, optimizer in self.by_name.items():
+            for group, configured in zip(optimizer.param_groups, self._configured[name], strict=True):
+                group.update(configured)
+
+    def step(self, rate: float, gradient_factor: float) -> None:
+        for optimizer in self.by_name.values():
+            gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            if not gradients:
+                continue
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            divisor = None
+            if gradient_factor != 1 and optimizer.defaults.get("fused") and _takes_divisor(gradients[0]):
+                # The fused kernel clips in its own sweep over the weights, by the hook made for loss scaling.
+                divisor = torch.full((), 1 / gradient_factor, device=gradients[0].device)
+            elif gradient_factor != 1:
+                torch._foreach_mul_([local_part(gradient)[0] for gradient in gradients], gradient_factor)
+            optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+            optimizer.step()
+
+
+def _takes_divisor(gradient: torch.Tensor) -> bool:
+    return gradient.device.type != "mps" and not is_sharded(gradient)

@@ -1,0 +1,154 @@
+"""Checkpoint folders. The manifest is the commit: it is written last and removed first."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError, OnwardError
+from onward.store import files
+from onward.store.checksums import checksum_of_files, new_checksum
+from onward.store.files import FileEntry
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+CHECKPOINTS = "checkpoints"
+
+_NAME = re.compile(r"step-(\d{8,})(?:\.(\d{4,}))?")
+_FILE_NAME = re.compile(r"\w[\w.-]*")
+
+
+class DamagedCheckpoint(OnwardError):
+    pass
+
+
+def refuse_newer_format(document: Any, path: Path) -> None:
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, which is newer than this onward reads ({FORMAT_VERSION}).",
+            "Upgrade onward. Nothing was changed.",
+        )
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    passes: int  # into the next step
+    path: Path
+
+    @classmethod
+    def at(cls, run_folder: Path, step: int, passes: int = 0) -> "Checkpoint":
+        return cls(step, passes, run_folder / CHECKPOINTS / (f"step-{step:08d}" + (f".{passes:04d}" if passes else "")))
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def committed(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def begin(self) -> None:
+        """Make a fresh folder, in place of any that a kill or damage left under this name."""
+        if self.path.exists():
+            self.remove()
+        self.path.mkdir(parents=True)
+
+    def commit(self, entries: Mapping[str, FileEntry], ranks: int) -> None:
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "passes": self.passes,
+            "ranks": ranks,
+            "files": dict(sorted(entries.items())),
+        }
+        files.sync(self.path)
+        files.replace_file(self.path / MANIFEST, _sealed(manifest))
+        files.sync(self.path.parent)
+
+    def remove(self) -> None:
+        if self.committed:
+            (self.path / MANIFEST).unlink()
+            files.sync(self.path)
+        shutil.rmtree(self.path)
+
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.path)
+
+    def read_json(self, name: str) -> Any:
+        return json.loads((self.path / name).read_bytes())
+
+    def faults(self, share: int = 0, shares: int = 1) -> list[str]:
+        """What is wrong, file by file. Ranks divide the reading between them by `share`."""
+        try:
+            manifest = self.manifest()
+        except DamagedCheckpoint as error:
+            return [error.cause]
+        if (manifest["step"], manifest["passes"]) != (self.step, self.passes):
+            return [f"{self.path} was renamed: it holds step {manifest['step']}"]
+        entries = list(manifest["files"].items())[share::shares]
+        return [f"{self.path / name} {fault}" for name, entry in entries if (fault := _fault(self.path / name, entry))]
+
+
+def _sealed(manifest: Mapping[str, Any]) -> bytes:
+    body = {key: value for key, value in manifest.items() if key != "checksum"}
+    return files.json_bytes({**body, "checksum": new_checksum(files.json_bytes(body)).hexdigest()})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        content = path.read_bytes()
+        manifest = json.loads(content)
+    except OSError as error:
+        raise DamagedCheckpoint(f"{path} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        raise DamagedCheckpoint(f"{path} is not valid JSON") from None
+    refuse_newer_format(manifest, path)
+    if not isinstance(manifest, dict) or _sealed(manifest) != content:
+        raise DamagedCheckpoint(f"{path} does not match its own checksum")
+    if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
+        raise DamagedCheckpoint(f"{path} names a file outside its folder")
+    return manifest
+
+
+def _fault(path: Path, entry: FileEntry) -> str | None:
+    try:
+        if (size := path.stat().st_size) != entry["bytes"]:
+            return f"is truncated or overwritten: it has {size:,} bytes, not {entry['bytes']:,}"
+        return None if checksum_of_files([path]) == entry["xxh3_128"] else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+def list_folders(run_folder: Path) -> list[Checkpoint]:
+    """Oldest first, by the step in the name and never by a file's time. Unfinished folders are among them."""
+    folder = run_folder / CHECKPOINTS
+    matches = [(_NAME.fullmatch(path.name), path) for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(Checkpoint(int(match[1]), int(match[2] or 0), path) for match, path in matches if match)
+
+
+def list_checkpoints(run_folder: Path) -> list[Checkpoint]:
+    return [checkpoint for checkpoint in list_folders(run_folder) if checkpoint.committed]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """A checkpoint folder under any name, as after a copy."""
+    manifest = read_manifest(path)
+    return Checkpoint(manifest["step"], manifest["passes"], path)
+
+
+def prune(run_folder: Path, newest: Checkpoint, limit: int, protected: Callable[[Checkpoint], bool]) -> None:
+    """Keep `limit` checkpoints up to the one just written. Later ones are those that a resume found damaged."""
+    folders = list_folders(run_folder)
+    good = [checkpoint for checkpoint in folders if checkpoint.committed and checkpoint <= newest]
+    kept = {*good[-limit:], *filter(protected, good)}
+    for checkpoint in folders:
+        if checkpoint not in kept:
+            checkpoint.remove()

@@ -1,0 +1,61 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from onward import console
+from onward.logs.entry import LogEntry
+
+_SECONDS_BETWEEN_LINES = 5.0
+_RECENT_ENTRIES = 20
+
+
+class ProgressDisplay:
+    """An observer."""
+
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._recent: deque[LogEntry] = deque(maxlen=_RECENT_ENTRIES)
+        self._printed_at = -math.inf
+        self._bar: Progress | None = None
+
+    def begin(self, earlier: Sequence[LogEntry]) -> None:
+        self._recent.extend([entry for entry in earlier if not entry.is_evaluation][-1:])
+        if sys.stderr.isatty() and not console.is_silent():
+            columns = (TextColumn("{task.description}"), BarColumn(bar_width=24), TextColumn("{task.fields[figures]}"))
+            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, auto_refresh=False)
+            step = earlier[-1].step if earlier else 0
+            self._task = self._bar.add_task(f"step {step}/{self._total}", total=self._total, completed=step, figures="")
+            self._bar.start()
+
+    def observe(self, entry: LogEntry) -> None:
+        place = f"step {entry.step}/{self._total}"
+        if entry.is_evaluation:
+            figures = (f"{key} {value:.4f}" for key, value in entry.values.items() if key.startswith("eval_"))
+            console.note(f"{place}  {'  '.join(figures)}")
+            return
+        self._recent.append(entry)
+        if self._bar:
+            self._bar.update(self._task, description=place, completed=entry.step, figures=self._figures(), refresh=True)
+        elif entry.step == self._total or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            console.note(f"{place}  {self._figures()}")
+
+    def _figures(self) -> str:
+        first, last = self._recent[0], self._recent[-1]
+        steps, seconds, tokens = last.step, last.walltime, last.values.get("total_tokens") or 0
+        if first is not last:
+            steps, seconds = steps - first.step, seconds - first.walltime
+            tokens -= first.values.get("total_tokens") or 0
+        left = console.format_duration((self._total - last.step) * seconds / steps)
+        return f"loss {last.values.get('loss', math.nan):.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

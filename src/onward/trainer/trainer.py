@@ -1,0 +1,82 @@
+"""The training loop."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from onward import console
+from onward.core.loop import Loop
+from onward.core.protocols import Method, Optimizer
+from onward.core.stream import MicroBatch
+from onward.errors import OnwardError
+from onward.schedules import Schedule
+from onward.trainer.evaluation import Evaluation
+from onward.trainer.scaler import FAULTS_IN_A_ROW, LossScaler
+
+
+@dataclass
+class Trainer:
+    loop: Loop
+    method: Method
+    optimizer: Optimizer
+    schedule: Schedule
+    scaler: LossScaler
+    max_grad_norm: float
+    evaluation: Evaluation
+    device: torch.device
+
+    def train(self) -> None:
+        if not self.loop.clock.passes:
+            self.evaluate_if_due()  # before the first step, or where a stop cut an evaluation short
+        for micro in self.loop.passes():
+            self.accumulate(micro)
+            if micro.last:
+                self.update(micro.step)
+                self.evaluate_if_due()
+
+    def accumulate(self, micro: MicroBatch) -> None:
+        batch = micro.batch.to(self.device)
+        scale = self.scaler.scale * micro.weight / batch.target_count
+        loss = self.method.accumulate(batch, scale, micro.step)
+        self.loop.log(
+            {"loss": loss / batch.target_count, "tokens": batch.tokens, "supervised_tokens": batch.target_count}
+        )
+
+    def update(self, step: int) -> None:
+        scale, rate = self.scaler.scale, self.schedule.rate(step - 1)
+        norm = self.method.reduce(step) / scale
+        loss = self.loop.journal.mean_of_step("loss")
+        verdict = self.scaler.judge(loss, norm)
+        self.loop.log(
+            {"learning_rate": rate, "grad_norm": norm, **({"loss_scale": scale} if self.scaler.enabled else {})}
+        )
+        if verdict == "good":
+            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+            self.method.apply(self.optimizer, rate, clip / scale, step)
+        elif verdict == "back off":
+            console.note(f"Step {step} is skipped: fp16 overflowed at a loss scale of {scale:g}, which is now halved.")
+            self.loop.log({"loss_scale_backoffs": 1, "grad_norm": None})
+        else:
+            self.skip_fault(step, "gradient" if math.isfinite(loss) else "loss")
+        self.method.clear()
+
+    def skip_fault(self, step: int, what: str) -> None:
+        console.warn(f"Step {step} is skipped: its {what} is not finite.")
+        self.loop.log({"skipped_steps": 1})
+        if self.scaler.faults >= FAULTS_IN_A_ROW:
+            last = self.loop.keeper.record.last_checkpoint
+            kept = f"the checkpoint {last} is kept" if last else "there is no checkpoint yet"
+            raise OnwardError(
+                f"The {what} was not finite in {FAULTS_IN_A_ROW} steps in a row, up to step {step}. "
+                f"None of them changed the weights, and {kept}.",
+                "Lower learning_rate (with allow_changes, to carry on), or use precision bf16 or fp32.",
+            )
+
+    def evaluate_if_due(self) -> None:
+        boundary, entries = self.loop.boundary(), self.loop.journal.entries
+        due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
+        done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
+        if self.evaluation.sets and due and not done:
+            with self.loop.observing():
+                self.loop.log(self.evaluation.run(self.loop.should_stop) or {})
