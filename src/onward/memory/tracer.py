@@ -1,0 +1,200 @@
+"""Follows the memory of live tensors through a block of code, operation by operation."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._guards import active_fake_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onward.errors import InputError
+from onward.memory.ledger import KINDS, Ledger, Place
+from onward.memory.position import Position, in_backward
+from onward.memory.storages import plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
+
+Tensors = Mapping[str, Any] | Iterable[Any]
+_PASS_PHASES = ("forward", "backward", "recompute")
+
+
+class MemoryTracer:
+    """`peak_bytes` is the most that live tensors took within the block, with those that were alive before it.
+
+    `model` gives the names of modules, weights and gradients; `optimizer` gives its state, and the ends of steps.
+    `kinds` names more tensors, as in `{"masters": tensors}`: a list, a dict by name, or a function that returns one,
+    which is asked again at each change of phase. Of the rest, what a pass makes is `activations`, and all else `other`.
+    `rows=False` keeps only the peak, in memory that does not grow with the length of the block.
+
+    One device is counted: that of the named tensors, or else the GPU if it is in use. With fake or meta tensors,
+    only those that are named, used or made within the block count.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        kinds: Mapping[str, Tensors | Callable[[], Tensors]] | None = None,
+        rows: bool | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if unknown := set(kinds or ()) - set(KINDS):
+            raise InputError(f"MemoryTracer: {min(unknown)!r} is not a kind of tensor.", f"Use: {', '.join(KINDS)}.")
+        self.step = 1
+        self._model, self._optimizer, self._device = model, optimizer, device
+        self._kinds = {
+            kind: list(given) if isinstance(given, Iterator) else given for kind, given in (kinds or {}).items()
+        }
+        self._keeps_rows = model is not None if rows is None else rows
+        self._rows: list[tuple[Place, int]] = []
+        self._samples: list[int] = []
+        self._position = Position(self._sample)
+        self._phase: str | None = None
+        self._last_phase = ""
+        self._ledger = Ledger(torch.device("cpu"), keep_changes=False)
+        self._exits = contextlib.ExitStack()
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._ledger.peak_bytes
+
+    @property
+    def peak_by_kind(self) -> dict[str, int]:
+        totals = dict.fromkeys(KINDS, 0)
+        for block, size in self._ledger.at_peak().items():
+            totals[block.kind] += size
+        return totals
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Name a part of the step. Forward, backward, recomputation and the optimizer are told apart without it."""
+        outer, self._phase = self._phase, name
+        try:
+            yield
+        finally:
+            self._phase = outer
+            self._name_tensors()
+
+    def __enter__(self) -> "MemoryTracer":
+        self._ledger = Ledger(self._choose_device(), keep_changes=self._keeps_rows)
+        self._rows, self._samples = [], []
+        start = Place(self.step, "start", "", "")
+        self._name_tensors(start)
+        if self._ledger.device.type != "meta":
+            for tensor in plain_tensors(tensors_alive()):
+                self._see_argument(tensor, start)
+        self._add_row(start)
+        with contextlib.ExitStack() as exits:
+            exits.callback(self._ledger.close)
+            exits.callback(self._name_tensors)
+            exits.enter_context(reporting_resizes(self._resized))
+            if self._model is not None:
+                exits.enter_context(self._position.following(self._model))
+            if self._optimizer is not None:
+                exits.enter_context(self._optimizer.register_step_pre_hook(self._begin_update))
+                exits.enter_context(self._optimizer.register_step_post_hook(self._end_update))
+            exits.enter_context(_Watching(self._run))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._exits.close()
+
+    def _choose_device(self) -> torch.device:
+        if active_fake_mode():
+            return torch.device("meta")
+        if self._device is not None:
+            return torch.device(self._device)
+        storages = [tensor.untyped_storage() for _, _, value in self._named() for tensor in plain_tensors(value)]
+        if storages:
+            return max(storages, key=lambda storage: storage.nbytes()).device
+        return torch.device("cuda") if torch.cuda.is_initialized() else torch.get_default_device()
+
+    def _named(self) -> Iterator[tuple[str, str, Any]]:
+        """Kind, name and tensors. The first kind given for a storage holds."""
+        for kind, source in self._kinds.items():
+            given = source() if callable(source) else source
+            pairs = given.items() if isinstance(given, Mapping) else (("", tensor) for tensor in given)
+            yield from ((kind, name, value) for name, value in pairs)
+        names = {weight: name for name, weight in self._model.named_parameters()} if self._model is not None else {}
+        yield from (("weights", name, weight) for weight, name in names.items())
+        yield from (("gradients", name, weight.grad) for weight, name in names.items() if weight.is_leaf)
+        if self._model is not None:
+            yield from (("weights", name, buffer) for name, buffer in self._model.named_buffers())
+        if self._optimizer is not None:
+            for weight in (weight for group in self._optimizer.param_groups for weight in group["params"]):
+                name = names.get(weight, "")
+                yield "masters" if names else "weights", name, weight
+                yield "gradients", name, weight.grad
+                yield "optimizer", name, self._optimizer.state.get(weight)
+
+    def _name_tensors(self, place: Place | None = None) -> None:
+        place = place or Place(self.step, self._last_phase, "", "")
+        for kind, name, value in self._named():
+            for tensor in plain_tensors(value):
+                block = self._ledger.see(tensor, kind, place)
+                if block is not None and not block.is_named:
+                    block.kind, block.name, block.is_named = kind, name, True
+
+    def _begin_update(self, *_: Any) -> None:
+        self._name_tensors()
+        self._phase = self._phase or "optimizer"
+
+    def _end_update(self, *_: Any) -> None:
+        self._name_tensors()
+        self._phase = None if self._phase == "optimizer" else self._phase
+        self.step += 1
+
+    def _place(self, operation: str) -> Place:
+        phase = self._phase or "forward"
+        if in_backward():
+            phase = "recompute" if self._position.in_forward else "backward"
+        if phase != self._last_phase:
+            if self._last_phase == "backward" and phase != "recompute":
+                self._name_tensors()  # new gradients may be gone before the optimizer's turn
+            self._last_phase = phase
+        return Place(self.step, phase, self._position.module(), operation)
+
+    def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        if operation.namespace in ("prim", "profiler"):
+            return operation(*args, **kwargs)
+        place = self._place(operation.overloadpacket.__name__)
+        # Tensors that torch.tensor or NumPy filled are first seen as arguments.
+        for tensor in plain_tensors((args, kwargs)):
+            self._see_argument(tensor, place)
+        result = operation(*args, **kwargs)
+        kind = "activations" if place.phase in _PASS_PHASES else "other"
+        for tensor in plain_tensors(result):
+            self._ledger.see(tensor, kind, place)
+        self._add_row(place)
+        return result
+
+    def _see_argument(self, tensor: torch.Tensor, place: Place) -> None:
+        block = self._ledger.see(tensor, "other", place)
+        if block is not None and not block.is_named and isinstance(tensor, torch.nn.Parameter):
+            block.kind = "weights"  # such as those that FSDP has gathered
+
+    def _resized(self, storage: torch.UntypedStorage) -> None:
+        place = self._place("resize_storage")
+        if self._ledger.resized(storage, place):
+            self._add_row(place)
+
+    def _add_row(self, place: Place) -> None:
+        if self._keeps_rows:
+            self._rows.append((place, self._ledger.count))
+
+    def _sample(self) -> None:
+        if self._keeps_rows:
+            self._ledger.settle()
+            self._samples.append(self._ledger.live_bytes)
+
+
+class _Watching(TorchDispatchMode):
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(wraps_other_tensors, types)):
+            return NotImplemented  # the wrapper runs first, and its operations on the local parts come back here
+        return self._run(func, args, kwargs or {})
