@@ -1,9 +1,12 @@
+import functools
 import time
 from typing import Any
 
 from onward import signals
 from onward.cli.options import settings_command
+from onward.launch.launcher import launch
 from onward.settings.load import load_settings
+from onward.settings.schema import Settings
 
 
 @settings_command("train")
@@ -12,10 +15,13 @@ def command(config: str | None, flags: dict[str, Any]) -> int:
 
     CONFIG is a flat YAML file with the same keys as the flags; flags win.
     """
-    started = time.monotonic()
+    started = time.monotonic()  # one clock for all processes of a machine, so the ranks count from here too
     with signals.catching():  # before torch, whose import takes seconds
-        settings = load_settings(config, flags)
-        from onward.launch.job import run_job
-
-        run_job(settings, started)
+        launch(load_settings(config, flags), functools.partial(_train, started))
     return 0
+
+
+def _train(started: float, settings: Settings) -> None:
+    from onward.launch.job import run_job
+
+    run_job(settings, started)

@@ -1,0 +1,49 @@
+"""Runs a command's work on every rank that the settings ask for."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import psutil
+
+from onward import signals
+from onward.errors import InputError
+from onward.launch import slurm
+from onward.settings.schema import Settings
+
+Work = Callable[[Settings], None]
+
+
+def launch(settings: Settings, work: Work) -> None:
+    """Call `work(settings)` on each rank, and end as the ranks did: by returning, by `Stopped`, or by their error.
+
+    `work` travels to new processes, so it is a module-level function or a `functools.partial` of one.
+    """
+    with signals.catching():
+        settings = slurm.adopt(settings)
+        wanted, present = settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1"))
+        if present > 1:
+            if wanted not in (1, present):
+                raise InputError(
+                    f"nproc_per_node and nnodes ask for {wanted} ranks, but this process is already one of {present}.",
+                    "Leave them out under torchrun and srun, or run onward itself in place of torchrun.",
+                )
+            from onward.launch.outcome import reported_once
+
+            _remember_torchrun()
+            with reported_once():
+                work(settings)
+        elif wanted > 1:
+            from onward.launch.supervisor import run_ranks
+
+            run_ranks(settings, work)
+        else:
+            work(settings)
+
+
+def _remember_torchrun() -> None:
+    """A run records the command that carries it on, and a worker's own would do so on one rank."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        parent = psutil.Process(os.getppid()).cmdline()
+        if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
+            sys.orig_argv = parent

@@ -1,0 +1,162 @@
+"""Starts this machine's ranks, passes stop signals on, and waits for as long as their save takes.
+
+It stands on the process layer of torch's elastic launcher. The agent above that layer would turn exit 75 into 1,
+and kill ranks that are still saving 30 s after a signal.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
+from pathlib import Path
+
+import psutil
+import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
+
+from onward import signals
+from onward.errors import InputError
+from onward.launch.meeting import Meeting
+from onward.launch.outcome import CARRY_ON, Outcome, of_the_job
+from onward.plan.hardware import choose_device, require_present
+from onward.settings.schema import Settings
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 15.0  # after a failure, for the other ranks to end by themselves and record it
+_TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
+
+
+def run_ranks(settings: Settings, work: Callable[[Settings], None]) -> None:
+    _check_devices(settings)
+    meeting = Meeting(settings)
+    with tempfile.TemporaryDirectory(prefix="onward-ranks-") as scratch, _torch_silenced():
+        outcomes = {rank: Path(scratch, f"{rank}.json") for rank in meeting.ranks}
+        ranks = _start(meeting, scratch, [(work, settings, sys.orig_argv, path) for path in outcomes.values()])
+        try:
+            outcome = _watch(ranks, meeting, outcomes)
+        finally:
+            ranks.close(signal.SIGKILL)
+    meeting.leave()
+    outcome.take_effect()
+
+
+def _check_devices(settings: Settings) -> None:
+    device, _ = choose_device(settings)
+    require_present(device)
+    if device == "mps":
+        raise InputError(
+            "MPS has no collectives, so it runs one rank.", "Leave nproc_per_node out, or set device: cpu."
+        )
+    if device == "cuda" and settings.nproc_per_node > (count := torch.cuda.device_count()):
+        raise InputError(
+            f"nproc_per_node is {settings.nproc_per_node}, but this machine shows {count} GPU{'s' * (count != 1)}.",
+            "Start at most one rank for each GPU, and check CUDA_VISIBLE_DEVICES.",
+        )
+
+
+@contextlib.contextmanager
+def _torch_silenced() -> Iterator[None]:
+    """It logs a traceback of its own for a dead rank."""
+    loggers = [logging.getLogger(name) for name in logging.root.manager.loggerDict if name.startswith(_TORCH_LOGGERS)]
+    were_disabled = {logger: logger.disabled for logger in loggers}
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger, disabled in were_disabled.items():
+            logger.disabled = disabled
+
+
+def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
+    handlers = {number: signal.getsignal(number) for number in (*signals.STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
+    divides = "OMP_NUM_THREADS" not in os.environ
+    if divides:  # here, because a rank has imported torch before it gets its own variables
+        os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // len(meeting.ranks)))
+    resource_tracker.ensure_running()  # whose start would undo the deferral
+    with signals.deferred():
+        try:
+            return start_processes(
+                name="onward",
+                entrypoint=_rank,
+                args=dict(enumerate(arguments)),
+                envs=dict(enumerate(map(meeting.variables, meeting.ranks))),
+                logs_specs=DefaultLogsSpecs(log_dir=scratch),
+            )
+        finally:
+            for number, handler in handlers.items():  # torch has put in its own, which raise
+                signal.signal(number, handler)
+            if divides:
+                del os.environ["OMP_NUM_THREADS"]
+
+
+def _rank(work: Callable[[Settings], None], settings: Settings, command: list[str], outcome_path: Path) -> None:
+    """It reports through a file and exits 0, since torch ends all ranks at the first other exit code."""
+    sys.orig_argv = command  # what the run records as the way to carry on
+    with signals.catching():
+        # Ctrl-C arrives twice, from the terminal and from the launcher, which alone decides when to give up.
+        remember = signal.getsignal(signal.SIGINT)
+        assert callable(remember)
+        signal.signal(signal.SIGINT, lambda number, frame: signals.received() or remember(number, frame))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+        try:
+            work(settings)
+            outcome = Outcome("done")
+        except BaseException as error:
+            outcome = Outcome.of(error, int(os.environ["RANK"]))
+        with contextlib.suppress(FileNotFoundError):  # the launcher has gone
+            outcome_path.with_suffix(".part").write_text(json.dumps(dataclasses.asdict(outcome)))
+            outcome_path.with_suffix(".part").replace(outcome_path)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+    signals.ignore()
+
+
+def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome:
+    processes = dict(zip(paths, map(psutil.Process, ranks.pids().values()), strict=True))
+    outcomes: dict[int, Outcome] = {}
+    trouble, has_forwarded, deadline = None, False, float("inf")
+    while time.monotonic() < deadline:
+        alive = [rank for rank, process in processes.items() if _is_alive(process)]
+        for rank in paths.keys() - outcomes.keys():
+            if paths[rank].exists():
+                outcomes[rank] = Outcome(**json.loads(paths[rank].read_text()))
+            elif rank not in alive:
+                outcomes[rank] = _killed(rank)
+        if trouble is None:
+            if failures := [outcomes[rank] for rank in sorted(outcomes) if outcomes[rank].is_failure]:
+                meeting.announce(trouble := of_the_job(failures).cause)
+            elif len(outcomes) < len(paths):
+                trouble = meeting.trouble_elsewhere()
+            if trouble or len(outcomes) == len(paths):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if not alive:
+            break
+        if (name := signals.received()) and not has_forwarded:
+            has_forwarded = True
+            for rank in alive:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    processes[rank].send_signal(signal.Signals[name])
+        time.sleep(_POLL_SECONDS)
+    return of_the_job([outcomes.get(rank) or Outcome("lost", trouble or "", CARRY_ON) for rank in paths])
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _killed(rank: int) -> Outcome:
+    return Outcome(
+        "killed",
+        f"Rank {rank} was killed, or crashed.",
+        f"If memory ran out, lower memory_budget. {CARRY_ON}",
+    )
