@@ -1,13 +1,12 @@
-"""Turns the columns of any log into runs: picks among names, applies the units, and merges restarts."""
+"""Turns the columns of any log into runs: one curve for each quantity, with restarts merged."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from onward.logs import limits, units
+from onward.logs import choices, limits, units
 from onward.logs.columns import Column, Rows
-from onward.logs.names import EVALUATED, EVALUATION_WORDS, MEMORY_FIELDS, TIME_FIELDS, is_measure
+from onward.logs.names import MEMORY_FIELDS, is_measure
 from onward.logs.record import Curve, Floats, Indices, Restart, RunLog
 from onward.logs.steps import Axis, axis_of, last_at_each_step, merged, restart_rows, superseded
 
@@ -21,40 +20,28 @@ def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
     """One run, or one for each value of a column such as `method`."""
     name = name or rows.source.name
     columns, labels = rows.take_columns(), list(rows.labels)
-    columns = _with_evaluation_rows_apart(columns, labels)
-    by = next((column for column in columns if column.meaning.field == "run"), None)
+    columns = choices.with_evaluation_rows_apart(columns, labels)
+    # A name that only an opening record of settings carries divides nothing.
+    most = max(map(len, columns), default=0)
+    by = next((column for column in columns if column.meaning.field == "run" and 2 * len(column) > most), None)
     codes = list(dict.fromkeys(by.values.astype(int).tolist())) if by else []
     if len(codes) > limits.RUNS:
         raise limits.PastLimit(rows.source.path, f"holds over {limits.RUNS:,} runs")
     if not by or not any(labels[code] for code in codes):
         return [_run(name, format, columns)]
     owners = [by.at(column.places) for column in columns]
-    return [
+    runs = [
         _run(labels[code] or name, format, [c.where(owner == code) for c, owner in zip(columns, owners, strict=True)])
         for code in codes
     ]
-
-
-def _with_evaluation_rows_apart(columns: list[Column], labels: list[str]) -> list[Column]:
-    """Some logs have one `loss`, and a column that says whether the row is of training."""
-    split = next((column for column in columns if column.meaning.field == "split"), None)
-    codes = [code for code, label in enumerate(labels) if label.lower() in EVALUATION_WORDS]
-    if split is None or not codes:
-        return columns
-    result = []
-    for column in columns:
-        if field := EVALUATED.get(column.meaning.field):
-            evaluated = np.isin(split.at(column.places), codes)
-            result.append(replace(column.where(evaluated), meaning=replace(column.meaning, field=field)))
-            column = column.where(~evaluated)
-        result.append(column)
-    return result
+    # A row of units or of totals has a label too, but no step.
+    return [run for run in runs if run.curves and run.step_unit != "record"] or runs
 
 
 def _run(name: str, format: str, columns: list[Column]) -> RunLog:
-    candidates = _by_field(columns)
-    fields = {key: _best(found) for key, found in candidates.items()}
-    assumptions = _settle_on_a_loss(fields)
+    candidates = choices.by_field(columns)
+    fields = {key: choices.best(found) for key, found in candidates.items()}
+    assumptions = choices.settle_on_a_loss(fields)
     points = fields.get("loss") or next(
         (column for key, column in fields.items() if is_measure(key) or key == "closing_seconds"),
         next(iter(fields.values()), None),
@@ -78,8 +65,8 @@ def _run(name: str, format: str, columns: list[Column]) -> RunLog:
         if stale.any():
             curves["superseded_loss"] = curves["loss"].where(stale)
     reached = max((float(curve.steps[-1]) for curve in curves.values()), default=float(point_steps.max()))
-    if "closing_seconds" in fields and "seconds" not in curves and not len(restarts):
-        curves["seconds"] = Curve(np.array([reached]), fields["closing_seconds"].values[-1:])
+    if (closing := fields.get("closing_seconds")) and "seconds" not in curves and not len(restarts):
+        curves["seconds"] = Curve(_steps_of(closing, axis, points)[-1:], closing.values[-1:])
     declared = fields.get("total_steps") if axis.unit == "step" and not axis.counted_by_epoch else None
     return RunLog(
         name,
@@ -92,42 +79,6 @@ def _run(name: str, format: str, columns: list[Column]) -> RunLog:
         restarts=tuple(Restart(float(point_steps[row]), float(point_steps[row - 1])) for row in restarts),
         assumptions=tuple(assumptions),
     )
-
-
-def _by_field(columns: list[Column]) -> dict[str, list[Column]]:
-    closing = [column.places for column in columns if column.meaning.field == "closing_seconds"]
-    found = defaultdict(list)
-    for column in columns:
-        field = column.meaning.field
-        if field in EVALUATED and closing:
-            column = column.where(~np.isin(column.places, np.concatenate(closing)))
-        if field in (*TIME_FIELDS, "total_steps", "tokens", "examples", "devices") or _fills_gaps_with_nan(column):
-            column = column.where(np.isfinite(column.values))
-        if len(column):
-            found[field].append(column)
-    return found
-
-
-def _fills_gaps_with_nan(column: Column) -> bool:
-    """Some writers put NaN in every row that has no evaluation."""
-    if not column.meaning.field.startswith("eval_"):
-        return False
-    gaps = np.isnan(column.values)
-    return bool(gaps.sum() * 2 >= len(gaps) and (gaps[:-1] & ~gaps[1:]).sum() >= 2)
-
-
-def _best(columns: list[Column]) -> Column:
-    """The best name, unless it is only a stray mention beside a name that is used throughout."""
-    most = max(map(len, columns))
-    return min((column for column in columns if len(column) * 4 > most), key=lambda column: column.meaning.rank)
-
-
-def _settle_on_a_loss(fields: dict[str, Column]) -> list[str]:
-    by_epoch, other = fields.pop("epoch_loss", None), fields.pop("other_loss", None)
-    if "loss" in fields or not (stand_in := by_epoch or other):
-        return []
-    fields["loss"] = stand_in
-    return [] if by_epoch else [f"No name is the usual one for the training loss, so {stand_in.name!r} is taken."]
 
 
 def _restarts(points: Column, steps: Floats, fields: dict[str, Column]) -> Indices:
@@ -157,8 +108,9 @@ def _with_a_step(fields: dict[str, Column], axis: Axis) -> dict[str, Column]:
     """Leaves out what a log mentions in passing, such as the rate in a list of settings."""
     placed = {}
     for key, column in fields.items():
-        if not key.startswith(_PRINTED_APART):
-            column = column.where(np.isfinite(axis.steps.at(column.places)))
+        has_step = np.isfinite(axis.steps.at(column.places))
+        if not key.startswith(_PRINTED_APART) or has_step.mean() > 0.5:
+            column = column.where(has_step)
         if len(column):
             placed[key] = column
     return placed

@@ -1,7 +1,10 @@
 """Numbers, durations and dates, as logs and spreadsheets write them."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import compress
 
 from onward.logs.names import COUNT_FIELDS, TIME_FIELDS
 
@@ -11,7 +14,7 @@ _DURATION = re.compile(DURATION)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(([^,()]+).*\)|\[([^,\[\]]+)(?:,.*)?\]")
-_SPACING = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys(" '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"))
+_SPACING = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys(" '"))
 _BLANKS = frozenset({"", "-", "--", "na", "n/a", "#n/a", "none", "null", "no log"})
 _EPOCH = datetime(1970, 1, 1)
 
@@ -40,10 +43,18 @@ def is_number(cell: str) -> bool:
         return False
 
 
+def without_thousands_points(cells: Sequence[object]) -> Sequence[object]:
+    """For a column of whole numbers, in which 1.091 can only be 1091."""
+    grouped = [isinstance(cell, str) and bool(_GROUPED_BY_POINTS.fullmatch(cell)) for cell in cells]
+    if all(str(cell).partition(".")[2] == "000" for cell in compress(cells, grouped)):
+        return cells  # such as 10.000, written with three decimals
+    return [str(cell).replace(".", "") if points else cell for cell, points in zip(cells, grouped, strict=True)]
+
+
 def _formatted(text: str, field: str) -> float:
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[1] or wrapped[2]
-    text = text.translate(_SPACING)
+    text = unicodedata.normalize("NFKC", text).translate(_SPACING)
     if text.endswith("%"):
         return _formatted(text[:-1], field) / 100
     # Only the field tells 1,234 tokens from a loss of 1,234.

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from onward.logs import limits
-from onward.logs.cells import number
-from onward.logs.names import LABEL_FIELDS, TIME_FIELDS, Meaning, is_measure, meaning_of
+from onward.logs.cells import number, without_thousands_points
+from onward.logs.names import LABEL_FIELDS, TIME_FIELDS, WHOLE_FIELDS, Meaning, is_measure, meaning_of
 from onward.logs.record import Floats, Indices, Mask
 from onward.logs.source import Source
 
-_BATCH_CELLS = 50_000
+_BATCH_CELLS = 4000  # larger batches outlive the young generation, and the garbage collector slows them
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,13 @@ class Column:
             return np.full(len(places), np.nan)
         found = np.searchsorted(self.places, places).clip(max=len(self) - 1)
         return np.where(self.places[found] == places, self.values[found], np.nan)
+
+
+def joined(columns: Sequence[Column]) -> Column:
+    """The columns as one, with their units applied. Where several fill a row, the first counts."""
+    places, first = np.unique(np.concatenate([column.places for column in columns]), return_index=True)
+    values = np.concatenate([column.values * (column.meaning.scale or 1) for column in columns])
+    return Column(columns[0].name, replace(columns[0].meaning, scale=1), places, values[first])
 
 
 class Rows:
@@ -95,6 +102,8 @@ class Rows:
             codes = [self.labels.setdefault(str(cell or "").strip(), len(self.labels)) for cell in cells]
             self._keep(name, meaning, places, np.array(codes, float))
         else:
+            if meaning.field in WHOLE_FIELDS and meaning.scale is None and isinstance(cells[0], str):
+                cells = without_thousands_points(cells) if "." in "".join(map(str, cells)) else cells
             try:
                 self._keep(name, meaning, places, np.fromiter(map(float, cells), float, len(cells)))
             except (ValueError, TypeError, OverflowError):

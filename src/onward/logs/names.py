@@ -44,13 +44,13 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "grad_norm": ("(global |total )?grad(ient)? ?norm|gnorm|grad 2 0 norm total", "norm"),
     "skipped_steps": (f"(number of )?skipped {_STEP}", f"number of nan {_STEP}"),
     "tokens": (
-        f"(total|consumed|cumulative) {_TOKENS}|{_TOKENS} (total|consumed|trained|processed)",
+        f"(total|consumed|cumulative|trained) {_TOKENS}|{_TOKENS} (total|consumed|trained|processed)",
         f"(num |n )?(input )?{_TOKENS} seen|seen {_TOKENS}",
         f"(num |n )?{_TOKENS}",
     ),
     "examples": ("consumed samples|(samples|examples) seen",),
     "tokens_per_second_per_device": (
-        f"{_TOKENS} {_A_SECOND} (per )?{_DEVICE}|{_TOKENS} (per )?{_DEVICE} {_A_SECOND}|tgs",
+        f"{_TOKENS} (train )?{_A_SECOND} (per )?{_DEVICE}|{_TOKENS} (per )?{_DEVICE} {_A_SECOND}|tgs",
         "(throughput )?tps|wps",
     ),
     "tokens_per_second": (f"{_TOKENS} {_A_SECOND}",),
@@ -73,9 +73,8 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
 
 TIME_FIELDS = frozenset({"seconds", "step_seconds", "device_seconds", "closing_seconds", "timestamp"})
 MEMORY_FIELDS = frozenset({"memory", "reserved_memory"})
-COUNT_FIELDS = frozenset(
-    {"step", "total_steps", "tokens", "examples", "tokens_per_second", "tokens_per_second_per_device", "step_flops"}
-)
+WHOLE_FIELDS = frozenset({"step", "total_steps", "tokens", "examples"})
+COUNT_FIELDS = WHOLE_FIELDS | {"tokens_per_second", "tokens_per_second_per_device", "step_flops"}
 LABEL_FIELDS = frozenset({"run", "split"})
 # Where evaluation has a field of its own. A file is a log only if it has one of these on either side.
 EVALUATED = {

@@ -95,7 +95,7 @@ def _logs_under(folder: Path) -> Iterator[Path]:
 def _read_all(given: Path, found: Iterable[Path], root: Path) -> list[RunLog]:
     runs, passed_over = [], []
     for first, *later_events in _grouped(given, found):
-        named = first.parent if later_events else first
+        named = first.parent if first.is_file() and events.is_event_file(first) else first
         name = named.resolve().name if named == root else str(named.relative_to(root))
         try:
             runs += [run_folder.read(first, name)] if first.is_dir() else _read_file(first, name, later_events)

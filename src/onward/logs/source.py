@@ -11,7 +11,9 @@ from onward.logs import limits
 
 _BLOCK = 2**18
 _HEAD_LINES = 300
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+# Copied from a pager or a web page, a colour code has ^[ in place of its escape character, or nothing.
+_COPIED_COLOUR = re.compile(r"\[[0-9;]{1,20}m")
 _NUMBER = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d*)?")
 _FRACTION_AT_END = re.compile(r"(?<![\d.])\d+(\.\d*(?:[eE][-+]?\d*)?)?$")
 _LINES_TO_COMPARE = 200
@@ -74,7 +76,7 @@ class Source:
 def _clean(text: str) -> str:
     # A crash on a shared file system leaves runs of NUL in a file that is being appended to.
     text = text.replace("\0", "")
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+    return _COPIED_COLOUR.sub("", _ESCAPE.sub("", text).replace("^[[", "["))
 
 
 def _whole_part(last: str, earlier: list[str]) -> str:

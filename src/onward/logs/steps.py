@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onward.logs.columns import Column
+from onward.logs.columns import Column, joined
 from onward.logs.names import Meaning
 from onward.logs.record import Curve, Floats, Indices, Mask, StepUnit
 
@@ -34,14 +34,7 @@ def _coalesced(columns: list[Column], points: Column) -> Column | None:
     """One log may say `iter` in some rows and `step` in others. None unless most points have a value."""
     if not columns:
         return None
-    columns = sorted(columns, key=lambda column: column.meaning.rank)
-    merged = columns[0]
-    scaled = [column.values * (column.meaning.scale or 1) for column in columns]
-    if len(columns) > 1:
-        places, first = np.unique(np.concatenate([column.places for column in columns]), return_index=True)
-        merged = replace(merged, places=places, values=np.concatenate(scaled)[first])
-    else:
-        merged = replace(merged, values=scaled[0])
+    merged = joined(sorted(columns, key=lambda column: column.meaning.rank))
     merged = merged.where(np.abs(merged.values) < _LARGEST_STEP)
     return merged if 2 * np.isfinite(merged.at(points.places)).sum() >= len(points) else None
 

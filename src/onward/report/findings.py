@@ -12,7 +12,7 @@ from onward.report.learning import learning_findings
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
 from onward.report.wording import counted, figure, place
 
-_MOST_OF_A_KIND = 10
+_MOST_OF_A_KIND = 6
 _WHY_UNFINISHED = {"running": "is marked as running, and is at", "stopped": "stopped at", "failed": "failed at"}
 
 
@@ -138,7 +138,10 @@ def _inexact_cases(run: RunLog) -> Iterator[Finding]:
             where = "" if step is None else f", and differed from step {step:,} on"
             message = f"{scenario} did not resume exactly in {len(inexact)} of {counted(total, 'case')}{where}."
             # An audit leaves state out on purpose. Only a complete checkpoint has to resume exactly.
-            yield Finding("inexact_resume", step, message, alarm=scenario.startswith("full"))
+            complete = scenario.startswith("full")
+            yield Finding(
+                "inexact_resume", step, message if complete else f"With state left out, {message}", alarm=complete
+            )
 
 
 def _incomplete(run: RunLog, total_steps: int | None, seconds_left: float | None) -> Iterator[Finding]:

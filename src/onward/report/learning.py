@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onward.logs.record import Curve, Floats, RunLog
+from onward.logs.record import Curve, Floats, Mask, RunLog
 from onward.report.finding import Finding
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of
 from onward.report.wording import counted, figure, place
@@ -22,11 +22,11 @@ def learning_findings(run: RunLog) -> Iterator[Finding]:
     if divergence:
         yield divergence
         loss = loss.where(loss.steps < (divergence.step or 0))
-    yield from _spikes(run, loss)
-    if not divergence:
+    else:
         yield from _no_learning(run, loss)
         for name, evaluated in evaluation_losses(run).items():
             yield from _overfitting(run, loss, evaluated.finite(), name)
+    yield from _spikes(run, loss)
 
 
 def _never_finite_again(run: RunLog, loss: Curve) -> Finding | None:
@@ -64,16 +64,7 @@ def _spikes(run: RunLog, loss: Curve) -> Iterator[Finding]:
         return
     size = int(np.clip(len(loss) // 10, 3, 20))
     level = _recent_level(loss.values, size)
-    # Noise grows with the loss, so a loss that is positive throughout is judged by ratios.
-    positive = loss.values.min() > 0
-    judged, excess = (
-        (np.log(loss.values), np.log(loss.values / level)) if positive else (loss.values, loss.values - level)
-    )
-    scale = float(np.median(np.abs(loss.values[:3])))
-    stands_out = (excess > _spike_threshold(judged, excess)) & (
-        loss.values - level > np.maximum(0.1 * np.abs(level), 0.02 * scale)
-    )
-    rows = np.flatnonzero(stands_out)
+    rows = np.flatnonzero(_stands_out(loss.values, level))
     for event in np.split(rows, np.flatnonzero(np.diff(rows) > size) + 1) if len(rows) else ():
         top = event[loss.values[event].argmax()]
         before = level[event[0]]
@@ -90,7 +81,22 @@ def _recent_level(values: Floats, size: int) -> Floats:
     return np.repeat(np.concatenate([[values[:2].max()], medians]), size)[: len(values)]
 
 
-def _spike_threshold(values: Floats, excess: Floats) -> Floats:
+def _stands_out(values: Floats, level: Floats) -> Mask:
+    rise, height = values - level, np.abs(level)
+    # Noise grows with the loss, so a loss that is positive throughout is judged by ratios.
+    judged, excess = (np.log(values), np.log(values / level)) if values.min() > 0 else (values, rise)
+    noise = _noise_at_each(judged)
+    held = np.minimum(excess, np.minimum(np.roll(excess, 1), np.roll(excess, -1)))
+    # A smoothed loss wanders further than the moves between neighbours suggest.
+    beyond_noise = ((excess > 7 * noise) | (held > 4 * noise)) & (excess > 5 * np.quantile(excess, 0.7) / 0.52)
+    # Hard batches come in every part of a run. A modest rise has to be well above those.
+    usual_worst = np.median(in_blocks(np.abs(np.diff(judged)), (len(judged) - 1) // 5).max(axis=1))
+    rare = (excess > 2.5 * usual_worst) | (rise > 0.5 * height)
+    matters = rise > np.maximum(0.15 * height, 0.02 * np.median(np.abs(values[:3])))
+    return np.asarray(beyond_noise & rare & matters)
+
+
+def _noise_at_each(values: Floats) -> Floats:
     """Each quantile is divided by its value for normal noise, which makes it a standard deviation."""
     moves = np.abs(np.diff(values))
     noise = np.full(len(values), np.quantile(moves, 0.6) / 1.19)
@@ -99,10 +105,7 @@ def _spike_threshold(values: Floats, excess: Floats) -> Floats:
         local = np.quantile(in_blocks(moves, 50), 0.7, axis=1) / 1.47
         before = np.repeat(np.concatenate([local[:1], local[:-1]]), 50)
         noise = np.maximum(noise, np.pad(before, (len(values) - len(before), 0), mode="edge"))
-    # A smoothed loss wanders further than the moves between neighbours suggest.
-    wander = np.quantile(excess, 0.7) / 0.52
-    # Few points give a rough measure of the noise.
-    return np.asarray(np.maximum((7 + 40 / len(values)) * noise, 5 * wander))
+    return np.asarray(noise * (1 + 6 / len(values)))  # few points give a rough measure
 
 
 def _no_learning(run: RunLog, loss: Curve) -> Iterator[Finding]:
@@ -117,7 +120,7 @@ def _no_learning(run: RunLog, loss: Curve) -> Iterator[Finding]:
         loss.values[:early].mean() - last > max(0.005 * level, 4 * noise / math.sqrt(early) + doubt)
         for early in (1, 3, max(3, count // 5))
     )
-    too_noisy_to_tell = first - last + 2 * doubt > 0.05 * level
+    too_noisy_to_tell = max(0, first - last) + 2 * doubt > 0.07 * level
     fell_before_restart = run.curve("superseded_loss").values[:3].sum() / 3 - last > 0.05 * level + 4 * noise
     if fell or fell_at_once or fell_before_restart or too_noisy_to_tell or _evaluation_improved(run):
         return

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from onward.errors import InputError
 from onward.logs import limits
 from onward.logs.assemble import runs_from
+from onward.logs.cells import is_number, number
 from onward.logs.columns import Rows
 from onward.logs.formats.tables import one_scalar
 from onward.logs.names import field_of, is_measure
@@ -48,18 +49,18 @@ def read_lines(source: Source) -> list[RunLog] | None:
 
 def _has_a_record_a_line(source: Source) -> bool:
     records = sum(line.lstrip().startswith('{"') and line.rstrip().endswith("}") for line in source.head)
-    return records > 1 and 2 * records > len(source.head)
+    return records > 1 and 2 * records > sum(any(map(str.isalnum, line)) for line in source.head)
 
 
 def read_document(source: Source) -> list[RunLog] | None:
-    if not _DOCUMENT_START.match(source.start):
+    if not _DOCUMENT_START.match(source.start) and not _is_state(source):
         return None
     try:
         document, whole = parse_document(source)
     except limits.NotALog:
         raise
     except InputError:
-        if '"log_history"' in source.start:
+        if _is_state(source):
             raise
         return None  # printed text may begin with a dictionary
     if isinstance(document, dict) and isinstance(history := document.get("log_history"), list):
@@ -77,11 +78,18 @@ def read_document(source: Source) -> list[RunLog] | None:
     return []
 
 
+def _is_state(source: Source) -> bool:
+    return '"log_history":' in source.start
+
+
 def parse_document(source: Source) -> tuple[Any, bool]:
     """The document, and whether it was whole."""
     if source.path.stat().st_size > limits.JSON_DOCUMENT_BYTES:
         raise limits.PastLimit(source.path, f"is one JSON document of over {limits.JSON_DOCUMENT_BYTES >> 20} MiB")
     text = source.text()
+    if not _DOCUMENT_START.match(text) and (start := text.find("\n{")) >= 0:
+        # Text stands around it. Empty lines take its place, so that an error names the right line.
+        text = "\n" * text.count("\n", 0, start) + text[start : text.rfind("}") + 1]
     try:
         return from_json(text), True
     except ValueError as error:
@@ -125,8 +133,9 @@ def history_rows(source: Source, history: list[Any]) -> Rows:
 
 
 def count_in(document: Mapping[str, Any], key: str) -> int | None:
-    value = document.get(key)
-    return int(value) if isinstance(value, int | float) and 0 <= value < 2**63 else None
+    text = str(document.get(key))
+    value = number(text, "step") if is_number(text) else None
+    return int(value) if value is not None and 0 <= value < 2**63 else None
 
 
 def _with_state(run: RunLog, state: Mapping[str, Any]) -> RunLog:

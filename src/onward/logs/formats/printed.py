@@ -24,7 +24,7 @@ _VALUE = re.compile(
     r"(?P<date>0000-00-00[ T]00:00:00(?:[.,]0+)?)"
     rf"|(?P<duration>{DURATION})(?![0:])"
     r"|(?P<number>[-+]?(?:0{1,3}(?:,000)+(?!0)|0++)(?:\.0*+)?+(?:e[-+]?0+)?+)"
-    r"|(?P<non_finite>[-+]?(?:nan|inf|infinity)\b)(?! [a-z]+:| iterations)"
+    r"|(?P<non_finite>[-+]?(?:nan|inf|infinity)\b)(?! iterations)"
     r")(?:(?P<gap> ?)(?P<unit>%|[a-z]+(?:/[a-z]+)*+)(?![\w=]| ?:))?",
     re.IGNORECASE,
 )
@@ -75,8 +75,8 @@ def _layout(shape: str) -> _Layout | None:
     for value in _VALUE.finditer(shape):
         kind = next(kind for kind in ("date", "duration", "number", "non_finite") if value[kind])
         before, unit = shape[end : value.start()], value["unit"] or ""
-        if value["gap"] and unit.lower() not in UNITS and "/" not in unit:
-            unit = ""  # the next name
+        if value["gap"] and not _is_unit(unit):
+            unit = ""  # it is the next name
         if kind == "date":
             name, others = "timestamp", ""
         elif previous == "step" and before.strip() in ("/", "of"):
@@ -102,6 +102,10 @@ def _layout(shape: str) -> _Layout | None:
     if len(places) > 1 and not gone_wrong:
         return _Layout(tuple(found), itemgetter(*places))
     return _Layout((*found, *gone_wrong), lambda text: [*(text[at] for at in places), *[math.nan] * len(gone_wrong)])
+
+
+def _is_unit(word: str) -> bool:
+    return "/" in word or word in ("s", "%") or (len(word) > 1 and word.lower() in UNITS)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,5 @@
 """The folder of an onward run, which may be live and may have no entries yet."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +13,7 @@ from onward.logs.formats.json_logs import count_in, history_rows, parse_document
 from onward.logs.formats.tables import find_table
 from onward.logs.record import Curve, Restart, RunLog
 from onward.logs.source import Source
+from onward.logs.writers import TRAINER_STATE, TRAINING_LOG
 
 FORMAT = "onward"
 _NEWEST_VERSION = 1
@@ -24,14 +24,18 @@ _ENVIRONMENT_DETAILS = ("ranks", "device", "processor")
 def is_run_folder(folder: Path) -> bool:
     """Other tools write a run.json too."""
     path = folder / "run.json"
-    return path.is_file() and bool(re.match(r'\s*\{(?=.*"format")(?=.*"status")', Source(path, "").start, re.DOTALL))
+    return path.is_file() and bool(
+        re.match(r'\s*\{(?=.*"format_version")(?=.*"status")', Source(path, "").start, re.DOTALL)
+    )
 
 
 def read(folder: Path, name: str) -> RunLog:
     record = _mapping(parse_document(Source(folder / "run.json", name))[0])
-    if (count_in(record, "format") or 0) > _NEWEST_VERSION:
-        raise InputError(f"{folder} was written by a newer onward (format {record['format']}).", "Upgrade onward.")
-    state, table = Source(folder / "trainer_state.json", name), Source(folder / "training_log.csv", name)
+    if (count_in(record, "format_version") or 0) > _NEWEST_VERSION:
+        raise InputError(
+            f"{folder} was written by a newer onward (format {record['format_version']}).", "Upgrade onward."
+        )
+    state, table = Source(folder / TRAINER_STATE, name), Source(folder / TRAINING_LOG, name)
     entries = _entries(state)
     curves = {**_times(table), **entries.curves}
     settings = _mapping(record.get("settings"))
@@ -70,10 +74,9 @@ def _times(source: Source) -> Mapping[str, Curve]:
 
 def _restart(before: Mapping[str, Any], start: Mapping[str, Any]) -> Restart:
     resumed = count_in(start, "from_step") or 0
-    changes = start.get("changes") or ""
-    if isinstance(changes, list):
-        changes = "; ".join(map(str, changes))
-    described = changes if isinstance(changes, str) else json.dumps(changes)
+    changes = {key: _mapping(change) for key, change in _mapping(start.get("changes")).items()}
+    settings = [f"{key} from {change.get('old')} to {change.get('new')}" for key, change in changes.items()]
+    described = "; ".join([*settings, *map(str, _list(start.get("weaker_because")))])
     exact = start.get("promise") == "exact" and not described
     return Restart(resumed + 1, count_in(before, "to_step") or resumed, exact, described)
 

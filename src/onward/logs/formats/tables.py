@@ -36,6 +36,8 @@ class Table:
         too_wide = []
         try:
             for line, cells in enumerate(reader, above + 1):
+                if not cells:
+                    continue
                 if len(cells) != width:
                     if any(cell.strip() for cell in cells[width:]):
                         too_wide.append(line)

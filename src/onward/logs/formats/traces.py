@@ -1,5 +1,6 @@
 """Memory traces: one value a line, or the table that `onward profile` writes."""
 
+import math
 from array import array
 
 import numpy as np
@@ -25,13 +26,16 @@ def read_values(source: Source) -> list[RunLog] | None:
     samples, others = array("d"), []
     for line, text in enumerate(source.lines(), 1):
         try:
-            if (value := number(text.strip(_PADDING))) is not None:
-                samples.append(value)
+            if (value := number(text.strip(_PADDING))) is None:
+                continue
         except ValueError:
-            if samples:
-                others.append(line)
+            value = math.nan
+        if math.isfinite(value):
+            samples.append(value)
+        elif samples:
+            others.append(line)
     values = _without_line_numbers(np.asarray(samples))
-    if len(values) < _FEWEST_SAMPLES or len(others) > len(values) or not (np.isfinite(values) & (values >= 0)).all():
+    if len(values) < _FEWEST_SAMPLES or len(others) > len(values) or values.min() < 0:
         return None
     if others:
         source.warnings.append(f"{len(others)} lines that are not numbers are left out, first line {others[0]}")
