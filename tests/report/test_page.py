@@ -1,0 +1,116 @@
+import html
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from onward.report.page import render_page, write_report
+from onward.report.parts import AreaChart, BarChart, Line, LineChart, Section, Sentences, Table
+
+MARKUP = "<script>alert(1)</script><img src=x>\x1b[2J\x07{{ 7 * 7 }}"
+METHODS = "method,step,train_loss,val_accuracy,elapsed_train_s,peak_memory_mb,step_flops\n" + "".join(
+    f"{method},{step},{1 / step},{step / 10},{step},50,1e9\n" for method in ("bp", "zo") for step in (1, 2, 3)
+)
+
+
+@pytest.fixture
+def page(tmp_path):
+    def of(*paths, **options):
+        write_report(paths, tmp_path / "out" / "report.html", **options)
+        assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.html"]
+        return (tmp_path / "out" / "report.html").read_text()
+
+    return of
+
+
+def titles(text):
+    return [title.strip() for title in re.findall("<(?:h2|figcaption)>([^<]+)", text)]
+
+
+def test_a_run_has_its_findings_first_and_then_its_charts(run_folder, page):
+    text = page(run_folder())
+    charts = ["Training loss by step", "Training loss by tokens", "Evaluation loss", "Learning rate", "Gradient norm"]
+    expected = ["Findings", *charts, "Throughput", "Memory"]
+    assert [title for title in titles(text) if title in expected] == expected
+    assert "gsm8k" in text
+    assert not re.search(r"<script|<link|src=|href=|url\(|@import", text)
+
+
+def test_a_run_with_no_entries_has_a_page(run_folder, page):
+    assert titles(page(run_folder(steps=0, status="stopped"))) == ["Findings", "Summary"]
+
+
+def test_several_runs_are_overlaid_with_what_differs(run_folder, page):
+    text = page(*(run_folder(name, settings={"seed": 0, "optimizer": name}) for name in ("adamw", "muon")))
+    differs = text.partition("What differs")[2].partition("</table>")[0]
+    assert "optimizer" in differs
+    assert "seed" not in differs
+    assert text.partition("Training loss by step")[2].partition("</figure>")[0].count('<path class="line"') == 2
+
+
+def test_the_pages_of_other_records(write, page):
+    assert {"Accuracy against time", "Accuracy against FLOPs", "Peak memory"} <= set(titles(page(write(METHODS))))
+    traces = page(write("10.5\n30.5\n20.5\n", "a"), write("10.5\n50.5\n20.5\n", "b"))
+    assert titles(traces).count("Live memory") == 1
+    assert re.findall(">peak ([^<]+)<", traces) == ["30.5 MiB", "50.5 MiB"]
+    assert "differs from step 6" in page(write("seed=1 scenario=omit_rng exact=false first_divergent_step=6\n"))
+
+
+def test_a_caller_adds_sections_after_the_findings(run_folder, page):
+    assert titles(page(run_folder(), sections=[Section("Mine", [Sentences(["Hello."])])]))[:2] == ["Findings", "Mine"]
+
+
+def test_a_spike_survives_downsampling():
+    values = np.ones(200_000)
+    values[123_457] = 9
+    text = render_page("", [Section("", [LineChart("", "", "", [Line("", np.arange(len(values)), values)])])])
+    points = re.findall(r"([\d.]+),([\d.]+)", re.search('class="line" d="([^"]+)', text)[1])
+    assert len(points) < 1100
+    assert min(points, key=lambda point: float(point[1]))[0] == "61.73"
+
+
+def test_text_stays_text_in_every_part():
+    parts = [
+        Sentences([MARKUP]),
+        Table([MARKUP], [[MARKUP]], MARKUP),
+        LineChart(MARKUP, MARKUP, MARKUP, [Line(MARKUP, [1], [1]), Line("empty", [], [])]),
+        AreaChart(MARKUP, MARKUP, MARKUP, [1, 2], {MARKUP: [1, 2]}, MARKUP),
+        AreaChart("empty", "", "", [], {}),
+        BarChart(MARKUP, MARKUP, {MARKUP: 1, "none": float("nan")}),
+    ]
+    text = render_page(MARKUP, [Section(MARKUP, parts)])
+    assert not re.search("<script|<img|\x1b|\x07", text)
+    assert html.escape("<script>alert(1)</script>") in text
+
+
+def test_the_terminal_has_figures_a_curve_and_inert_names(cli, run_folder):
+    shown = cli("report", run_folder(settings={"run_name": f"[red]{MARKUP}\nNo"})).stdout
+    assert shown.splitlines()[0].startswith(r"[red]<script>alert(1)</script><img src=x>\x1b[2J\x07{{ 7 * 7 }}\nNo")
+    assert re.search(r"Last loss +1\.2\n", shown)
+    assert "5 |*" in shown
+
+
+def test_a_report_imports_no_torch(run_folder, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "onward", "report", run_folder(), "--html", tmp_path / "p"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "jinja2" in imported
+    assert not re.search(r"\| +(torch|transformers|matplotlib|tensorboard)\b", imported)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_in_a_browser_the_charts_are_drawn_and_fit_a_phone(run_folder, page, write, tmp_path):
+    text = page(run_folder(settings={"run_name": MARKUP + "x" * 90}), write(METHODS))
+    measure = """const inner = event.target.contentDocument, all = (query) => [...inner.querySelectorAll(query)];
+        document.title = [all('path.line').filter((path) => path.getBoundingClientRect().width > 200).length,
+                          inner.documentElement.scrollWidth - 380, all('script, img').length]"""
+    frame = write(f'<iframe width="380" srcdoc="{html.escape(text)}" onload="{measure}"></iframe>', "frame.html")
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
+    command = ["chromium", *options, f"--user-data-dir={tmp_path / 'profile'}", frame.as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    drawn, overflow, injected = map(int, re.search("<title>([-0-9,]+)</title>", shown)[1].split(","))
+    assert drawn >= 6
+    assert overflow <= 0
+    assert injected == 0
