@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, shape_wrapper
 
@@ -52,14 +53,18 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
+        self._own_fake_mode: Any = None
+        self._has_seen_wrapper = False
         self._formulas = {**flop_registry, **{name: shape_wrapper(count) for name, count in _FORMULAS.items()}}
 
     def __enter__(self) -> "FlopCounter":
+        self._own_fake_mode = active_fake_mode()
         super().__enter__()
         return self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(wraps_other_tensors, types)):
+            self._has_seen_wrapper = True
             return NotImplemented  # the wrapper runs first, and its operations on the local parts come back here
         kwargs = kwargs or {}
         formula = self._formulas.get(func._overloadpacket)
@@ -68,11 +73,10 @@ class FlopCounter(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
-        if formula is not None and not _only_finds_shapes(args):
+        if formula is not None and not self._is_only_finding_shapes():
             self.total += formula(*args, **kwargs, out_val=result)
         return result
 
-
-def _only_finds_shapes(args: Any) -> bool:
-    """Forward mode stands a tensor without data in for a missing tangent; a product with it costs nothing."""
-    return any(isinstance(value, torch.Tensor) and value._is_zerotensor() for value in args[-2:])
+    def _is_only_finding_shapes(self) -> bool:
+        """DTensor first tries an operation at its full size, on fake tensors."""
+        return self._has_seen_wrapper and active_fake_mode() is not self._own_fake_mode

@@ -2,11 +2,13 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 KINDS = ("weights", "masters", "gradients", "optimizer", "activations", "other")
 
@@ -20,7 +22,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One storage. Its kind may be learnt late, as that of the optimizer's state is, and then holds for all its life."""
+    """One storage. Its kind may be learnt late, as for optimizer state, and then holds for all its life."""
 
     kind: str
     origin: Place
@@ -96,12 +98,10 @@ class Ledger:
         sizes = {block: block.size for block in self._blocks.values() if block.born < self._peak_count}
         return {block: size for block, size in (sizes | self._size_at_peak).items() if size}
 
-    def replay(self, counts: list[int]) -> Iterator[dict[str, int]]:
-        """Live bytes by kind after each of these rising counts of changes."""
+    def replay(self, counts: Sequence[int]) -> NDArray[np.int64]:
+        """Live bytes after each of these counts of changes, with a column for each kind."""
         assert self._changes is not None
-        totals, done = dict.fromkeys(KINDS, 0), 0
-        for count in counts:
-            for block, growth in self._changes[done:count]:
-                totals[block.kind] += growth
-            done = count
-            yield dict(totals)
+        growths = np.zeros((len(self._changes) + 1, len(KINDS)), np.int64)
+        for row, (block, growth) in enumerate(self._changes, start=1):
+            growths[row, KINDS.index(block.kind)] = growth
+        return growths.cumsum(axis=0)[list(counts)]

@@ -15,6 +15,10 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_storing_gradient() -> bool:
+    return hasattr(torch._C._current_autograd_node(), "variable")
+
+
 class Position:
     """Autograd numbers its nodes as it makes them, so a node's number tells in which module's forward that was."""
 
@@ -46,7 +50,7 @@ class Position:
         node = torch._C._current_autograd_node()
         if node is None:
             return ""
-        if hasattr(node, "variable"):  # it stores a leaf's gradient, and has no number
+        if is_storing_gradient():  # such a node has no number
             return self._last_backward
         index = bisect.bisect_right(self._numbers, node._sequence_nr())
         name = self._names[index - 1] if index else ""

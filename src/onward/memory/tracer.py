@@ -1,7 +1,9 @@
 """Follows the memory of live tensors through a block of code, operation by operation."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onward.errors import InputError
-from onward.memory.ledger import KINDS, Ledger, Place
-from onward.memory.position import Position, in_backward
+from onward.memory.ledger import KINDS, Block, Ledger, Place
+from onward.memory.position import Position, in_backward, is_storing_gradient
 from onward.memory.storages import plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
+from onward.memory.trace import LiveTensor, Trace
 
 Tensors = Mapping[str, Any] | Iterable[Any]
 _PASS_PHASES = ("forward", "backward", "recompute")
@@ -22,8 +25,8 @@ class MemoryTracer:
 
     `model` gives the names of modules, weights and gradients; `optimizer` gives its state, and the ends of steps.
     `kinds` names more tensors, as in `{"masters": tensors}`: a list, a dict by name, or a function that returns one,
-    which is asked again at each change of phase. Of the rest, what a pass makes is `activations`, and all else `other`.
-    `rows=False` keeps only the peak, in memory that does not grow with the length of the block.
+    which is asked again after each phase. Of the rest, what a pass makes is `activations`, and all else `other`.
+    `rows` keeps a row for each operation, which `write` needs; by default it does so if there is a `model`.
 
     One device is counted: that of the named tensors, or else the GPU if it is in use. With fake or meta tensors,
     only those that are named, used or made within the block count.
@@ -74,6 +77,33 @@ class MemoryTracer:
         finally:
             self._phase = outer
             self._name_tensors()
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """After the block: memory_trace.csv, memory_utilization.csv and report.html. Later ranks add their number."""
+        from onward.memory.files import write_files
+
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        write_files(self.trace(), Path(folder), torch.distributed.get_rank() if distributed else 0)
+
+    def trace(self) -> Trace:
+        """What `write` writes."""
+        if not self._rows:
+            raise InputError(
+                "This MemoryTracer has kept no rows.", "Give it model=... or rows=True, and run the code in its block."
+            )
+        alive = [
+            LiveTensor(size, block.kind, block.name, block.shape, str(block.dtype).removeprefix("torch."), block.origin)
+            for block, size in self._ledger.at_peak().items()
+        ]
+        places, counts = zip(*self._rows, strict=True)
+        by_kind = self._ledger.replay(counts)
+        return Trace(
+            places=places,
+            by_kind=by_kind,
+            samples=self._samples or by_kind.sum(axis=1).tolist(),  # without a model there are no layers
+            peak_place=self._ledger.peak_place,
+            at_peak=sorted(alive, key=lambda tensor: -tensor.size),
+        )
 
     def __enter__(self) -> "MemoryTracer":
         self._ledger = Ledger(self._choose_device(), keep_changes=self._keeps_rows)
@@ -161,18 +191,22 @@ class MemoryTracer:
         place = self._place(operation.overloadpacket.__name__)
         # Tensors that torch.tensor or NumPy filled are first seen as arguments.
         for tensor in plain_tensors((args, kwargs)):
-            self._see_argument(tensor, place)
+            block = self._see_argument(tensor, place)
+            if block is not None and block.kind == "activations":
+                block.kind = _kind_by_use(operation, place)
         result = operation(*args, **kwargs)
         kind = "activations" if place.phase in _PASS_PHASES else "other"
+        self._ledger.settle()
         for tensor in plain_tensors(result):
             self._ledger.see(tensor, kind, place)
         self._add_row(place)
         return result
 
-    def _see_argument(self, tensor: torch.Tensor, place: Place) -> None:
+    def _see_argument(self, tensor: torch.Tensor, place: Place) -> Block | None:
         block = self._ledger.see(tensor, "other", place)
         if block is not None and not block.is_named and isinstance(tensor, torch.nn.Parameter):
             block.kind = "weights"  # such as those that FSDP has gathered
+        return block
 
     def _resized(self, storage: torch.UntypedStorage) -> None:
         place = self._place("resize_storage")
@@ -187,6 +221,13 @@ class MemoryTracer:
         if self._keeps_rows:
             self._ledger.settle()
             self._samples.append(self._ledger.live_bytes)
+
+
+def _kind_by_use(operation: Any, place: Place) -> str:
+    """Of a tensor that a pass made, and that this operation now takes."""
+    if operation.namespace == "c10d":
+        return "other"  # a buffer for sending to other ranks
+    return "gradients" if place.phase == "backward" and is_storing_gradient() else "activations"
 
 
 class _Watching(TorchDispatchMode):

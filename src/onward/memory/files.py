@@ -1,0 +1,46 @@
+"""Writes a trace as two tables and a page."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+from onward.console import printable
+from onward.errors import InputError
+from onward.memory.ledger import KINDS, Place
+from onward.memory.page import trace_sections
+from onward.memory.trace import Trace
+from onward.report.page import write_page
+from onward.report.parts import Section
+
+TRACE, UTILIZATION, PAGE = NAMES = ("memory_trace.csv", "memory_utilization.csv", "report.html")
+
+
+def file_of_rank(folder: Path, name: str, rank: int) -> Path:
+    return folder / (name.replace(".", f".rank{rank}.") if rank else name)
+
+
+def write_files(trace: Trace, folder: Path, rank: int, title: str = "Memory", sections: Sequence[Section] = ()) -> None:
+    """`sections` of the caller's own follow the chart."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_rows(trace, file_of_rank(folder, TRACE, rank))
+        file_of_rank(folder, UTILIZATION, rank).write_text("".join(f"{live / 2**20}\n" for live in trace.samples))
+    except OSError as error:
+        raise InputError(
+            f"The memory trace cannot be written to {folder}: {error.strerror}.", "Choose another folder."
+        ) from None
+    overview, *details = trace_sections(trace)
+    write_page(title, [overview, *sections, *details], file_of_rank(folder, PAGE, rank))
+
+
+def _write_rows(trace: Trace, to: Path) -> None:
+    with to.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow([*Place._fields, "live_bytes", *KINDS])
+        for (step, *words), counts in zip(trace.places, trace.by_kind, strict=True):
+            table.writerow([step, *map(_as_text, words), counts.sum(), *counts.tolist()])
+
+
+def _as_text(cell: str) -> str:
+    """Modules and phases are named by users, and a spreadsheet would run a cell that begins like a formula."""
+    return printable(f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t")) else cell)

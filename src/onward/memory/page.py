@@ -1,0 +1,63 @@
+"""What a page says about a trace."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from onward.console import format_bytes
+from onward.memory.ledger import KINDS
+from onward.memory.trace import LiveTensor, Trace, in_words
+from onward.report.parts import AreaChart, Facts, Section, Table
+
+_MOST_ROWS = 30
+# Those that last lie at the bottom, so that the chart's layers stay flat.
+_LAYERS = ("weights", "masters", "optimizer", "gradients", "other", "activations")
+
+
+def trace_sections(trace: Trace) -> list[Section]:
+    return [
+        Section("Live tensors", [_headline(trace), _chart(trace)]),
+        Section("Alive at the peak", [_tensors(trace)]),
+        Section("The peak of each phase", [_phases(trace)]),
+    ]
+
+
+def _headline(trace: Trace) -> Facts:
+    kinds = {kind.capitalize(): format_bytes(size) for kind, size in trace.peak_by_kind.items() if size}
+    return Facts({"Peak": format_bytes(trace.peak_bytes), **kinds, "Reached at": in_words(trace.peak_place)})
+
+
+def _chart(trace: Trace) -> AreaChart:
+    size, unit = (2**30, "GiB") if trace.peak_bytes >= 2**31 else (2**20, "MiB")
+    columns = {kind: trace.by_kind[:, KINDS.index(kind)] for kind in _LAYERS}
+    layers = {kind: column / size for kind, column in columns.items() if column.any()}
+    operations = np.arange(len(trace.places))
+    return AreaChart("Memory by kind", "operation", unit, operations, layers, f"peak {format_bytes(trace.peak_bytes)}")
+
+
+def _tensors(trace: Trace) -> Table:
+    """A model repeats its blocks, so tensors that differ only in the block's number share a row."""
+    alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
+    for tensor in trace.at_peak:
+        made_by = "" if tensor.origin.phase == "start" or tensor.name else tensor.origin.operation
+        owner = re.sub(r"(?<![^.])\d+(?=\.)", "*", tensor.name or tensor.origin.module)
+        alike[tensor.kind, owner, made_by, str(list(tensor.shape)), tensor.dtype].append(tensor)
+    groups = sorted(alike.items(), key=lambda group: -sum(tensor.size for tensor in group[1]))
+    if rest := [tensor for _, tensors in groups[_MOST_ROWS:] for tensor in tensors]:
+        groups[_MOST_ROWS:] = [(("", "all the rest", "", "", ""), rest)]
+    rows = []
+    for words, tensors in groups:
+        size = sum(tensor.size for tensor in tensors)
+        rows.append([format_bytes(size), f"{size / trace.peak_bytes:.1%}", f"{len(tensors):,}", *words])
+    return Table(["Size", "Share", "Tensors", "Kind", "Weight or module", "Made by", "Shape", "Type"], rows)
+
+
+def _phases(trace: Trace) -> Table:
+    peaks = trace.peak_by_phase
+    steps, phases = (list(dict.fromkeys(keys)) for keys in zip(*peaks, strict=True))
+    rows = [
+        [str(step), *(format_bytes(peaks[step, phase]) if (step, phase) in peaks else "" for phase in phases)]
+        for step in steps
+    ]
+    return Table(["Step", *phases], rows)
