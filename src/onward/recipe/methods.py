@@ -1,10 +1,37 @@
 """The gradient method that the settings name."""
 
-from onward.core.protocols import Method, Objective, Weights
+from typing import Any
+
+import numpy as np
+
+from onward.core.examples import IGNORED, Example
+from onward.core.protocols import Method, Weights
 from onward.core.world import World
 from onward.methods.backprop import Backprop
+from onward.methods.directions import Directions, padding_rows
+from onward.methods.forward_mode import ForwardMode
+from onward.methods.forward_only import holds_values
+from onward.methods.zeroth_order import ZerothOrder
 from onward.settings.schema import Settings
 
 
-def make_method(objective: Objective, weights: Weights, settings: Settings, world: World) -> Method:
-    return Backprop(objective, weights, world)
+def make_method(objective: Any, weights: Weights, settings: Settings, world: World) -> Method:
+    """`objective` is a module that is an Objective."""
+    if settings.gradient_method == "bp":
+        return Backprop(objective, weights, world)
+    directions = Directions(
+        settings.seed, settings.directions, weights.masters, padding_rows(objective, weights.masters)
+    )
+    in_groups = settings.optimizer == "sgd"
+    if settings.gradient_method == "zo":
+        return ZerothOrder(objective, directions, world, settings.zo_epsilon, in_groups=in_groups)
+    method = ForwardMode(objective, directions, world, in_groups=in_groups)
+    if holds_values(weight := next(iter(weights.masters.values()))):
+        method.check(objective.collate([_made_up(length, settings) for length in (4, 3)]).to(weight.device))
+    return method
+
+
+def _made_up(length: int, settings: Settings) -> Example:
+    tokens = np.arange(min(length, settings.max_length or length))
+    labels = np.array([0]) if settings.task == "classify" else np.where(tokens > 0, tokens, IGNORED)
+    return Example(tokens, labels, (len(tokens),))

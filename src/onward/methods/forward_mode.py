@@ -1,0 +1,64 @@
+"""fmad: the exact derivative of the loss along random directions, by forward-mode differentiation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from onward.core import randomness
+from onward.core.protocols import Batch
+from onward.errors import InputError
+from onward.methods.forward_only import ForwardOnly
+from onward.methods.substitution import Substitution
+
+_PRODUCTS = frozenset((functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__))
+
+
+class _Dual(Substitution):
+    def stand_in(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+        if not torch._C._is_fwd_grad_enabled():
+            raise NotImplementedError("a custom autograd function drops the tangent of a trained weight")
+        dual: torch.Tensor = forward_ad.make_dual(weight, direction)
+        return dual
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if function in _PRODUCTS and not kwargs and _has_tangent(args[0]) and not any(map(_has_tangent, args[1:])):
+            # torch would give a frozen weight a tangent of zeros and multiply by it: three products where two do.
+            value, tangent = forward_ad.unpack_dual(args[0])
+            return forward_ad.make_dual(function(value, *args[1:]), function(tangent, args[1]))
+        return function(*args, **kwargs)
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+class ForwardMode(ForwardOnly):
+    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        # The fused attention kernels have no forward-mode rule.
+        with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+            try:
+                with _Dual(self.directions, step, number):
+                    loss = self.objective(batch, 1.0)
+            except NotImplementedError as error:
+                raise _refusal(str(error).partition("\n")[0].rstrip(".")[:300]) from None
+            derivative = forward_ad.unpack_dual(loss.scaled).tangent
+            if derivative is None:
+                raise _refusal("no tangent reaches the loss")
+            return loss.summed, derivative
+
+    @torch.no_grad()
+    def check(self, batch: Batch) -> None:
+        """Refuses a model that forward mode cannot get through, and leaves no trace."""
+        with randomness.preserved():
+            self.differentiate(batch, 0, 0)
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        f"gradient_method: fmad cannot run this model, as an operation has no forward-mode rule: {reason}.",
+        "Use zo, which estimates the same derivative from forward passes alone, or bp.",
+    )

@@ -1,0 +1,114 @@
+"""What fmad and zo share: from derivatives along random directions to an update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from onward import console
+from onward.core import randomness
+from onward.core.protocols import Batch, Objective, Optimizer
+from onward.core.world import World
+from onward.methods.backprop import squared_norm
+from onward.methods.directions import Directions
+
+_GROUPS = 32  # each costs a call to the optimizer, which looks at every weight
+
+
+@dataclass
+class Derivatives:
+    """Of the step's loss so far, one for each direction. They cover all ranks, so any number of ranks can carry on."""
+
+    sums: list[float]
+    device: str
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": list(self.sums), "device": self.device}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["device"] == self.device:
+            self.sums = list(state["sums"])
+        elif any(state["sums"]):
+            console.warn(
+                f"The half-done step began on {state['device']}, whose random directions {self.device} cannot make "
+                "again. Its update rests on its remaining passes alone."
+            )
+
+
+class ForwardOnly(ABC):
+    """The estimate is the mean, over the directions, of the derivative along each times the direction.
+
+    With `in_groups`, which suits an optimizer without state, only a few weights have a gradient at any time.
+    """
+
+    def __init__(self, objective: Objective, directions: Directions, world: World, *, in_groups: bool) -> None:
+        self.objective, self.directions, self.world = objective, directions, world
+        self._groups = list(_small_groups(directions.weights)) if in_groups else [list(directions.weights)]
+        device = next(iter(directions.weights.values())).device
+        self.derivatives = Derivatives([0.0] * directions.count, device.type)
+
+    @abstractmethod
+    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The batch's summed loss, and its derivative along one direction. Draws what one forward pass draws."""
+
+    @property
+    def pending(self) -> Mapping[str, Any]:
+        return {"directions": self.derivatives}
+
+    @torch.no_grad()
+    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+        results = []
+        for number in range(1, self.directions.count):
+            with randomness.preserved():  # so that all directions see the same dropout masks
+                results.append(self.differentiate(batch, step, number))
+        results.insert(0, self.differentiate(batch, step, 0))
+        losses, derivatives = (torch.stack(column) for column in zip(*results, strict=True))
+        if holds_values(derivatives):
+            for terms in self.world.gather([scale * derivative for derivative in derivatives.tolist()]):
+                self.derivatives.sums = [total + term for total, term in zip(self.derivatives.sums, terms, strict=True)]
+        return losses.mean()
+
+    def estimate(self, name: str, step: int) -> torch.Tensor:
+        """Of one weight's gradient."""
+        first, *others = (total / self.directions.count for total in self.derivatives.sums)
+        estimate = self.directions.part(step, 0, name).mul_(first)
+        for number, factor in enumerate(others, start=1):
+            estimate.add_(self.directions.part(step, number, name).mul_(factor))
+        return estimate
+
+    def reduce(self, step: int) -> float:
+        return float(squared_norm(self.estimate(name, step) for name in self.directions.weights) ** 0.5)
+
+    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
+        weights = self.directions.weights
+        for group in self._groups:
+            for name in group:
+                weights[name].grad = self.estimate(name, step)
+            optimizer.step(rate, gradient_factor)
+            for name in group:
+                weights[name].grad = None
+
+    def clear(self) -> None:
+        self.derivatives.sums = [0.0] * self.directions.count
+
+
+def holds_values(tensor: torch.Tensor) -> bool:
+    """The planner sizes a method on tensors that have only a shape."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def _small_groups(weights: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+    sizes = {name: weight.numel() for name, weight in weights.items()}
+    most = max(*sizes.values(), sum(sizes.values()) // _GROUPS)
+    group: list[str] = []
+    held = 0
+    for name, size in sizes.items():
+        if held + size > most:
+            yield group
+            group, held = [], 0
+        group.append(name)
+        held += size
+    yield group

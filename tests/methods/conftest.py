@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from onward.core.examples import IGNORED, Example
+from onward.core.world import World
+from onward.recipe.build import assemble
+from onward.recipe.choices import Choices
+from onward.settings.schema import Settings
+from support import tiny
+
+PAD = 7
+
+
+@pytest.fixture
+def learner_and_batch():
+    """A tiny model in the engine's own objects, and a batch in which the pad token also stands as a real one."""
+
+    def make(model_type="llama", config=None, fast=True, lengths=(9, 5, 12), recomputed_blocks=0, **settings):
+        settings = Settings(model="unused", data="unused", **settings)
+        torch.manual_seed(0)
+        auto = AutoModelForCausalLM if settings.task == "lm" else AutoModelForSequenceClassification
+        model = auto.from_config(tiny.tiny_config(model_type, **{"pad_token_id": PAD} | (config or {})))
+        choices = Choices("cpu", "fp32", fast, False, "single", 1024, 1024, recomputed_blocks, "system", True)
+        learner = assemble(model, [], settings, choices, World(), torch.device("cpu"))
+        with torch.no_grad():  # LoRA's second matrices and the padding row start at zero, which would hide faults
+            for weight in learner.weights.masters.values():
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+        examples = []
+        for length in lengths:
+            tokens = np.random.default_rng(length).integers(10, 256, length)
+            tokens[1] = PAD
+            labels = np.append(IGNORED, tokens[1:]) if settings.task == "lm" else np.array([length % 2])
+            examples.append(Example(tokens, labels, (length,)))
+        return learner, learner.objective.collate(examples)
+
+    return make
+
+
+@pytest.fixture
+def classify_job(tmp_path):
+    """The settings of a tiny encoder, with dropout, on texts whose letters give their class."""
+    from transformers import AutoModel
+
+    from onward.data.tokenizer import byte_tokenizer
+
+    torch.manual_seed(0)
+    AutoModel.from_config(tiny.tiny_config("bert")).save_pretrained(tmp_path / "encoder")
+    byte_tokenizer().save_pretrained(tmp_path / "encoder")
+    rows = [{"text": "ab"[number % 2] * (4 + number % 13), "label": "xy"[number % 2]} for number in range(40)]
+    return {
+        "model": tmp_path / "encoder",
+        "data": tiny.write_rows(tmp_path / "letters.jsonl", rows),
+        "task": "classify",
+        "batch_size": 6,
+        "max_steps": 8,
+        "learning_rate": 1e-2,
+        "micro_batch_tokens": 48,
+    }

@@ -1,0 +1,150 @@
+"""fmad and zo against backprop's gradient."""
+
+import pytest
+import torch
+
+from onward.errors import InputError
+from onward.methods.backprop import Backprop
+from onward.recipe.methods import make_method
+from onward.settings.schema import Settings
+
+DROPOUT = {"attention_dropout": 0.2}
+NO_BERT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+MODELS = {
+    "fast": {},
+    "fast, tied, dropout": {"config": DROPOUT | {"tie_word_embeddings": True}},
+    "fast, LoRA, dropout": {"config": DROPOUT, "lora_rank": 2, "lora_dropout": 0.2},
+    "stock, tied": {"fast": False, "config": {"tie_word_embeddings": True}},
+    "stock, GPT-2, dropout": {"fast": False, "model_type": "gpt2"},
+    "classify, dropout": {"task": "classify", "model_type": "bert"},
+    "classify, LoRA": {"task": "classify", "model_type": "bert", "config": NO_BERT_DROPOUT, "lora_rank": 2},
+}
+every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+def gradient(learner, batch):
+    torch.manual_seed(1)
+    backprop = Backprop(learner.objective, learner.weights, learner.method.world)
+    backprop.accumulate(batch, 1 / batch.target_count, 1)
+    found = {name: master.grad.clone() for name, master in learner.weights.masters.items()}
+    backprop.clear()
+    return found
+
+
+def derivatives(method, batch):
+    torch.manual_seed(1)
+    method.clear()
+    method.accumulate(batch, 1 / batch.target_count, 1)
+    return method.derivatives.sums
+
+
+def along_directions(method, gradient):
+    return [
+        sum(float((part.double() * method.directions.part(1, number, name)).sum()) for name, part in gradient.items())
+        for number in range(method.directions.count)
+    ]
+
+
+@every_model
+def test_fmad_gives_the_gradient_dotted_with_each_direction(learner_and_batch, model):
+    learner, batch = learner_and_batch(**model, gradient_method="fmad", directions=2)
+    expected = along_directions(learner.method, gradient(learner, batch))
+    drawn_by_backprop = torch.get_rng_state()
+    assert derivatives(learner.method, batch) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert torch.equal(torch.get_rng_state(), drawn_by_backprop)
+
+
+@every_model
+def test_zo_tends_to_it_as_epsilon_shrinks(learner_and_batch, model):
+    learner, batch = learner_and_batch(**model, gradient_method="zo", directions=2)
+    expected = torch.tensor(along_directions(learner.method, gradient(learner, batch)))
+    errors = []
+    for learner.method.epsilon in (1e-1, 1e-2, 1e-3):
+        errors.append(float((torch.tensor(derivatives(learner.method, batch)) - expected).norm() / expected.norm()))
+    assert errors[0] > 10 * max(errors[1:]) or errors[0] > errors[1] > 10 * errors[2]
+    assert errors[2] < 5e-3
+
+
+@pytest.mark.parametrize("name", ["fmad", "zo"])
+def test_the_mean_of_many_directions_tends_to_the_gradient(learner_and_batch, name):
+    """For d weights and n directions, the squared error is about (d + 1) / n of the gradient's square."""
+    for count in (8, 200):
+        learner, batch = learner_and_batch(
+            config={"num_hidden_layers": 1, "hidden_size": 16},
+            lengths=(6,),
+            gradient_method=name,
+            directions=count,
+            lora_rank=1,
+            lora_target_modules="v_proj",
+        )
+        true = gradient(learner, batch)
+        derivatives(learner.method, batch)
+        estimate = torch.cat([learner.method.estimate(key, 1).flatten() for key in true])
+        true = torch.cat([part.flatten() for part in true.values()])
+        error = float((estimate - true).square().sum() / true.square().sum())
+        assert 0.2 < error / ((len(true) + 1) / count) < 3
+        assert learner.method.reduce(1) == pytest.approx(float(estimate.norm()), rel=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_padding_row_trains_only_where_backprop_trains_it(learner_and_batch, tied):
+    learner, batch = learner_and_batch(config={"tie_word_embeddings": tied}, gradient_method="zo")
+    name, row = "model.embed_tokens.weight", learner.objective.model.config.pad_token_id
+    derivatives(learner.method, batch)
+    assert bool(learner.method.estimate(name, 1)[row].any()) == bool(gradient(learner, batch)[name][row].any()) == tied
+
+
+def test_a_direction_depends_on_seed_step_number_and_name_alone(learner_and_batch):
+    one, same, other = (
+        learner_and_batch(gradient_method=name, seed=seed)[0].method.directions
+        for name, seed in (("zo", 0), ("fmad", 0), ("zo", 2**32))
+    )
+    first, second = (f"model.layers.{block}.mlp.up_proj.weight" for block in (0, 1))
+    assert torch.equal(one.part(1, 0, first), same.part(1, 0, first))
+    others = [other.part(1, 0, first), one.part(1 + 2**32, 0, first), one.part(1, 1, first), one.part(1, 0, second)]
+    assert torch.corrcoef(torch.stack([one.part(1, 0, first), *others]).flatten(1)).triu(1).abs().max() < 0.12
+
+
+@pytest.mark.parametrize("name", ["fmad", "zo"])
+def test_sgd_subtracts_the_clipped_estimate_with_few_gradients_at_a_time(learner_and_batch, name):
+    learner, batch = learner_and_batch(gradient_method=name, optimizer="sgd", directions=2)
+    masters, method, held = learner.weights.masters, learner.method, []
+    first, second = derivatives(method, batch)
+    expected = {
+        key: weight
+        - 0.1 * 0.5 * (first * method.directions.part(1, 0, key) + second * method.directions.part(1, 1, key)) / 2
+        for key, weight in masters.items()
+    }
+    learner.optimizers.by_name["optimizer"].register_step_pre_hook(
+        lambda *_: held.append(sum(weight.numel() for weight in masters.values() if weight.grad is not None))
+    )
+    method.apply(learner.optimizers, 0.1, 0.5, 1)
+    torch.testing.assert_close(dict(masters), expected)
+    assert max(held) == max(weight.numel() for weight in masters.values())
+    assert all(weight.grad is None for weight in masters.values())
+
+
+class Product(torch.autograd.Function):
+    """With a backward rule only."""
+
+    @staticmethod
+    def forward(ctx, left, right):
+        return left * right
+
+
+@pytest.mark.parametrize(
+    ("module", "forward"),
+    [
+        ("model.norm", lambda module, hidden: Product.apply(hidden, torch.ones(()))),
+        ("model.norm", lambda module, hidden: hidden + Product.apply(module.weight, torch.ones(()))),
+        ("lm_head", lambda module, hidden: hidden.detach() @ module.weight.detach().T),
+    ],
+    ids=["no rule", "a weight's tangent dropped", "no tangent at all"],
+)
+def test_a_missing_tangent_is_refused(learner_and_batch, module, forward):
+    learner, _ = learner_and_batch(fast=False)
+    module = learner.objective.model.get_submodule(module)
+    module.forward = lambda hidden: forward(module, hidden)
+    settings = Settings(model="unused", data="unused", gradient_method="fmad")
+    with pytest.raises(InputError, match=r"no forward-mode rule: .*\nUse zo"):
+        make_method(learner.objective, learner.weights, settings, learner.method.world)
