@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[datasets,tensorboard,wandb,qlora,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[datasets,tensorboard,wandb,qlora,dev,bench]"
 	touch $@
 
 test: $(INSTALLED)

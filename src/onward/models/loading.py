@@ -106,6 +106,10 @@ class Blueprint:
             )
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.files.name}: {error}", "Copy them again.") from None
+        for module in model.modules() if in_4bit_on else ():
+            # In eval mode bitsandbytes would repack a CPU layer for good, for a kernel that rounds otherwise.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         self.check_new_weights(model, new)
         return model, new

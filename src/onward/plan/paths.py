@@ -1,9 +1,24 @@
 """Whether a job takes the fast path, and whether it is compiled."""
 
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
 from onward.errors import InputError
 from onward.models.fast import architectures, proof
 from onward.models.loading import quiet_transformers
+from onward.recipe.feed import step_examples, total_steps
 from onward.recipe.inputs import Inputs
+from onward.settings.compatibility import conflict_in
+
+COMPILER_BYTES = 200 * 2**20  # what compiling leaves resident in the process
+
+# In tokens times blocks times width. On two cores compiling takes 30 s and saves 4 ns for each; the rest is margin.
+# The GPU's figure assumes a hundred times the speed, and has not been measured.
+_BREAK_EVEN_ACTIVATIONS = {"cpu": 1.2e10, "cuda": 1.2e12}
 
 
 def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
@@ -35,4 +50,32 @@ def _obstacle(inputs: Inputs) -> str | None:
 
 
 def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool) -> tuple[bool, str]:
-    return False, "off"
+    settings = inputs.settings
+    if settings.compile is False:
+        return False, "as set"
+    conflict = conflict_in({**dict(settings), "compile": True, "fast_path": fast_path})
+    obstacle = conflict.reason if conflict else _missing_compiler(device)
+    if obstacle and settings.compile is True:
+        raise InputError(f"compile: true cannot hold: {obstacle}.", "Use compile: auto.")
+    if obstacle or settings.compile is True:
+        return not obstacle, obstacle or "as set"
+    if device == "cpu" and precision == "fp32":
+        return False, "it gains too little in fp32 on a CPU"
+    config = inputs.blueprint.config.get_text_config()
+    tokens = (
+        total_steps(inputs) * min(step_examples(settings), len(inputs.data.source)) * inputs.data.source.lengths.mean()
+    )
+    if tokens * config.num_hidden_layers * config.hidden_size < _BREAK_EVEN_ACTIVATIONS[device]:
+        return False, "this run is too short to win back the compiler's time"
+    return True, "this run is long enough to win back the compiler's time, which the first step takes"
+
+
+def _missing_compiler(device: str) -> str | None:
+    if device == "mps":
+        return "onward does not compile for MPS"
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        return f"there is no C++ compiler ({compiler} was not found)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are not installed"
+    return "triton is not installed" if device == "cuda" and importlib.util.find_spec("triton") is None else None

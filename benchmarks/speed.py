@@ -1,0 +1,193 @@
+"""onward beside Trainer and TRL: the same model and examples, each turn in a process of its own.
+
+    python benchmarks/speed.py --data-dir FOLDER                  # the benchmark job, against every peer
+    python benchmarks/speed.py --only onward,tuned --turns 1      # the headline ratio alone
+    python benchmarks/speed.py --job chats                        # or pretrain, or short
+    python benchmarks/speed.py --tune                             # find the tuned Trainer's settings for this machine
+
+It uses a GPU where there is one. This process imports no torch, so that it adds nothing to the peaks.
+"""
+
+import argparse
+import csv
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from speed_jobs import JOBS, LEARNING_RATE, Job
+
+WORKER = [sys.executable, str(Path(__file__).with_name("speed_peers.py"))]
+CONTESTANTS = "onward,compiled,tuned,usual,trl,leanest,budget=1,budget=0.9"
+TITLES = {
+    "onward": "onward",
+    "compiled": "onward, compiled",
+    "tuned": "Trainer, tuned",
+    "usual": "Trainer, usual",
+    "leanest": "Trainer, leanest",
+    "trl": "TRL, packing",
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    tokens_per_second: float
+    peak_bytes: int
+    first_step_seconds: float
+    held_out_loss: float | None
+
+
+def timed(command: list[str], first_step_mark: str) -> tuple[float, int]:
+    """Seconds to the end of the first step, and the peak of resident memory."""
+    began, first_step, lines = time.perf_counter(), 0.0, []
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    for line in process.stderr:
+        lines.append(line)
+        if not first_step and line.startswith(first_step_mark):
+            first_step = time.perf_counter() - began
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed:\n{''.join(lines[-30:])}")
+    return first_step, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def ask_worker(*arguments: object) -> dict:
+    result = subprocess.run([*WORKER, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[str]) -> list[str]:
+    settings = {
+        "model": job.model,
+        "data": work / "train.jsonl",
+        "batch-size": job.batch_size,
+        "learning-rate": LEARNING_RATE,
+        "lr-scheduler-type": "constant",
+        "warmup-steps": 0,
+        "from-scratch": job.from_scratch,
+        "lora-rank": job.lora_rank,
+        "precision": precision,
+        "seed": seed,
+        "save-dtype": "fp32",
+        "output-dir": work / "run",
+    }
+    flags = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+    return [sys.executable, "-m", "onward", "train", *flags, *extra]
+
+
+def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, machine: dict, budget: int) -> Turn:
+    job, run = JOBS[options.job], work / "run"
+    if name in ("tuned", "usual", "leanest", "trl"):
+        peer = {"tuned": options.tuned or job.tuned[machine["precision"]]}.get(name, name)
+        command = [*WORKER, "train", options.job, str(work), machine["precision"], peer, str(seed)]
+    else:
+        extra = (
+            ["--compile", "true"] if name == "compiled" else ["--memory-budget", f"{budget >> 20}MiB"] if budget else []
+        )
+        command = onward_command(job, work, seed, options.precision, extra)
+    first_step, peak = timed(command, "step 1/")
+    with (run / "training_log.csv").open() as file:
+        rows = [(int(row["training_tokens"]), float(row["walltime"])) for row in csv.DictReader(file)]
+    (tokens_before, seconds_before), (tokens, seconds) = rows[options.warm_steps - 1], rows[-1]
+    if machine["device"] == "cuda":
+        entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
+        peak = int(max(entry["memory/device_reserved (GiB)"] for entry in entries) * 2**30)
+    loss = ask_worker("score", work)["loss"] if options.job == "gsm8k" else None
+    shutil.rmtree(run)
+    return Turn((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, loss)
+
+
+def title(name: str) -> str:
+    return TITLES.get(name) or f"onward, in {name.partition('=')[2]} of the leanest's peak"
+
+
+def median(turns: list[Turn], field: str) -> float:
+    return statistics.median(getattr(turn, field) for turn in turns)
+
+
+def print_table(results: dict[str, list[Turn]], ceiling: float | None) -> None:
+    tuned = median(results["tuned"], "tokens_per_second") if "tuned" in results else None
+    print(
+        "\n| Trainer | Real tokens/s (each turn) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for name, turns in results.items():
+        speed = median(turns, "tokens_per_second")
+        cells = (
+            title(name),
+            f"{speed:.0f} ({', '.join(f'{turn.tokens_per_second:.0f}' for turn in turns)})",
+            f"{speed / tuned:.2f}" if tuned else "",
+            f"{speed / ceiling:.0%}" if ceiling else "",
+            f"{max(turn.peak_bytes for turn in turns) / 2**30:.2f}",
+            f"{median(turns, 'first_step_seconds'):.0f}",
+            ", ".join(f"{turn.held_out_loss:.3f}" for turn in turns if turn.held_out_loss),
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+def plot(results: dict[str, list[Turn]], machine: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, turns in results.items():
+        point = (max(turn.peak_bytes for turn in turns) / 2**30, median(turns, "tokens_per_second"))
+        axes.scatter(*point, color="tab:blue" if title(name).startswith("onward") else "tab:orange")
+        axes.annotate(title(name), point, xytext=(6, -3), textcoords="offset points", fontsize=8)
+    axes.set(
+        xlabel="Peak memory (GiB)",
+        ylabel="Real tokens a second",
+        title=f"{machine['processor']}, {machine['precision']}",
+    )
+    axes.set(xlim=(0, axes.get_xlim()[1] * 1.15), ylim=(0, axes.get_ylim()[1] * 1.05))
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--job", choices=JOBS, default="gsm8k")
+    parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"), help="holds the job's public file")
+    parser.add_argument("--only", help=f"default: {CONTESTANTS}; budget=F is onward in F of the leanest's peak")
+    parser.add_argument("--turns", type=int, default=3, help="each with a seed of its own")
+    parser.add_argument("--single", default="", help="contestants that take only the first turn")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--warm-steps", type=int, default=2, help="steps before tokens are counted")
+    parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
+    parser.add_argument("--tuned", help="the tuned Trainer as micro-batch,attention[,compile], such as 4,eager")
+    parser.add_argument("--tune", action="store_true", help="time the Trainer's choices instead")
+    parser.add_argument("--plot", type=Path, help="write speed against memory as a picture")
+    options = parser.parse_args()
+    names = (options.only or (CONTESTANTS if options.job == "gsm8k" else "onward,tuned,trl")).split(",")
+    if not (data := options.data_dir / JOBS[options.job].file).is_file():
+        parser.error(
+            f"{data} does not exist. docs/benchmarks.md says where to get it; name its folder with --data-dir."
+        )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        machine = ask_worker("prepare", options.job, work, options.precision, data, options.steps)
+        print(json.dumps(machine), flush=True)
+        if options.tune:
+            subprocess.run([*WORKER, "tune", options.job, scratch, machine["precision"]], check=True)
+            return
+        results: dict[str, list[Turn]] = {name: [] for name in names}
+        for seed in range(options.turns):
+            for name in (name for name in names if not seed or name not in options.single.split(",")):
+                share = float(name.partition("=")[2] or 0)
+                budget = int(share * median(results["leanest"], "peak_bytes")) if share else 0
+                results[name].append(take_turn(name, options, work, seed, machine, budget))
+                print(title(name), results[name][-1], flush=True)
+    print_table(results, machine.get("ceiling"))
+    if options.plot:
+        plot(results, machine, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The jobs of speed.py."""
+
+from dataclasses import dataclass
+
+LEARNING_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Job:
+    file: str
+    batch_size: int
+    tuned: dict[str, str]  # by precision: the Trainer's fastest micro-batch and attention, as --tune found them
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    cut_at: int | None = None  # tokens, give or take a quarter
+    lora_rank: int = 0
+    from_scratch: bool = False
+
+
+JOBS = {
+    "gsm8k": Job("gsm8k_train.jsonl", 16, {"bf16": "4,eager", "fp32": "4,sdpa"}),
+    "chats": Job(
+        "alpaca_en_demo.json",
+        8,
+        {"bf16": "2,eager", "fp32": "2,sdpa"},
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        lora_rank=16,
+    ),
+    "pretrain": Job("tinyshakespeare.txt", 1, {"bf16": "1,sdpa", "fp32": "1,sdpa"}, from_scratch=True),
+    "short": Job("gsm8k_train.jsonl", 96, {"bf16": "32,eager", "fp32": "32,sdpa"}, cut_at=20),
+}

@@ -1,0 +1,188 @@
+"""Every architecture gets the gradient that stock transformers gives one example at a time."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import onward
+from onward.core.examples import Example
+from onward.models.fast import architectures, attention, loss
+from onward.models.fast.objective import FastLanguageModel
+from onward.models.weights import TrainedWeights
+from support import tiny
+
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"head_dim": 8, "pad_token_id": 0}
+EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+CASES = {
+    "llama": {"tie_word_embeddings": True, "attention_bias": True},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, **WINDOWS},
+    "qwen3": {"head_dim": 16},
+    "gemma": GEMMA,
+    "gemma2": {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 0.7, **GEMMA, **WINDOWS},
+    "gemma3_text": {"final_logit_softcapping": 0.7, **GEMMA, **WINDOWS},
+    "gemma3": {},
+    "phi3": {"sliding_window": 7},
+    "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "olmo2": {},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
+    "cohere": {"logit_scale": 0.4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "mixtral": {"num_local_experts": 4, "output_router_logits": True, **EXPERTS},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **EXPERTS},
+    "bloom": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0},
+}
+
+
+def random_model(model_type):
+    torch.manual_seed(0)
+    config = (
+        tiny.tiny_config(model_type, initializer_range=0.15, **CASES[model_type]) if model_type != "gemma3" else None
+    )
+    if config is None:
+        text = tiny.tiny_config("gemma3_text", initializer_range=0.15, **GEMMA, **WINDOWS).to_dict()
+        vision = {
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 28,
+            "patch_size": 14,
+        }
+        config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def random_rows(lengths=(23, 2, 9, 40, 22)):
+    generator, rows = np.random.default_rng(0), []
+    for length in lengths:
+        ids = generator.integers(0, 250, length)
+        ids[0] = 0  # the padding index, where there is one
+        labels = np.where(generator.random(length) < 0.4, -100, ids)
+        labels[0], labels[-1] = -100, ids[-1]
+        rows.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    return rows
+
+
+def stock_gradient(model, rows):
+    counts = [sum(label != -100 for label in row["labels"]) for row in rows]
+    total = 0
+    for row, count in zip(rows, counts, strict=True):
+        share = model(**{key: torch.tensor([value]) for key, value in row.items()}).loss * count / sum(counts)
+        share.backward()
+        total += share.item()
+    return total, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def relative_error(ours, theirs):
+    return (
+        sum((ours[name] - theirs[name]).square().sum() for name in theirs)
+        / sum(g.square().sum() for g in theirs.values())
+    ).sqrt()
+
+
+def test_every_served_architecture_is_tested():
+    assert set(architectures.SERVED) < set(CASES)
+
+
+@pytest.mark.parametrize("model_type", CASES)
+def test_one_step_of_sgd_moves_the_weights_by_the_stock_gradient(model_type, tmp_path):
+    model, rows = random_model(model_type), random_rows()
+    model.save_pretrained(tmp_path / "model")
+    expected_loss, expected = stock_gradient(model.train(), rows)
+    result = onward.train(
+        model=tmp_path / "model",
+        data=rows,
+        optimizer="sgd",
+        learning_rate=1,
+        warmup_steps=0,
+        max_grad_norm=0,
+        precision="fp32",
+        micro_batch_tokens=64,
+        output_dir=tmp_path / "run",
+    )
+    trained, report = AutoModelForCausalLM.from_pretrained(result.final_dir, output_loading_info=True)
+    moved = {name: weight.detach() - trained.get_parameter(name).detach() for name, weight in model.named_parameters()}
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert tiny.final_weights(tmp_path / "run").keys() == _published_names(tmp_path / "model")
+    assert tiny.record(tmp_path / "run")["plan"]["rounding"]["fast_path"] == (model_type in architectures.SERVED)
+    assert result.loss == pytest.approx(expected_loss, rel=1e-5)
+    assert relative_error(moved, expected) < 1e-4
+
+
+def _published_names(folder):
+    from safetensors.torch import load_file
+
+    return load_file(folder / "model.safetensors").keys()
+
+
+def fast_gradient(model, rows, dtype=torch.float32, **options):
+    objective = FastLanguageModel(model, loss_chunk_tokens=50, **options)
+    weights = TrainedWeights(model, dtype, copy_frozen=True)
+    batch = objective.collate(
+        [Example(np.array(row["input_ids"]), np.array(row["labels"]), (len(row["labels"]),)) for row in rows]
+    )
+    weights.open_gradients()
+    result = objective(batch, 1 / batch.target_count)
+    result.scaled.backward()
+    return result.scaled.item(), {name: master.grad for name, master in weights.masters.items()}
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2", "granite"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
+def test_long_documents_and_large_vocabularies_in_blocks(monkeypatch, model_type, dtype, tolerance):
+    monkeypatch.setattr(attention, "WHOLE_LENGTH", 32)
+    monkeypatch.setattr(attention, "BLOCK_LENGTH", 16)
+    monkeypatch.setattr(loss, "_CPU_BLOCK_WORDS", 100)
+    rows = random_rows((70, 9, 33, 75))
+    expected_loss, expected = stock_gradient(random_model(model_type), rows)
+    our_loss, ours = fast_gradient(random_model(model_type), rows, dtype)
+    assert our_loss == pytest.approx(expected_loss, rel=tolerance / 10)
+    assert relative_error(ours, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_document_does_not_feel_its_neighbour(dtype):
+    """Pitfall 15: with no target of its own, a document before Y changes neither Y's loss nor its gradient."""
+    first, other, second = random_rows((12, 12, 14))
+    results = []
+    for neighbour in (first, other):
+        masked = {"input_ids": neighbour["input_ids"], "labels": [-100] * 12}
+        results.append(fast_gradient(random_model("llama"), [masked, second], dtype))
+    alone, _ = fast_gradient(random_model("llama"), [second], dtype)
+    assert results[0][0] == results[1][0] == pytest.approx(alone, rel=1e-6 if dtype == torch.float32 else 1e-2)
+    assert relative_error(results[0][1], results[1][1]) == 0
+
+
+def test_bf16_leaves_the_rotary_frequencies_in_fp32():
+    model = random_model("llama")
+    TrainedWeights(model, torch.bfloat16, copy_frozen=True)
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+    assert torch.equal(model.model.rotary_emb.inv_freq, random_model("llama").model.rotary_emb.inv_freq)
+
+
+def test_a_fast_path_that_fails_its_proof_is_not_used(monkeypatch, cli, job, tmp_path):
+    monkeypatch.setitem(architectures.SERVED, "llama", lambda config: architectures.Head(scale=1.01))
+    result = cli("train", *tiny.flags(**job | {"max_steps": 1}, output_dir=tmp_path / "run"))
+    assert result.returncode == 0 and "differs from stock transformers" in result.stderr
+    assert tiny.record(tmp_path / "run")["plan"]["rounding"]["fast_path"] is False
+    assert cli("train", *tiny.flags(**job, fast_path=True, output_dir=tmp_path / "forced")).returncode == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_grows_with_a_documents_length_and_not_with_its_square(dtype):
+    from onward.memory.tracer import MemoryTracer
+
+    peaks = []
+    for length in (1024, 2048, 4096):
+        model = AutoModelForCausalLM.from_config(tiny.tiny_config(num_hidden_layers=1))
+        with MemoryTracer() as tracer:
+            fast_gradient(model, random_rows((length,)), dtype)
+        peaks.append(tracer.peak_bytes)
+    assert peaks[2] - peaks[1] < 2.2 * (peaks[1] - peaks[0])
