@@ -1,0 +1,142 @@
+"""Memory, FLOPs and the cosine, taken on a repeat of a step at each evaluation.
+
+Training itself is never traced, so its time holds none of the measuring, and the repeat is undone bit for bit.
+"""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.compare import results
+from onward.core import randomness
+from onward.core.protocols import Batch
+from onward.launch.job import Job
+from onward.memory.flops import FlopCounter
+from onward.memory.tracer import MemoryTracer
+from onward.methods.forward_only import ForwardOnly
+from onward.recipe import feed
+from onward.store import files
+from onward.trainer.evaluation import Evaluation
+
+Pass = list[int]  # the indices of its examples
+
+
+@dataclass(frozen=True)
+class MeasuredEvaluation:
+    """Stands in for the trainer's evaluation. Its figures join the log's entry, and so are in every checkpoint."""
+
+    evaluation: Evaluation
+    job: Job
+    with_cosine: bool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.evaluation, name)
+
+    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float] | None:
+        figures, loop = self.evaluation.run(should_stop), self.job.trainer.loop
+        step = loop.boundary().step
+        if figures is None or step == 0:
+            return figures
+        since = max((entry.step for entry in loop.journal.entries if entry.is_evaluation), default=0)
+        with _undone(self.job):
+            return figures | {results.SECONDS: loop.journal.walltime} | self._measure(since, step)
+
+    def _measure(self, since: int, step: int) -> dict[str, float]:
+        """Along the next step's directions, which the weights have not just been moved by."""
+        job, method = self.job, self.job.learner.method
+        largest: Pass = []
+        for passes in _passes_of_steps(job, since, step):
+            largest = max([largest, *passes], key=lambda indices: _room_for(job, indices))
+        with randomness.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
+            self._accumulate(passes, step + 1)
+            if math.isfinite(method.reduce(step + 1)):
+                method.apply(job.learner.optimizers, 0.0, 1.0, step + 1)
+        figures = {results.GIGAFLOPS: flops.total / 1e9, results.MEBIBYTES: memory.peak_bytes / 2**20}
+        if self.with_cosine and isinstance(method, ForwardOnly):
+            with randomness.preserved():
+                figures[results.COSINE] = _cosine(job, method, passes, step + 1)
+        method.clear()
+        if largest not in passes:
+            with MemoryTracer() as memory:
+                self._accumulate([largest], step + 1)
+            method.clear()
+            figures[results.MEBIBYTES] = max(figures[results.MEBIBYTES], memory.peak_bytes / 2**20)
+        return figures
+
+    def _accumulate(self, passes: Sequence[Pass], step: int) -> None:
+        for batch, scale in _batches(self.job, passes):
+            self.job.learner.method.accumulate(batch, scale, step)
+
+
+def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[Pass]]:
+    """Worked out again from the order, since a restart has not seen the steps before it."""
+    order, size = feed.example_order(job.inputs), feed.step_examples(job.inputs.settings)
+    split, end = job.trainer.evaluation.split_for(job.inputs.data.source), 0
+    for step in range(until):
+        start, end = end, order.step_end(end, size)
+        if step >= since:
+            indices = order.draws(start, end)[1].tolist()
+            yield [[indices[place] for place in groups[0]] for groups in split(indices, 1)]
+
+
+def _room_for(job: Job, indices: Pass) -> tuple[int, int]:
+    """The tokens that a pass holds, padding included, and then its longest example."""
+    lengths = job.inputs.data.source.lengths[indices]
+    longest = int(lengths.max(initial=0))
+    return longest * len(lengths) if job.inputs.settings.task == "classify" else int(lengths.sum()), longest
+
+
+def _batches(job: Job, passes: Sequence[Pass]) -> Iterator[tuple[Batch, float]]:
+    source, collate = job.inputs.data.source, job.learner.objective.collate
+    targets = sum(collate([source[index] for index in indices]).target_count for indices in passes)
+    for indices in passes:
+        yield collate([source[index] for index in indices]).to(job.trainer.device), 1 / targets
+
+
+def _cosine(job: Job, method: ForwardOnly, passes: Sequence[Pass], step: int) -> float:
+    """Against backprop on the same batch and dropout masks."""
+    masters = job.learner.weights.masters
+    # Not `open_gradients`: its sums would stay, and count against a method that needs none.
+    gradients = {name: torch.zeros_like(master) for name, master in masters.items()}
+    for name, master in masters.items():
+        master.grad = gradients[name]
+    for batch, scale in _batches(job, passes):
+        job.learner.objective(batch, scale).scaled.backward()
+    job.learner.weights.drop_gradients()
+    sums = np.zeros(3)
+    for name, gradient in gradients.items():
+        estimate = method.estimate(name, step)
+        sums += [float((a * b).sum()) for a, b in ((estimate, gradient), (estimate, estimate), (gradient, gradient))]
+    return float(sums[0] / lengths) if (lengths := math.sqrt(sums[1] * sums[2])) else math.nan
+
+
+@contextlib.contextmanager
+def _undone(job: Job) -> Iterator[None]:
+    """What a step at a rate of 0 may change waits in a file, where it takes none of the memory being measured."""
+    states = [optimizer.state for optimizer in job.learner.optimizers.by_name.values()]
+    known = [set(state) for state in states]
+    moments = [value for state in states for held in state.values() for value in held.values()]
+    tensors = [
+        *job.learner.weights.masters.values(),
+        *job.learner.objective.buffers(),
+        *filter(torch.is_tensor, moments),
+    ]
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    folder = job.trainer.loop.keeper.folder
+    with files.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        for tensor in tensors:
+            np.save(file, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        yield
+        file.seek(0)
+        for tensor in tensors:
+            tensor.detach().copy_(torch.from_numpy(np.load(file)).view(tensor.dtype).view(tensor.shape))
+    for state, weights in zip(states, known, strict=True):
+        for weight in set(state) - weights:
+            del state[weight]
+    job.learner.weights.refresh()
