@@ -1,5 +1,4 @@
-"""The independent answer: what torch's own profiler sees the allocator do."""
-
+import gc
 import itertools
 
 import pytest
@@ -7,7 +6,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def _profiled_growth(work):
-    """The most that memory rose above its level at the start. `work` must free nothing that it did not make."""
+    """How far torch's own profiler saw memory rise. `work` must free nothing that it did not make."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -18,3 +17,11 @@ def _profiled_growth(work):
 @pytest.fixture
 def profiled_growth():
     return _profiled_growth
+
+
+@pytest.fixture(autouse=True)
+def only_this_tests_tensors():
+    """Frozen objects are hidden from the tracer's search, which makes it quick as well."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -1,6 +1,5 @@
 import copy
 import csv
-import gc
 import weakref
 
 import pytest
@@ -16,14 +15,6 @@ from onward.memory.tracer import MemoryTracer
 
 MIB = 2**20
 WEIGHT_BYTES = 4 * (2 * 128 * 512 + 512 + 128)
-
-
-@pytest.fixture(autouse=True)
-def only_this_tests_tensors():
-    """Frozen objects are hidden from the tracer's search, which makes it quick as well."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def mebibytes(count):
@@ -90,6 +81,25 @@ def test_the_peak_is_that_which_torchs_profiler_finds_without_the_tracer(rows, p
     with MemoryTracer(model, optimizer) as tracer:
         train(model, optimizer, rows)
     assert tracer.peak_bytes == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda square: square.add_(square.bfloat16()),
+        lambda square: square * square.bfloat16(),
+        pytest.param(
+            lambda square: torch.ops.mkldnn._linear_pointwise(square.T, square, None, "none", [], ""),
+            marks=pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN"),
+        ),
+    ],
+)
+def test_the_copy_that_a_kernel_makes_of_its_argument_counts(kernel, profiled_growth):
+    expected = profiled_growth(lambda: kernel(torch.ones(1024, 1024)))
+    with MemoryTracer() as tracer:
+        kernel(torch.ones(1024, 1024))
+    # Only roughly, since oneDNN takes scratch space too, by processor. Without the copy a quarter would be missing.
+    assert tracer.peak_bytes == pytest.approx(expected, rel=0.15)
 
 
 def test_fake_tensors_give_the_peak_of_real_ones_and_real_ones_do_not_count_among_them():

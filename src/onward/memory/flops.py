@@ -51,7 +51,7 @@ class FlopCounter(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.total = 0
         self._own_fake_mode: Any = None
         self._has_seen_wrapper = False
@@ -59,7 +59,7 @@ class FlopCounter(TorchDispatchMode):
 
     def __enter__(self) -> "FlopCounter":
         self._own_fake_mode = active_fake_mode()
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -73,5 +73,5 @@ class Position:
             return
         if len(self._numbers) > 2 * _REMEMBERED:
             del self._numbers[:_REMEMBERED], self._names[:_REMEMBERED]
-        self._numbers.append(torch.autograd._get_sequence_nr())
+        self._numbers.append(torch._C._autograd._get_sequence_nr())
         self._names.append(self._stack[-1] if self._stack else "")

@@ -30,6 +30,17 @@ def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
         yield from plain_tensors(list(value.values()))
 
 
+def copies_within(operation: Any, args: Any) -> list[torch.Tensor]:
+    """Empty stand-ins for the large copies that a CPU kernel makes of its arguments, where no dispatch mode sees."""
+    if operation.namespace == "mkldnn" and operation.overloadpacket.__name__ == "_linear_pointwise":
+        return [] if args[0].is_contiguous() else [args[0].new_empty(args[0].shape)]
+    if torch.Tag.pointwise not in operation.tags:
+        return []
+    floats = [tensor for tensor in plain_tensors(args) if tensor.is_floating_point() and tensor.dim() and tensor.is_cpu]
+    widest = max((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize, default=None)
+    return [tensor.new_empty(tensor.shape, dtype=widest) for tensor in floats if tensor.dtype != widest]
+
+
 def tensors_alive() -> list[torch.Tensor]:
     """Every tensor that Python holds, and their gradients, which it may not."""
     gc.collect()

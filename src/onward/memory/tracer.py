@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from onward.errors import InputError
 from onward.memory.ledger import KINDS, Block, Ledger, Place
 from onward.memory.position import Position, in_backward, is_storing_gradient
-from onward.memory.storages import plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
+from onward.memory.storages import copies_within, plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
 from onward.memory.trace import LiveTensor, Trace
 
 Tensors = Mapping[str, Any] | Iterable[Any]
@@ -194,10 +194,11 @@ class MemoryTracer:
             block = self._see_argument(tensor, place)
             if block is not None and block.kind == "activations":
                 block.kind = _kind_by_use(operation, place)
-        result = operation(*args, **kwargs)
         kind = "activations" if place.phase in _PASS_PHASES else "other"
+        result = operation(*args, **kwargs)
         self._ledger.settle()
-        for tensor in plain_tensors(result):
+        copies = copies_within(operation, args)
+        for tensor in plain_tensors((result, copies)):
             self._ledger.see(tensor, kind, place)
         self._add_row(place)
         return result
@@ -232,7 +233,7 @@ def _kind_by_use(operation: Any, place: Place) -> str:
 
 class _Watching(TorchDispatchMode):
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._run = run
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

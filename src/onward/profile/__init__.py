@@ -1,0 +1,1 @@
+"""Traces memory through real steps of a job."""

@@ -1,0 +1,76 @@
+"""One rank's way from settings to a written profile."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from onward.core.world import World
+from onward.errors import InputError
+from onward.launch.job import open_job
+from onward.launch.ranks import joined_world
+from onward.memory.files import NAMES, write_files
+from onward.profile.steps import trace_steps
+from onward.profile.summary import Profile, beside_the_plan, summarise
+from onward.settings.schema import Settings
+
+FOLDER = "profile"
+
+# Nothing that saves, stops or reaches a tracker. The run's length stays, since the plan may rest on it.
+_ONLY_STEPS = {
+    "compile": False,
+    "resume_from_checkpoint": None,
+    "save_steps": 0,
+    "save_minutes": 0,
+    "keep_steps": 0,
+    "stop_at_step": None,
+    "time_limit": None,
+    "report_to": (),
+}
+
+
+def profile_job(settings: Settings, steps: int) -> list[Profile]:
+    """Write each rank's files. Gives the profiles of all ranks on the first, and none on the others."""
+    folder = Path(settings.output_dir) / FOLDER
+    with joined_world(settings) as world:
+        with _scratch_in(folder, world) as scratch:
+            in_scratch = settings.model_copy(update={**_ONLY_STEPS, "output_dir": scratch})
+            with open_job(in_scratch, time.monotonic()) as job:
+                assert job is not None  # a new folder holds no complete run
+                tracer = trace_steps(job, steps)
+                trace, profile = summarise(job, tracer, folder, may_compile=settings.compile is not False)
+        world.first(lambda: _remove_other_ranks_files(folder))
+        profiles = world.gather(profile)
+        title = f"Memory of {settings.model}" + (f", rank {world.rank} of {world.size}" if world.size > 1 else "")
+        world.each_own(lambda: write_files(trace, folder, world.rank, title, beside_the_plan(profile, profiles)))
+        return profiles if world.is_first else []
+
+
+@contextlib.contextmanager
+def _scratch_in(folder: Path, world: World) -> Iterator[str]:
+    """Within output_dir, which is the one place that all ranks are sure to share."""
+
+    def make() -> str:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=".scratch-", dir=folder)).name
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written: {error.strerror}.", "Choose another output_dir.") from None
+
+    scratch = folder / world.first(make)
+    try:
+        yield str(scratch)
+    finally:
+        if world.is_first:
+            shutil.rmtree(scratch, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # only if it is empty
+
+
+def _remove_other_ranks_files(folder: Path) -> None:
+    """An earlier profile may have had more ranks."""
+    for name in NAMES:
+        for path in folder.glob(name.replace(".", ".rank[0-9]*.")):
+            path.unlink()

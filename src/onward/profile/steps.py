@@ -1,0 +1,88 @@
+"""Runs a job's first steps under the tracer."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from onward import console, signals
+from onward.core.protocols import Batch, Method, Optimizer
+from onward.core.world import World
+from onward.errors import Stopped
+from onward.launch.job import Job
+from onward.memory.tracer import MemoryTracer
+
+
+def trace_steps(job: Job, steps: int) -> MemoryTracer:
+    """The trainer's own passes and updates, without its evaluations and its closing save."""
+    tracer = MemoryTracer(_as_named_in_files(job.learner.objective), kinds=_kinds(job))
+    trainer = dataclasses.replace(job.trainer, method=_Phased(job.trainer.method, tracer))
+    steps = min(steps, trainer.schedule.total_steps)
+    while trainer.loop.observers:  # they would show the speed of traced steps, and the time left for the whole run
+        trainer.loop.observers.pop().close()
+    with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.passes()) as passes:
+        for micro in passes:
+            tracer.step = micro.step
+            trainer.accumulate(micro)
+            if micro.last:
+                trainer.update(micro.step)
+                console.note(f"Traced step {micro.step} of {steps}.")
+                if micro.step == steps:
+                    break
+            _leave_if_stopped(trainer.loop.world)
+    return tracer
+
+
+def _leave_if_stopped(world: World) -> None:
+    """Before the loop notices, for it would save a checkpoint that nobody can use."""
+    if world.most(signals.received() is not None)[0]:
+        console.note("Stopped by a signal, with no profile written. Run the same command again.")
+        raise Stopped(signals.received() or "a signal")
+
+
+def _as_named_in_files(objective: Any) -> torch.nn.Module:
+    """The objective's modules, without the `model.` that it puts in front of the model's own names."""
+    root = torch.nn.Module()
+    root._modules.update({name: child for name, child in objective.named_children() if child is not objective.model})
+    root._modules.update(objective.model.named_children())
+    return root
+
+
+def _kinds(job: Job) -> dict[str, Callable[[], Mapping[str, Any]]]:
+    masters = job.learner.weights.masters
+    optimizers = job.learner.optimizers.by_name.values()
+    return {
+        # In fp32 the model computes with the masters themselves.
+        "weights" if job.plan.choices.precision == "fp32" else "masters": lambda: masters,
+        "gradients": lambda: {name: master.grad for name, master in masters.items()},
+        "optimizer": lambda: {name: [o.state.get(master) for o in optimizers] for name, master in masters.items()},
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Phased:
+    """A gradient method that tells the tracer which part of the step is running."""
+
+    method: Method
+    tracer: MemoryTracer
+
+    @property
+    def pending(self) -> Mapping[str, Any]:
+        return self.method.pending
+
+    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+        with self.tracer.phase("forward"):
+            return self.method.accumulate(batch, scale, step)
+
+    def reduce(self, step: int) -> float:
+        with self.tracer.phase("reduce"):
+            return self.method.reduce(step)
+
+    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
+        with self.tracer.phase("optimizer"):
+            self.method.apply(optimizer, rate, gradient_factor, step)
+
+    def clear(self) -> None:
+        self.method.clear()
