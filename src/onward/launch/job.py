@@ -13,15 +13,18 @@ from onward.core.loop import Loop
 from onward.core.split import Split
 from onward.core.stream import Stream
 from onward.core.world import World
+from onward.data.cache import cache_folder
 from onward.data.origins import GivenRows
 from onward.errors import InputError, OnwardError
 from onward.launch import identity
 from onward.launch.export import MODEL, write_model
 from onward.launch.ranks import check_agreement, joined_world
+from onward.launch.shortage import earlier_shortage, noting_shortage
 from onward.launch.summary import announce
 from onward.launch.switches import torch_switches
 from onward.logs.trackers import make_trackers
-from onward.memory.allocator import using_allocator
+from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
+from onward.plan.guard import guarding
 from onward.plan.planner import Plan, make_plan
 from onward.recipe import feed
 from onward.recipe.build import Learner, build
@@ -58,7 +61,11 @@ def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -
 
 
 def finish(job: Job) -> None:
+    """Writes `final/` from the last checkpoint. The job cannot train on afterwards."""
     loop = job.trainer.loop
+    for optimizer in job.learner.optimizers.by_name.values():
+        optimizer.state.clear()  # room for the export
+    trim()
     final, last = loop.keeper.folder / FINAL, Checkpoint.at(loop.keeper.folder, loop.clock.step, loop.clock.passes)
     loop.world.first(lambda: write_model(final, last, job.inputs, job.inputs.settings))
     console.note(f"Complete at step {loop.clock.step}. The model is in {final}.")
@@ -67,6 +74,7 @@ def finish(job: Job) -> None:
 @contextlib.contextmanager
 def open_job(settings: Settings, started: float, rows: GivenRows | None = None) -> Iterator[Job | None]:
     """Gives None for a run that is complete. Experiments drive the real engine through this."""
+    bound_kernel_caches()
     steered = rehearsal.current()
     settings = steered.options(settings) if steered else settings
     with contextlib.ExitStack() as exits:
@@ -75,16 +83,21 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
         keeper = Keeper(Path(settings.output_dir), world)
         exits.callback(_leave_report, keeper)  # after the keeper has recorded how the start ended
         exits.enter_context(keeper)
-        inputs = _admitted_inputs(keeper, settings, rows)
+        inputs = _agreed_inputs(keeper, settings, rows)
+        # The fingerprints download the weights, which a first start that cannot fit should be spared.
+        is_new = keeper.stored is None and not settings.resume_from_checkpoint
+        plan = _plan(keeper, inputs) if is_new else None
+        identity.admit(keeper, inputs.settings, world.first(inputs.fingerprints))
         if _is_complete(keeper, inputs.settings):
             console.note(f"The run in {keeper.folder} is complete, at step {keeper.record.step}. Nothing to do.")
             yield None
             return
         loop = Loop(keeper, inputs.settings, settings.seed, started, steered)
-        stored_plan = keeper.stored.plan if keeper.stored and not keeper.changes_the_step else None
-        plan = world.first(lambda: make_plan(inputs, world.size, stored_plan))
+        plan = plan or _plan(keeper, inputs)
         _leave_if_stopped(world)
         exits.enter_context(torch_switches(plan.choices))
+        exits.enter_context(guarding(plan.choices.device, plan.peak, plan.budget, cache_folder()))
+        exits.enter_context(noting_shortage(keeper, plan, inputs.settings))
         with using_allocator("release" if plan.choices.device == "cpu" else "system"):
             learner = build(inputs.blueprint, inputs.settings, plan.choices, world)
             keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
@@ -94,14 +107,18 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
         yield Job(inputs, plan, learner, trainer)
 
 
-def _admitted_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
+def _agreed_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
     world = keeper.world
     _leave_if_stopped(world)
     commits = identity.pinned_commits(settings, keeper.stored)
     inputs = world.each_own(lambda: load_inputs(settings, rows, commits))
     check_agreement(world, inputs)
-    identity.admit(keeper, inputs.settings, world.first(inputs.fingerprints))
     return inputs
+
+
+def _plan(keeper: Keeper, inputs: Inputs) -> Plan:
+    world, stored = keeper.world, keeper.stored.plan if keeper.stored and not keeper.changes_the_step else None
+    return world.first(lambda: make_plan(inputs, world.size, stored, earlier_shortage(keeper.folder, inputs.settings)))
 
 
 def _leave_if_stopped(world: World) -> None:

@@ -26,7 +26,7 @@ def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, r
         ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
         ("Passes", f"at most {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed"),
-        *([("Memory", reasons["memory"])] if "memory" in reasons else []),
+        ("Memory", reasons["memory"]),
         *(("Data", note) for note in inputs.data.notes),
         ("Steps", _length(inputs, schedule)),
         (

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import os
 import platform
 from collections.abc import Iterator
 from typing import Literal
@@ -19,15 +21,34 @@ _SETTINGS = {
 }
 
 
+# oneDNN keeps a kernel for each shape, by default 1,024 in each of two caches, and passes differ in length.
+# This many cover the shapes that come again within a pass.
+CACHED_KERNELS = 96
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": CACHED_KERNELS, "LRU_CACHE_CAPACITY": 1}
+
+
+@functools.cache
 def is_adjustable() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
-def _apply(allocator: Allocator) -> None:
+def bound_kernel_caches() -> None:
+    """oneDNN reads these once, at the process's first product."""
+    for name, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(name, str(capacity))
+
+
+def trim() -> None:
+    """Give the heap's free pages back to the system."""
+    if is_adjustable():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def set_allocator(allocator: Allocator) -> None:
     libc = ctypes.CDLL(None)
     for parameter, value in _SETTINGS[allocator].items():
         libc.mallopt(parameter, value)
-    libc.malloc_trim(0)
+    trim()
 
 
 @contextlib.contextmanager
@@ -35,8 +56,8 @@ def using_allocator(allocator: Allocator) -> Iterator[None]:
     if allocator == "system" or not is_adjustable():
         yield
         return
-    _apply(allocator)
+    set_allocator(allocator)
     try:
         yield
     finally:
-        _apply("system")
+        set_allocator("system")

@@ -1,12 +1,15 @@
 """The device and the precision."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
+from onward.core.environment import describe_environment
 from onward.errors import InputError
+from onward.memory import limits
 from onward.settings.compatibility import conflict_in
 from onward.settings.schema import Settings
+from onward.settings.units import parse_size
 
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -54,3 +57,28 @@ def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str
     if conflict := conflict_in({**dict(settings), "precision": "fp16"}):
         return "fp32", f"the GPU has no bf16, and {conflict.reason}"
     return "fp16", "the GPU has no bf16"
+
+
+def choose_budget(settings: Settings, device: Device, ranks_here: int) -> tuple[int, str]:
+    """For each of the `ranks_here` processes on this machine."""
+    if settings.memory_budget:
+        return parse_size(settings.memory_budget), "as set"
+    if not is_present(device):
+        raise InputError(
+            f"There is no {device} device here to take a default memory_budget from.",
+            "Give that of one device, such as --memory-budget 80GiB.",
+        )
+    if device == "cuda":
+        total, whose = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, "the GPU's"
+    elif device == "mps":
+        total, whose = torch.mps.recommended_max_memory(), "what Metal recommends,"
+    else:
+        total = limits.host_total() // ranks_here
+        whose = "the machine's" if ranks_here == 1 else "a rank's share of the machine's,"
+    return limits.less_margin(total), f"{whose} less a margin"
+
+
+def describe_machine(device: Device, ranks: int) -> dict[str, Any]:
+    return (
+        describe_environment(torch.device(device), ranks) if is_present(device) else {"device": device, "ranks": ranks}
+    )

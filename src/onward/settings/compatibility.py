@@ -84,5 +84,4 @@ def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]
         (("label_field",), settings.task == "classify", "task: classify"),
         (("batch_tokens",), settings.task == "lm", "task: lm"),
         (("node_rank",), settings.nnodes > 1, "nnodes"),
-        (("nnodes",), settings.rdzv_endpoint is not None, "rdzv_endpoint"),
     ]

@@ -15,6 +15,11 @@ def parse_size(text: str) -> int:
     return round(float(match[1]) * float(base ** ("kmgt".index(match[2].lower()) + 1)))
 
 
+def format_size(count: int) -> str:
+    """Rounded up, in a form that `parse_size` reads."""
+    return f"{-(-count * 100 // 2**30) / 100:.2f}GiB" if count >= 2**30 else f"{-(-count // 2**20)}MiB"
+
+
 def parse_duration(text: str) -> float:
     text = text.strip().lower()
     seconds = 0.0

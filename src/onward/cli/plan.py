@@ -1,0 +1,32 @@
+import os
+from typing import Any
+
+import click
+
+from onward import console
+from onward.cli.options import json_option, print_json, settings_command
+from onward.settings.load import load_settings
+
+
+@json_option
+@settings_command("plan")
+def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
+    """Predict memory and time, and choose settings for a budget. Exits 2 if the job does not fit.
+
+    It needs no weights, and plans for hardware that is not here too:
+    --device cuda --memory-budget 80GiB --nproc-per-node 8 --nnodes 64.
+    """
+    settings = load_settings(config, flags)
+    if int(os.environ.get("RANK", "0")):  # under torchrun, the first rank answers for all
+        return 0
+    from onward.plan.document import plan_document, plan_text
+    from onward.plan.planner import propose
+    from onward.recipe.inputs import load_inputs
+
+    ranks = max(settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1")))
+    proposal = propose(load_inputs(settings), ranks)
+    document = plan_document(proposal)
+    print_json(document) if as_json else click.echo(console.printable(plan_text(document)))
+    if proposal.refusal:
+        raise proposal.refusal
+    return 0

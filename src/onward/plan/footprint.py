@@ -1,0 +1,51 @@
+"""What a pass holds beyond the weights and the optimizer, in terms that carry over to any number of blocks."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    kept: tuple[int, ...]  # by each block, for the backward pass
+    block_input: int  # all that a recomputed block keeps
+    outside: int  # kept by the embedding, the last norm and the loss
+    block_rise: int  # for a moment, on top of what is kept, while a block runs
+    loss_rise: int  # the same, for the head and the loss
+    tail: int  # in all, once the blocks are done: the embedding's gradient
+
+    def peak(self, recomputed: int) -> int:
+        inputs = sum(min(kept, self.block_input) for kept in self.kept[:recomputed]) + self.outside
+        at_the_loss = inputs + sum(self.kept[recomputed:]) + max(self.loss_rise, self.block_rise)
+        running_again = inputs + max(self.kept[:recomputed], default=0) + self.block_rise
+        return max(at_the_loss, running_again, self.tail)
+
+    def keeping(self, times: float) -> "Footprint":
+        """Of a pass with that many times the documents, which run one after another."""
+        kept, block_input, outside = self.kept, round(self.block_input * times), round(self.outside * times)
+        return dataclasses.replace(
+            self, kept=tuple(round(size * times) for size in kept), block_input=block_input, outside=outside
+        )
+
+    def towards(self, other: "Footprint", share: float, share_of_loss: float) -> "Footprint":
+        """That share of the way to another."""
+
+        def between(mine: int, its: int, part: float = share) -> int:
+            return round(mine + (its - mine) * part)
+
+        return Footprint(
+            tuple(map(between, self.kept, other.kept)),
+            between(self.block_input, other.block_input),
+            between(self.outside, other.outside),
+            between(self.block_rise, other.block_rise),
+            between(self.loss_rise, other.loss_rise, share_of_loss),
+            between(self.tail, other.tail),
+        )
+
+
+def largest(footprints: Iterable[Footprint]) -> Footprint:
+    """One that covers them all."""
+    kept, *others = zip(*(vars(footprint).values() for footprint in footprints), strict=True)
+    return Footprint(tuple(map(max, zip(*kept, strict=True))), *map(max, others))

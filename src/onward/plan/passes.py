@@ -1,0 +1,130 @@
+"""The passes that a job's data will make, as lengths: the fullest that can occur, and the fullest that will."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onward.core.examples import IGNORED, Example, count_targets
+from onward.recipe import feed
+from onward.recipe.inputs import Inputs
+
+_SAMPLED = 24  # of the longest examples, and as many of the rest
+_FORESEEN_EXAMPLES = 4096  # a run of no more than this is split in advance
+
+
+@dataclass(frozen=True)
+class PassShape:
+    lengths: tuple[int, ...]  # of its documents; for a classifier, of its rows with their padding
+    supervised: float  # the share of tokens that are targets
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def targets(self) -> int:
+        return math.ceil(self.tokens * self.supervised)
+
+    def examples(self, *, classify: bool) -> list[Example]:
+        return [self._example(length, classify) for length in self.lengths]
+
+    def _example(self, length: int, classify: bool) -> Example:
+        ids = np.zeros(length, dtype=np.int64)
+        first_target = max(1, length - math.ceil(length * self.supervised))
+        return Example(
+            ids, ids[:1] if classify else np.where(np.arange(length) < first_target, IGNORED, ids), (length,)
+        )
+
+
+class Passes:
+    def __init__(self, inputs: Inputs, ranks: int) -> None:
+        self._inputs, self._ranks = inputs, ranks
+        self._source, self._pads = inputs.data.source, inputs.settings.task == "classify"
+        self._order, self._batch = feed.example_order(inputs), feed.step_examples(inputs.settings)
+        self._lengths = self._source.lengths
+        self.mean_length = float(self._lengths.mean())
+        self.step_examples = self._batch if self._order.full_steps else min(self._batch, self._order.size)
+        self.rank_tokens = self.mean_length * math.ceil(self.step_examples / ranks)  # in a step
+        self.fullest, self.expected = functools.cache(self._fullest), functools.cache(self._expected)
+
+    @functools.cached_property
+    def _longest(self) -> list[int]:
+        """The examples of the heaviest step that the order could draw, longest first."""
+        count = min(max(self.step_examples, _SAMPLED), len(self._lengths))
+        places = np.argpartition(self._lengths, -count)[-count:]
+        return sorted(places.tolist(), key=lambda place: (-self._lengths[place], place))
+
+    @functools.cached_property
+    def _sample(self) -> list[Example]:
+        spread = np.linspace(0, len(self._source) - 1, _SAMPLED, dtype=np.int64).tolist()
+        return [self._source[index] for index in dict.fromkeys(spread + self._longest[:_SAMPLED])]
+
+    @functools.cached_property
+    def _most_supervised(self) -> float:
+        return max(count_targets(example) / len(example.input_ids) for example in self._sample)
+
+    def _fullest(self, most_tokens: int) -> tuple[PassShape, ...]:
+        """Long documents and ordinary ones, since attention's memory for a token may be larger in either."""
+        lengths = self._lengths[self._longest].tolist()
+        # Across an epoch's end, or in a mixture, a step may draw an example twice.
+        lengths = (lengths[:1] * self._batch if self._order.full_steps else lengths)[: self.step_examples]
+        room = min(most_tokens, sum(lengths), math.ceil(sum(lengths) / self._ranks) + lengths[0] * (self._ranks > 1))
+        if self._pads:
+            rows = math.ceil(self.step_examples / self._ranks)
+            count = min(rows, max(1, math.ceil(most_tokens / lengths[0])))
+            length = lengths[0] if count == 1 else min(lengths[0], most_tokens // count)
+            return self._distinct((lengths[0],) * min(rows, max(1, most_tokens // lengths[0])), (length,) * count)
+        long = _cut(lengths, max(room, lengths[0]))
+        usual = math.ceil(np.median([length for example in self._sample for length in example.document_lengths]))
+        return self._distinct(long, _cut([usual] * math.ceil(room / usual), room))
+
+    def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
+        return tuple(PassShape(lengths, self._most_supervised) for lengths in dict.fromkeys(shapes))
+
+    def _expected(self, most_tokens: int) -> PassShape:
+        """The fullest pass of this very run. A long run is taken to meet the fullest possible."""
+        steps = feed.total_steps(self._inputs)
+        if steps * self.step_examples > _FORESEEN_EXAMPLES:
+            return self.fullest(most_tokens)[0]
+        split, position = feed.pass_split(self._inputs.settings, self._source, most_tokens), 0
+        groups: list[list[int]] = []
+        for _ in range(steps):
+            indices = self._order.draws(position, position := self._order.step_end(position, self._batch))[1].tolist()
+            groups += [[indices[p] for p in group] for each in split(indices, self._ranks) for group in each if group]
+        return self._shape_of(max(groups, key=self._tokens_of))
+
+    def _tokens_of(self, group: list[int]) -> int:
+        return int(self._lengths[group].max() * len(group) if self._pads else self._lengths[group].sum())
+
+    def _shape_of(self, group: list[int]) -> PassShape:
+        examples = [self._source[index] for index in group]
+        lengths = [length for example in examples for length in example.document_lengths]
+        share = sum(map(count_targets, examples)) / sum(lengths)
+        return PassShape((max(lengths),) * len(lengths) if self._pads else tuple(sorted(lengths, reverse=True)), share)
+
+    def evaluated(self, most_tokens: int) -> PassShape | None:
+        sets = self._inputs.data.evaluation.values()
+        if not sets:
+            return None
+        longest = max(int(source.lengths.max()) for source in sets)
+        room = max(longest, min(most_tokens, max(int(source.lengths.sum()) for source in sets)))
+        return PassShape((longest,) * math.ceil(room / longest) if self._pads else _cut([longest] * room, room), 1.0)
+
+    def ordinary(self) -> PassShape:
+        """Documents whose arithmetic for a token is that of the data as a whole."""
+        examples = self._sample[: min(_SAMPLED, len(self._source))]
+        lengths = np.array([length for example in examples for length in example.document_lengths])
+        length = max(2, round(float((lengths**2).sum() / lengths.sum())))  # attention grows with the square
+        return PassShape((length,), sum(map(count_targets, examples)) / float(lengths.sum()))
+
+
+def _cut(lengths: list[int], room: int) -> tuple[int, ...]:
+    taken = []
+    for length in lengths:
+        if room < 2 and taken:
+            break
+        taken.append(max(2, min(length, room)))
+        room -= length
+    return tuple(taken)
