@@ -1,6 +1,8 @@
 """Stop signals. They only set a flag, which the loop reads between passes, where the state is whole."""
 
+import atexit
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -30,6 +32,9 @@ def _remember(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt
     _received.append(number)
+    if number == signal.SIGINT and not console.is_silent():
+        with contextlib.suppress(OSError):  # not by print, which this handler may have interrupted
+            os.write(2, b"\nStopping at the next safe point. Ctrl-C again leaves at once, without a save.\n")
 
 
 @contextlib.contextmanager
@@ -42,9 +47,18 @@ def catching() -> Iterator[None]:
     try:
         yield
     finally:
+        if _received:
+            atexit.unregister(_keep_exit_code)
+            atexit.register(_keep_exit_code)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _received.clear()
+
+
+def _keep_exit_code() -> None:
+    """Unloading torch takes a second, in which a scheduler's second SIGTERM would turn exit 75 into a kill."""
+    for number in set(STOP_SIGNALS) - {signal.SIGINT}:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def ignore() -> None:

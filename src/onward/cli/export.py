@@ -4,7 +4,7 @@ import click
 
 from onward import console
 from onward.errors import InputError, OnwardError
-from onward.store.checkpoints import Checkpoint, list_checkpoints
+from onward.store.checkpoints import Checkpoint, itself_as_checkpoint, list_checkpoints
 from onward.store.folder import inspect_run
 
 
@@ -16,7 +16,7 @@ from onward.store.folder import inspect_run
 @click.option("--save-dtype", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), help="Default: the run's.")
 @click.option("--model", help="Where the model that the run started from is now, if it has moved.")
 def command(folder: Path, to: Path, step: str, merge: bool, save_dtype: str | None, model: str | None) -> None:
-    """Write a checkpoint as a Hugging Face model."""
+    """Write a checkpoint as a Hugging Face model. DIR is a run, or one of its checkpoints."""
     checkpoint = _choose(folder, step)
     from onward.launch.export import export_checkpoint
 
@@ -25,7 +25,7 @@ def command(folder: Path, to: Path, step: str, merge: bool, save_dtype: str | No
 
 
 def _choose(folder: Path, step: str) -> Checkpoint:
-    record, checkpoints = inspect_run(folder), list_checkpoints(folder)
+    record, checkpoints = inspect_run(folder), list_checkpoints(folder) or itself_as_checkpoint(folder)
     if step == "best" and record.best_step is None:
         raise InputError(f"{folder} has no best checkpoint: none was evaluated.", "Give a step, or leave --step out.")
     wanted = str(record.best_step) if step == "best" else step.lstrip("0") or "0"

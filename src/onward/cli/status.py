@@ -34,7 +34,8 @@ def command(folder: Path, as_json: bool) -> None:
             }
         )
         return
-    lines = [f"{folder}: {record.status}, at step {step} of {record.total_steps}"]
+    total = record.total_steps
+    lines = [f"{folder}: {record.status}, " + (f"at step {step} of {total}" if total else "before its first step")]
     if record.starts and record.status != "running":
         lines.append(f"Start {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
     lines.append("Promise: the same examples, but not identical bits" if weaker else "Promise: identical bits")

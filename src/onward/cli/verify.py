@@ -5,7 +5,7 @@ import click
 from onward import console
 from onward.cli.options import json_option, print_json
 from onward.errors import EXIT_FAILED
-from onward.store.checkpoints import MANIFEST, Checkpoint, list_folders
+from onward.store.checkpoints import MANIFEST, Checkpoint, itself_as_checkpoint, list_folders
 from onward.store.folder import inspect_run
 
 
@@ -13,8 +13,8 @@ from onward.store.folder import inspect_run
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
 def command(folder: Path, as_json: bool) -> int:
-    """Check a run's checkpoints against their checksums."""
-    folders = list_folders(folder)
+    """Check a run's checkpoints against their checksums. DIR may also be one checkpoint."""
+    folders = list_folders(folder) or itself_as_checkpoint(folder)
     expected = None if any(checkpoint.committed for checkpoint in folders) else inspect_run(folder).last_checkpoint
     results = [_check(checkpoint) for checkpoint in folders]
     damaged = any(result["status"] == "damaged" for result in results)

@@ -36,10 +36,12 @@ class Journal:
         self._running_since: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": self.totals, "window": self._window, "step": self._step}
+        evaluation = {key: _number(value) for key, value in self._evaluation.items()}
+        return {"totals": self.totals, "window": self._window, "step": self._step, "evaluation": evaluation}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.totals, self._window, self._step = state["totals"], state["window"], state["step"]
+        self._evaluation = state["evaluation"]
 
     def history(self) -> dict[str, Any]:
         entries = [{**vars(entry), "values": dict(entry.values)} for entry in self.entries]
@@ -115,9 +117,10 @@ class Journal:
         self._gputime_at_entry = self._gputime
         return self._append({**values, **readings})
 
-    def evaluation_entry(self, step: int, epoch: float) -> LogEntry | None:
-        """The first rank's figures count. They join those already logged at this step."""
-        values = self._world.gather({key: _number(value) for key, value in self._evaluation.items()})[0]
+    def evaluation_entry(self, step: int, epoch: float, *, together: bool = True) -> LogEntry | None:
+        """The first rank's figures count, and join those of this step. `together`: all ranks make this call."""
+        values = {key: _number(value) for key, value in self._evaluation.items()}
+        values = self._world.gather(values)[0] if together else values
         self._evaluation = {}
         if not values:
             return None

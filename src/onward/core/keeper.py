@@ -10,6 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import psutil
+
 from onward import console
 from onward.core.world import World
 from onward.errors import InputError, OnwardError, Stopped
@@ -33,11 +35,13 @@ class Keeper:
         self._start: Start | None = None
         self._replacing = False
         self.checkpoint: Checkpoint | None = None  # the verified one to carry on from
+        self.damaged: set[Checkpoint] = set()  # passed over, and removed once a new one is whole
         self.previous: RunRecord | None = None  # run.json as this start found it
         self.stored: RunRecord | None = None  # what this start has to agree with
         self.changes: dict[str, Change] = {}
         self.record = RunRecord(id=secrets.token_hex(8))
         self.reached_end = False
+        self.is_hurried = False  # the user is waiting for the process to end, so skip what can be skipped
         self.bytes_per_second = 0.0
 
     @property
@@ -60,6 +64,9 @@ class Keeper:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, KeyboardInterrupt) and self.has_begun:
+            self.is_hurried, last = True, self.record.last_checkpoint
+            console.note("Left without a save. " + (f"The checkpoint {last} stands." if last else "There is none yet."))
         try:
             if self._start is not None and self.world.is_first:
                 self.record.status, self._start.outcome = self._outcome(error)
@@ -111,20 +118,23 @@ class Keeper:
 
     def _find_place(self) -> None:
         previous, folders = self.world.first(lambda: (read_record(self.folder), list_folders(self.folder)))
-        self.previous, damaged = previous, False
+        self.previous = previous
         for checkpoint in reversed(folders):
             if not self.world.first(lambda: checkpoint.committed):  # noqa: B023
                 console.note(f"Passing over {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
             elif faults := self._faults(checkpoint):
                 console.warn(f"Passing over the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
-                damaged = True
+                self.damaged.add(checkpoint)
             else:
                 self.checkpoint, self.stored = checkpoint, read_record(checkpoint.path)
                 break
-        if self.checkpoint is None and (damaged or (previous and previous.last_checkpoint)):
+        if self.checkpoint is None and (self.damaged or (previous and previous.last_checkpoint)):
             self.stored = previous or RunRecord(id=self.record.id, last_checkpoint=folders[-1].name)
         if self.stored:
             self.record = (previous or self.stored).model_copy(deep=True)
+            # A kill right after a commit leaves run.json one checkpoint behind, and damage leaves it ahead.
+            for field in ("last_checkpoint", "best_step", "kept_steps"):
+                setattr(self.record, field, getattr(self.stored, field))
         elif previous:
             console.note(f"The earlier start in {self.folder} ended before its first checkpoint; starting from step 0.")
             self.record = RunRecord(id=previous.id, starts=previous.starts)
@@ -191,7 +201,7 @@ class Keeper:
             weaker_because=reasons,
             changes=self.changes,
             environment=environment,
-            command=[sys.executable, *sys.orig_argv[1:]],
+            command=_command(),
             working_directory=os.getcwd(),
         )
         self.record.status, self.record.step, self.record.total_steps = "running", step, total_steps
@@ -208,6 +218,16 @@ class Keeper:
     def write_record(self) -> None:
         with files.writing(self.folder):
             self.record.write(self.folder)
+
+
+def _command() -> list[str]:
+    """What the user typed, which under torchrun is not this rank's own command."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(os.getppid()).cmdline()
+            if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
+                return parent
+    return [sys.executable, *sys.orig_argv[1:]]
 
 
 def _checkpoint_at(path: Path) -> Checkpoint:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from onward.core.cadence import Boundary, Timer, logging_interval
 from onward.core.environment import describe_environment, memory_readings
 from onward.core.journal import Journal
 from onward.core.keeper import Keeper
+from onward.core.parts import OptimizerPart
 from onward.core.registry import CLOCK, GRADIENTS, LOG, RANDOM, STREAM, Registry
 from onward.core.rehearsal import Rehearsal
 from onward.core.saver import LOG_HISTORY, Saver
@@ -50,13 +51,15 @@ class Loop:
         self.observers: list[Observer] = []
         self.afresh: set[str] = set()  # names whose stored state no longer applies
         self.doubts: list[str] = []  # why identical bits cannot be promised at all
+        self.redoes_step = False  # an accepted change has outdated the checkpoint's half-done step
         self._seed, self._rehearsal = seed, rehearsal
         self._timer, self._saver = Timer(options, started), Saver(keeper, self.journal, options)
         self._snapshot = Snapshot(keeper.checkpoint, self.world.rank) if keeper.checkpoint else None
         self._stream: Stream | None = None
         self._current: LoadedPass | None = None
         self._total_steps = 0
-        self._stop_reason, self._save_requested, self._finishing = "", False, False
+        self._stop_reason, self._save_requested = "", False
+        self._first_randomness: dict[str, Any] | None = None
         self._has_worked = False
         self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.journal})
         self.registry.add({RANDOM: randomness.RandomState()})
@@ -69,6 +72,11 @@ class Loop:
         for name in self.registry.add(objects):
             if name not in self.afresh:
                 self._restore(name)
+        scheduled = {id(getattr(value, "optimizer", None)) for value in objects.values()}
+        for name, part in self.registry.parts.items():
+            is_reset = isinstance(part, OptimizerPart) and name not in objects and id(part.optimizer) in scheduled
+            if is_reset and self._snapshot and name in self._snapshot.trees:
+                cast(OptimizerPart, part).restore_groups(self._snapshot, name)
 
     def _restore(self, name: str) -> None:
         if self._snapshot is None or (self._rehearsal and name in self._rehearsal.omit):
@@ -85,11 +93,12 @@ class Loop:
         """Restore the rest of the state, and record this start."""
         if self._stream is not None:
             raise InputError("run.batches was called twice.", "Call it once, with the whole length as steps or epochs.")
-        self._stream, self._total_steps = stream, total_steps
+        self._stream = self._rehearsal.stream(stream) if self._rehearsal else stream
+        self._total_steps = total_steps
         randomness.seed_all(derive_seed(self._seed, "passes", self.world.rank, self.clock.step))
         if self._snapshot:
             self._finish_restoring(self._snapshot)
-        self._snapshot = None
+        self._snapshot, self._first_randomness = None, randomness.capture()
         environment = describe_environment(self.registry.device, self.world.size)
         if self.registry.device.type == "mps":
             self.doubts.append("MPS is not deterministic")
@@ -104,8 +113,7 @@ class Loop:
             with randomness.preserved():
                 for observer in self.observers:
                     observer.begin(tuple(self.journal.entries))
-        if self._rehearsal:
-            self._rehearsal.before_first_pass(self.registry, total_steps)
+        self.keeper.is_hurried = bool(self._rehearsal and self._rehearsal.trace)
         self._timer.restart()
 
     def _finish_restoring(self, snapshot: Snapshot) -> None:
@@ -114,9 +122,10 @@ class Loop:
                 f"{snapshot.checkpoint.path} holds state for {', '.join(sorted(left_out))}, which is not tracked now.",
                 "Track it before run.batches, or put its name in allow_changes to drop it.",
             )
-        if self.cursor.done and self.keeper.changes_the_step:
+        self.redoes_step = bool(self.cursor.done) and self.keeper.changes_the_step
+        if self.redoes_step:
             console.note(f"Step {self.clock.step + 1} was half done; it starts again under the changed settings.")
-            self.cursor.done = []
+            self.cursor.done = []  # the clock's passes count on, so that later checkpoints sort after this one
             self.journal.abandon_step()
         else:
             self._restore(GRADIENTS)
@@ -147,7 +156,12 @@ class Loop:
     def passes(self) -> Generator[MicroBatch, None, None]:
         """Saves and stops happen when the caller asks for the next pass, where the state is whole."""
         assert self._stream is not None
-        steps = 0 if self.clock.finished else self._total_steps - self.clock.step
+        steps = 0 if self._ended_early else self._total_steps - self.clock.step
+        if self._first_randomness:  # whatever ran since `begin` runs at every start, and must not shift the draws
+            randomness.restore(self._first_randomness)
+            self._first_randomness = None
+        if self._rehearsal:
+            self._rehearsal.before_first_pass(self.clock, self.registry, self._total_steps, self._seed, self.world)
         self._settle(at_boundary=False)
         with contextlib.closing(self._stream.passes(self.cursor, steps, self.world)) as loaded_passes:
             self.journal.start_timing()
@@ -161,17 +175,27 @@ class Loop:
                 if self._rehearsal and self._rehearsal.after_pass(self.clock, micro, self.registry):
                     self._stop_reason = "a request"
                 self._settle(at_boundary=micro.last)
-                if self.clock.finished:
+                if self._ended_early:
                     break
                 self.journal.start_timing()
         self.journal.stop_timing()
         self.save()
         self.keeper.reached_end = True
 
+    @property
+    def _ended_early(self) -> bool:
+        return self.clock.finished and not self.clock.passes
+
+    @property
+    def is_in_closing_pass(self) -> bool:
+        """Whether the caller holds the pass after which `finish` ends the run."""
+        return self.clock.finished and self._current is not None and self._current.plan.last
+
     def _micro_batch(self, loaded: LoadedPass) -> MicroBatch:
         epochs, indices = zip(*loaded.plan.draws, strict=True)
         weight = loaded.targets / self.cursor.targets if loaded.targets else 0.0
-        return MicroBatch(loaded.batch, weight, loaded.plan.last, self.clock.step + 1, epochs[0], indices)
+        step, first = self.clock.step + 1, not self.cursor.done
+        return MicroBatch(loaded.batch, weight, loaded.plan.last, step, epochs[0], indices, first)
 
     @property
     def epoch(self) -> float:
@@ -196,7 +220,7 @@ class Loop:
         self.clock.step, self.clock.passes = self.clock.step + 1, 0
         self.cursor.position, self.cursor.done, self.cursor.targets = loaded.plan.step_end, [], 0.0
         self.keeper.record.step, self._saver.summary["epoch"] = self.clock.step, self.epoch
-        self.clock.finished = bool(self.world.most(self._finishing)[0])
+        self.clock.finished = bool(self.world.most(self.clock.finished)[0])
         self.journal.collect()
         skipped = self.journal.step_was_skipped
         self.journal.close_step()
@@ -260,14 +284,16 @@ class Loop:
                 f"run.log({outside[0]}=...) was called outside the loop, where there is no step for it.",
                 "Log it within the loop; only names that begin with eval_ can be logged before or after.",
             )
+        if self._stream is None and (self.clock.step or self.clock.passes):
+            return  # the evaluation before the loop is that of step 0, which the log has from the first start
         self.journal.add(values, 0)
-        entry = self.journal.evaluation_entry(self.clock.step, self.epoch)
+        entry = self.journal.evaluation_entry(self.clock.step, self.epoch, together=False)
         if self._stream is not None:
             self._publish(entry)
             self._save_requested = False  # only the loop saves, and this step has had its turn
 
     def finish(self) -> None:
-        self._finishing = True
+        self.clock.finished = True
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """How each kind of tracked object gives its state and takes it back."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -59,10 +60,14 @@ class ModulePart:
     """Weights are read into place one by one. Buffers are each rank's own, as batch norm's statistics are."""
 
     def __init__(self, module: nn.Module) -> None:
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            cause = f"Cannot track the {type(module).__name__}: it has lazy layers with no shape yet."
+            raise InputError(cause, "Call it on one batch before run.track.")
         self.module = module
         frozen = {key: p for key, p in module.named_parameters() if not p.requires_grad and not is_sharded(p)}
         large = sum(parameter.nbytes for parameter in frozen.values()) > _FROZEN_BYTES_COPIED
         self._frozen = {key: checksum_of(parameter) for key, parameter in frozen.items()} if large else {}
+        self._required_grad = {key: parameter.requires_grad for key, parameter in module.named_parameters()}
 
     def _live(self) -> dict[str, Any]:
         # Buffers that the module keeps out of its state_dict may change in training all the same.
@@ -78,10 +83,25 @@ class ModulePart:
                 frozen[key] = self._frozen[key]
             else:
                 values[key] = Replicated(value) if isinstance(value, nn.Parameter) else value
-        return {"values": values, "frozen": frozen, "training": [module.training for module in self.module.modules()]}
+        switched = {
+            key: parameter.requires_grad
+            for key, parameter in self.module.named_parameters()
+            if parameter.requires_grad != self._required_grad.get(key, parameter.requires_grad)
+        }
+        training = [module.training for module in self.module.modules()]
+        return {"values": values, "frozen": frozen, "training": training, "requires_grad": switched}
+
+    def _fill_empty_buffers(self, nodes: Mapping[str, Any], snapshot: Snapshot) -> None:
+        """Those that were registered as None, and got their tensor in training."""
+        for prefix, module in self.module.named_modules():
+            for field, buffer in module._buffers.items():
+                if buffer is None and (node := nodes.get(f"{prefix}.{field}".removeprefix("."))):
+                    setattr(module, field, decode(node, snapshot.find))
 
     def restore(self, snapshot: Snapshot, name: str) -> None:
-        tree, live = snapshot.trees[name], self._live()
+        tree = snapshot.trees[name]
+        self._fill_empty_buffers(tree["values"], snapshot)
+        live = self._live()
         stored = {*tree["values"], *tree["frozen"]}
         tied = {id(live[key]) for key in stored & set(live)}
         odd = stored - set(live) | {key for key, value in live.items() if key not in stored and id(value) not in tied}
@@ -107,6 +127,8 @@ class ModulePart:
             self.module.load_state_dict(extra, strict=False)
         for module, training in zip(self.module.modules(), tree["training"], strict=False):
             module.training = training
+        for key, requires_grad in tree["requires_grad"].items():
+            live[key].requires_grad_(requires_grad)
 
 
 def _read_in_place(stored: StoredTensor, target: torch.Tensor) -> None:
@@ -150,13 +172,20 @@ class OptimizerPart:
         try:
             moments = {key: _load_beside(node, parameters.get(key), snapshot) for key, node in tree["state"].items()}
         except KeyError as error:
-            raise InputError(f"{snapshot.checkpoint.path} lacks the optimizer's {error}.", "Remove it.") from None
+            remedy = "Remove that checkpoint, and the one before it is used."
+            raise InputError(f"{snapshot.checkpoint.path} lacks the optimizer's {error}.", remedy) from None
         self.optimizer.load_state_dict({**state, "state": {places.get(key, key): moments[key] for key in moments}})
         # torch has cast the state to each weight's type, which would round fp32 moments beside bf16 weights.
         for key, values in moments.items():
             if key in parameters and isinstance(values, dict):
                 live = self.optimizer.state[parameters[key]]
                 live.update({field: _back(value, live.get(field)) for field, value in values.items()})
+
+    def restore_groups(self, snapshot: Snapshot, name: str) -> None:
+        """The rates again, after the constructor of a scheduler has set them back to those of its first step."""
+        stored = decode(snapshot.trees[name]["param_groups"], snapshot.find)
+        for group, values in zip(self.optimizer.param_groups, stored, strict=True):
+            group.update({key: value for key, value in values.items() if key != "params"})
 
 
 def _replicated(values: Any) -> Any:
@@ -203,6 +232,8 @@ class GradientsPart:
                 # Each term of the sum goes to exactly one rank, however many there are now.
                 terms = stored[key].written_by(lambda rank: rank % self.world.size == self.world.rank)
                 parameter.grad = terms.load_like(parameter) if terms.entry["pieces"] else None
+            else:
+                parameter.grad = None
 
 
 def plain_part(name: str, value: Any) -> PlainPart:
@@ -216,11 +247,11 @@ def plain_part(name: str, value: Any) -> PlainPart:
         return PlainPart(lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state))
     if isinstance(value, Stateful):
         return PlainPart(value.state_dict, value.load_state_dict)
-    if type(value) is dict:
+    if isinstance(value, dict | list | set | deque):
 
-        def refill(state: dict[Any, Any]) -> None:
+        def refill(state: Any) -> None:
             value.clear()
-            value.update(state)
+            (value.update if isinstance(value, dict | set) else value.extend)(state)
 
         return PlainPart(lambda: value, refill)
     raise InputError(

@@ -13,19 +13,19 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import default_collate
 
 from onward import console, signals
 from onward.core import randomness, rehearsal
+from onward.core.fingerprint import describe_dataset
 from onward.core.keeper import Keeper
 from onward.core.loop import Loop
 from onward.core.order import Order
 from onward.core.seeds import derive_seed
-from onward.core.snapshot import checksum_of
 from onward.core.split import ByExamples
 from onward.core.stream import MicroBatch, Stream, check_map_style
 from onward.core.world import World, join_ranks
-from onward.errors import InputError
+from onward.errors import InputError, Stopped
 from onward.logs.trackers import make_trackers
 from onward.settings.load import load_record_settings
 from onward.store.changes import differences
@@ -64,6 +64,9 @@ class Run:
         self._seed, self._config, self._branch = seed, dict(config or {}), resume_from_checkpoint
         self._exits = contextlib.ExitStack()
         self._open_loop: Loop | None = None
+        self._passes: Iterator[MicroBatch] = iter(())
+        if not isinstance(seed, int):
+            raise InputError(f"Run cannot take seed={seed!r}.", "Give a whole number.")
 
     def __enter__(self) -> "Run":
         started, steered, options = time.monotonic(), rehearsal.current(), self._options
@@ -72,7 +75,7 @@ class Run:
         with contextlib.ExitStack() as exits:
             exits.enter_context(signals.catching())
             if join_ranks(torch.cuda.is_available()):
-                exits.callback(dist.destroy_process_group)
+                exits.push(_leave_ranks)
             world = World()
             exits.enter_context(console.silenced(not world.is_first))
             keeper = exits.enter_context(Keeper(Path(options.output_dir), world, may_hold_other_files=True))
@@ -98,9 +101,19 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         loop, self._open_loop = self._loop, None
-        if error is None and loop.clock.step and not loop.keeper.reached_end:
-            console.warn("The loop was left early, so its last steps are not saved. run.finish() ends a run for good.")
-        self._exits.__exit__(kind, error, trace)
+        if error is not None:
+            self._exits.__exit__(kind, error, trace)
+            return
+        with self._exits:
+            if loop.is_in_closing_pass:  # run.finish(), then break
+                next(self._passes, None)
+            if not loop.keeper.reached_end:
+                if loop.keeper.has_begun:
+                    console.warn("The loop was left early, with no save. run.finish() saves and ends a run for good.")
+            elif name := next(filter(None, loop.world.gather(signals.received())), None):
+                # It came after the last pass. Swallowing it would let the rest of the script run on.
+                console.note(f"Stopped by {name} after the last step, which is saved. Run the same command to finish.")
+                raise Stopped(name)
 
     @property
     def _loop(self) -> Loop:
@@ -154,7 +167,11 @@ class Run:
         if epochs is not None and (steps is not None or epochs <= 0):
             raise InputError("run.batches takes either steps or a positive number of epochs.", "Give one of them.")
         keeper, order = loop.keeper, Order((len(dataset),), self._seed, shuffle=shuffle)
-        identity = {"data": _fingerprint(dataset), "batch_size": batch_size, "shuffle": shuffle}
+        batch_size, micro_batch_size = int(batch_size), micro_batch_size and int(micro_batch_size)
+        data, by_content = describe_dataset(dataset, leave_out=loop.registry.objects.values())
+        if keeper.stored and not by_content:
+            console.note("Only the dataset's length is checked. Give it a `fingerprint` to have changes refused.")
+        identity = {"data": data, "batch_size": batch_size, "shuffle": shuffle}
         keeper.admit(
             differences(keeper.stored.fingerprints, identity) if keeper.stored else {},
             loop.options.allow_changes,
@@ -162,11 +179,12 @@ class Run:
         )
         keeper.record.fingerprints, keeper.record.plan = identity, {"rounding": {"micro_batch_size": micro_batch_size}}
         if steps is None:
-            end = math.ceil((epochs or 1) * order.size)
+            end = math.ceil(round((epochs or 1) * order.size, 6))
             steps = loop.clock.step + order.steps_between(loop.cursor.position, end, batch_size)
         split, collate = ByExamples(micro_batch_size), collate_fn or default_collate
-        loop.begin(Stream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory), steps)
-        return self._exits.enter_context(contextlib.closing(loop.passes()))
+        loop.begin(Stream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory), int(steps))
+        self._passes = self._exits.enter_context(contextlib.closing(loop.passes()))
+        return self._passes
 
     def reduce_gradients(self) -> None:
         """Sum the gradients over the ranks, once a step. With one rank, or under FSDP, there is nothing to do."""
@@ -189,6 +207,11 @@ class Run:
         self._loop.finish()
 
 
+def _leave_ranks(kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    if error is None or isinstance(error, Stopped):  # after an error the others may be gone, and this would wait
+        dist.destroy_process_group()
+
+
 def _check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         if size is not None and (not isinstance(size, int | np.integer) or size < 1):
@@ -200,12 +223,3 @@ def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
         return {key: change.new for key, change in differences({}, config).items()}
     except TypeError as error:
         raise InputError(f"Run cannot store its config: {error}.", "Give numbers, text, lists and dicts.") from None
-
-
-def _fingerprint(dataset: Any) -> str:
-    """Never through `dataset[i]`, which may be slow, random or have effects of its own."""
-    content = getattr(dataset, "fingerprint", None)
-    if content is None and isinstance(dataset, TensorDataset | torch.Tensor | np.ndarray | list | tuple):
-        with contextlib.suppress(InputError):
-            content = checksum_of(dataset.tensors if isinstance(dataset, TensorDataset) else dataset)
-    return f"{len(dataset)} examples" + (f" ({content})" if content else "")

@@ -1,5 +1,6 @@
 """Writes a run's checkpoints and logs, and rotates the checkpoints."""
 
+import json
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -82,7 +83,7 @@ class Saver:
         entries = {name: entry for rank in written for name, entry in rank.files.items()}
         shared = {
             TENSOR_TABLE: files.json_bytes(tensor_table(written)),
-            LOG_HISTORY: files.json_bytes(self._journal.history()),
+            LOG_HISTORY: json.dumps(self._journal.history()).encode(),  # indenting is ten times slower
             RECORD: record.to_bytes(),
         }
         with files.writing(checkpoint.path):
@@ -91,7 +92,8 @@ class Saver:
             keeper.record = record
             protected = {record.best_step, *record.kept_steps}
             limit = self._options.save_total_limit
-            prune(keeper.folder, checkpoint, limit, lambda held: not held.passes and held.step in protected)
+            damaged, keeper.damaged = keeper.damaged - {checkpoint}, set()
+            prune(keeper.folder, checkpoint, limit, lambda held: not held.passes and held.step in protected, damaged)
         self._steps_held = {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
         record.save_seconds = round(time.perf_counter() - began, 3)
         self.write_logs()

@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -28,6 +31,7 @@ class MicroBatch:
     step: int  # the step that it belongs to, from 1
     epoch: int  # from 0
     indices: tuple[int, ...]  # of its examples in the dataset
+    first: bool = False  # of its step; not so for the first pass after a resume within a step
 
 
 @dataclass
@@ -43,7 +47,7 @@ class _Counters:
 class Clock(_Counters):
     step: int = 0  # steps done
     passes: int = 0  # passes done of the next
-    finished: bool = False  # by `Run.finish`, before the last step
+    finished: bool = False  # by `Run.finish`: the step in progress, if any, is the last
 
 
 @dataclass
@@ -135,7 +139,7 @@ class Stream:
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             pin_memory=self.pin_memory,
-            worker_init_fn=_ignore_signals,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or the loader draws from the global one
         )
         with signals.deferred():
@@ -159,8 +163,16 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _ignore_signals(worker: int) -> None:
+def _start_worker(worker: int) -> None:
     signals.ignore()
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    """After a SIGKILL, a worker could wait for ever to hand over its batch, deaf to SIGTERM as it is."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def check_map_style(dataset: Any) -> None:

@@ -44,6 +44,11 @@ def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> N
         if settings.resume_from_checkpoint:
             keeper.branch_from(Path(settings.resume_from_checkpoint))
             assert keeper.stored is not None and keeper.checkpoint is not None
+            if "origins" not in keeper.stored.plan:
+                raise InputError(
+                    f"{keeper.checkpoint.path} was written by one's own loop, so onward train cannot branch from it.",
+                    "Pass resume_from_checkpoint to onward.Run in that script.",
+                )
             fingerprints[BRANCH] = keeper.checkpoint.manifest()["checksum"]
             found = _changes(keeper.stored, values, fingerprints)
             _admit(keeper, {key: change for key, change in found.items() if key != BRANCH}, settings, "")

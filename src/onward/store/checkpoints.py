@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,10 +144,24 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(manifest["step"], manifest["passes"], path)
 
 
-def prune(run_folder: Path, newest: Checkpoint, limit: int, protected: Callable[[Checkpoint], bool]) -> None:
-    """Keep `limit` checkpoints up to the one just written. Later ones are those that a resume found damaged."""
+def itself_as_checkpoint(folder: Path) -> list[Checkpoint]:
+    """For a command that was given one checkpoint in place of a run. It may be damaged."""
+    try:
+        return [open_checkpoint(folder)] if (folder / MANIFEST).is_file() else []
+    except DamagedCheckpoint:
+        return [Checkpoint(0, 0, folder)]
+
+
+def prune(
+    run_folder: Path,
+    newest: Checkpoint,
+    limit: int,
+    protected: Callable[[Checkpoint], bool],
+    damaged: Collection[Checkpoint] = (),
+) -> None:
+    """Keep `limit` good checkpoints up to the one just written. A damaged one never takes the place of a good one."""
     folders = list_folders(run_folder)
-    good = [checkpoint for checkpoint in folders if checkpoint.committed and checkpoint <= newest]
+    good = [held for held in folders if held.committed and held <= newest and held not in damaged]
     kept = {*good[-limit:], *filter(protected, good)}
     for checkpoint in folders:
         if checkpoint not in kept:

@@ -106,10 +106,12 @@ def inspect_run(folder: Path) -> RunRecord:
     """The record as it stands, without taking the folder. A run that was killed reads as stopped."""
     sources = [folder, *(checkpoint.path for checkpoint in reversed(list_checkpoints(folder)))]
     record = next(filter(None, map(read_record, sources)), None)
+    locked = is_locked(folder)
+    if record is None and locked:  # still loading its model and data
+        return RunRecord(id="")
     if record is None:
         cause = f"{folder} holds no onward run: it has no {RECORD}." if folder.is_dir() else f"{folder} is no folder."
         raise InputError(cause, "Give the output_dir of a run.")
-    locked = is_locked(folder)
     if locked:
         record.status = "running"
     elif record.status == "running" and locked is not None:

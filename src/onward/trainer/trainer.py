@@ -27,8 +27,11 @@ class Trainer:
     device: torch.device
 
     def train(self) -> None:
-        if not self.loop.clock.passes:
-            self.evaluate_if_due()  # before the first step, or where a stop cut an evaluation short
+        clock, stored = self.loop.clock, self.loop.keeper.stored
+        if self.loop.redoes_step:
+            self.method.clear()
+        if not clock.passes:  # before the first step, or where a stop cut an evaluation short
+            self.evaluate_if_due(was_last_step=stored is not None and stored.total_steps == clock.step)
         for micro in self.loop.passes():
             self.accumulate(micro)
             if micro.last:
@@ -73,10 +76,10 @@ class Trainer:
                 "Lower learning_rate (with allow_changes, to carry on), or use precision bf16 or fp32.",
             )
 
-    def evaluate_if_due(self) -> None:
+    def evaluate_if_due(self, *, was_last_step: bool = False) -> None:
         boundary, entries = self.loop.boundary(), self.loop.journal.entries
         due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
         done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
-        if self.evaluation.sets and due and not done:
+        if self.evaluation.sets and (due or was_last_step) and not done:
             with self.loop.observing():
                 self.loop.log(self.evaluation.run(self.loop.should_stop) or {})

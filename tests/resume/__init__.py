@@ -1,0 +1,1 @@
+"""Stopping, carrying on, and the audit."""
