@@ -1,8 +1,10 @@
 """Joins this process to its job's other ranks."""
 
 import contextlib
+import socket
 from collections.abc import Iterator
 
+import torch
 import torch.distributed as dist
 
 from onward import console
@@ -26,10 +28,25 @@ def joined_world(settings: Settings) -> Iterator[World]:
         prepare_cuda(deterministic=settings.deterministic)
     joined = join_ranks(use_cuda=device == "cuda")
     world = World()
+    if world.size > 1 and device == "mps":
+        raise InputError("MPS has no collectives, so it runs one rank.", "Start one process, or set device: cpu.")
+    if world.size > 1:
+        check_own_gpus(world, str(torch.cuda.get_device_properties().uuid) if device == "cuda" else None)
     with console.silenced(not world.is_first):
         yield world
     if joined:  # after an error the other ranks may be gone, and this would wait for them
         dist.destroy_process_group()
+
+
+def check_own_gpus(world: World, gpu: str | None) -> None:
+    """By identity, since a scheduler may show each rank one GPU as number 0. NCCL would fail much less clearly."""
+    owners: dict[tuple[str, str | None], int] = {}
+    for rank, (host, its_gpu) in enumerate(world.gather((socket.gethostname(), gpu))):
+        if its_gpu and (owner := owners.setdefault((host, its_gpu), rank)) != rank:
+            raise InputError(
+                f"Ranks {owner} and {rank} would share one GPU of {host}: there are more ranks than GPUs.",
+                "Start at most one rank for each GPU, and check CUDA_VISIBLE_DEVICES.",
+            )
 
 
 def check_agreement(world: World, inputs: Inputs) -> None:

@@ -33,6 +33,8 @@ class Learner:
 def build(blueprint: Blueprint, settings: Settings, choices: Choices, world: World) -> Learner:
     randomness.seed_all(derive_seed(settings.seed, "weights"))
     with quiet_transformers():
+        if choices.parallel == "fsdp":
+            return _build_sharded(blueprint, settings, choices, world)
         model, new_weights = _load(blueprint, settings, choices)
         return assemble(model, new_weights, settings, choices, world, choices.torch_device)
 
@@ -53,12 +55,36 @@ def assemble(
     model: Any, new_weights: list[str], settings: Settings, choices: Choices, world: World, device: torch.device
 ) -> Learner:
     """All but the loading, so that the planner can size the same objects on a model without memory."""
-    freeze_other_modalities(model)
-    named = add_lora(model, settings, new_weights) if settings.lora_rank else model
-    blocks = transformer_blocks(model)
-    objective = _objective(model, settings, choices).train()
+    named, objective = _adapt(model, new_weights, settings, choices)
     if not settings.load_in_4bit:  # which has placed it already
         objective.to(device)
+    return _learner(named, objective, new_weights, settings, choices, world)
+
+
+def _build_sharded(blueprint: Blueprint, settings: Settings, choices: Choices, world: World) -> Learner:
+    from onward.parallel import fsdp  # which takes a second to import
+    from onward.recipe import sharding
+
+    hollow = world.each_own(lambda: sharding.load_hollow(blueprint, settings, frozen_dtype(settings, choices), world))
+    named, objective = _adapt(hollow.model, hollow.new_weights, settings, choices)
+    sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
+    learner = _learner(named, objective, hollow.new_weights, settings, choices, world)
+    for optimizer in learner.optimizers.by_name.values():
+        fsdp.avoid_missing_kernels(optimizer)
+    return learner
+
+
+def _adapt(model: Any, new_weights: list[str], settings: Settings, choices: Choices) -> tuple[Any, Any]:
+    """The module whose names the checkpoints use, and the objective."""
+    freeze_other_modalities(model)
+    named = add_lora(model, settings, new_weights) if settings.lora_rank else model
+    return named, _objective(model, settings, choices).train()
+
+
+def _learner(
+    named: Any, objective: Any, new_weights: list[str], settings: Settings, choices: Choices, world: World
+) -> Learner:
+    blocks = transformer_blocks(objective.model)
     weights = TrainedWeights(named, choices.dtype, copy_frozen=not settings.lora_rank)
     recompute_blocks(blocks, choices.recomputed_blocks)
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}

@@ -1,0 +1,65 @@
+"""Loading for `parallel: fsdp`: the weights that one process would start from, though no rank ever holds them all."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from onward import console
+from onward.core.world import World
+from onward.models.loading import Blueprint
+from onward.models.lora import whole_modules
+from onward.models.stock import StockLanguageModel
+from onward.models.streaming import CannotStream, StreamedModel
+from onward.parallel import fsdp
+from onward.parallel.own_rows import OwnRows
+from onward.recipe.choices import Choices
+from onward.settings.schema import Settings
+
+_ALWAYS_COPIED = ("classifier", "score")  # by peft, for a classifier
+
+
+class Hollow(NamedTuple):
+    model: Any
+    new_weights: list[str]
+    fill: Callable[[Iterable[nn.Parameter]], None]  # gives these weights this rank's rows
+
+
+def load_hollow(blueprint: Blueprint, settings: Settings, dtype: torch.dtype, world: World) -> Hollow:
+    rows_of = functools.partial(fsdp.own_rows, world)
+    if settings.from_scratch:
+        kept = OwnRows(rows_of)
+        with kept.constructing():
+            return Hollow(blueprint.random(), [], kept.fill)
+    try:
+        streamed = StreamedModel(blueprint, dtype, rows_of)
+    except CannotStream as reason:
+        console.warn(f"Every rank loads the whole of {blueprint.files.name} before it is sharded, because {reason}.")
+        return Hollow(*blueprint.pretrained(dtype), lambda _: None)
+    copied = (*whole_modules(settings, streamed.new_weights), *_ALWAYS_COPIED) if settings.lora_rank else ()
+    for name, module in streamed.model.named_modules():
+        if name.endswith(copied):  # peft is about to copy it
+            streamed.fill(module.parameters())
+    return Hollow(streamed.model, streamed.new_weights, streamed.fill)
+
+
+def shard(objective: nn.Module, blocks: Sequence[nn.Module], hollow: Hollow, choices: Choices, world: World) -> None:
+    """The objective is the root unit, since the fast path uses the head's weight outside the model's forward."""
+    strict = getattr(hollow.model, "_keep_in_fp32_modules_strict", None) or ()
+    delicate = [name for name, _ in hollow.model.named_parameters() if any(re.search(key, name) for key in strict)]
+    if delicate and choices.dtype != torch.float32:
+        console.warn(
+            f"Under fsdp, weights such as {delicate[0]} compute in {choices.precision}; ddp keeps them in fp32."
+        )
+    fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill)
+    if isinstance(objective, StockLanguageModel):
+        objective.register_forward_pre_hook(functools.partial(_agree_on_calls, world))
+
+
+def _agree_on_calls(world: World, objective: StockLanguageModel, arguments: tuple[Any, ...]) -> None:
+    """Before the first call: a rank with more documents would wait in a gather that the others never join."""
+    (calls,) = world.most(sum(map(bool, arguments[0].document_targets)))
+    objective.agree_on_calls = lambda _: calls
