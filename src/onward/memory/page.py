@@ -12,6 +12,7 @@ from onward.report.parts import AreaChart, Facts, Section, Table
 
 _MOST_ROWS = 30
 # Those that last lie at the bottom, so that the chart's layers stay flat.
+# Empty ones are drawn too, so that a kind has the same colour on every page.
 _LAYERS = ("weights", "masters", "optimizer", "gradients", "other", "activations")
 
 
@@ -30,8 +31,7 @@ def _headline(trace: Trace) -> Facts:
 
 def _chart(trace: Trace) -> AreaChart:
     size, unit = (2**30, "GiB") if trace.peak_bytes >= 2**31 else (2**20, "MiB")
-    columns = {kind: trace.by_kind[:, KINDS.index(kind)] for kind in _LAYERS}
-    layers = {kind: column / size for kind, column in columns.items() if column.any()}
+    layers = {kind: trace.by_kind[:, KINDS.index(kind)] / size for kind in _LAYERS}
     operations = np.arange(len(trace.places))
     return AreaChart("Memory by kind", "operation", unit, operations, layers, f"peak {format_bytes(trace.peak_bytes)}")
 
@@ -40,7 +40,7 @@ def _tensors(trace: Trace) -> Table:
     """A model repeats its blocks, so tensors that differ only in the block's number share a row."""
     alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
     for tensor in trace.at_peak:
-        made_by = "" if tensor.origin.phase == "start" or tensor.name else tensor.origin.operation
+        made_by = "" if tensor.origin.phase == "start" or tensor.name else _short(tensor.origin.operation)
         owner = re.sub(r"(?<![^.])\d+(?=\.)", "*", tensor.name or tensor.origin.module)
         alike[tensor.kind, owner, made_by, str(list(tensor.shape)), tensor.dtype].append(tensor)
     groups = sorted(alike.items(), key=lambda group: -sum(tensor.size for tensor in group[1]))
@@ -51,6 +51,11 @@ def _tensors(trace: Trace) -> Table:
         size = sum(tensor.size for tensor in tensors)
         rows.append([format_bytes(size), f"{size / trace.peak_bytes:.1%}", f"{len(tensors):,}", *words])
     return Table(["Size", "Share", "Tensors", "Kind", "Weight or module", "Made by", "Shape", "Type"], rows)
+
+
+def _short(operation: str) -> str:
+    """The full names of the attention kernels would squeeze every other column."""
+    return re.sub(r"^scaled_dot_product_|_for_cpu", "", operation.lstrip("_"))
 
 
 def _phases(trace: Trace) -> Table:
