@@ -16,12 +16,13 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 from pathlib import Path
+from types import FrameType
 
 import psutil
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from onward import signals
+from onward import console, signals
 from onward.errors import InputError
 from onward.launch.meeting import Meeting
 from onward.launch.outcome import CARRY_ON, Outcome, of_the_job
@@ -101,10 +102,7 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
     """It reports through a file and exits 0, since torch ends all ranks at the first other exit code."""
     sys.orig_argv = command  # what the run records as the way to carry on
     with signals.catching():
-        # Ctrl-C arrives twice, from the terminal and from the launcher, which alone decides when to give up.
-        remember = signal.getsignal(signal.SIGINT)
-        assert callable(remember)
-        signal.signal(signal.SIGINT, lambda number, frame: signals.received() or remember(number, frame))
+        _count_ctrl_c_once()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         try:
             work(settings)
@@ -116,6 +114,18 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
             outcome_path.with_suffix(".part").replace(outcome_path)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     signals.ignore()
+
+
+def _count_ctrl_c_once() -> None:
+    """It arrives from the terminal and again from the launcher, which alone speaks of it and decides to give up."""
+    remember = signal.getsignal(signal.SIGINT)
+
+    def first_only(number: int, frame: FrameType | None) -> None:
+        if callable(remember) and not signals.received():
+            with console.silenced():
+                remember(number, frame)
+
+    signal.signal(signal.SIGINT, first_only)
 
 
 def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome:
