@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from onward.errors import InputError, OnwardError, Stopped
     from onward.launch.api import TrainResult, train
     from onward.logs.read import read_runs as read_run
+    from onward.memory.tracer import MemoryTracer
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MicroBatch", "OnwardError", "Run", "Stopped", "TrainResult", "read_run", "train"]
+__all__ = ["InputError", "MemoryTracer", "MicroBatch", "OnwardError", "Run", "Stopped", "TrainResult", "read_run", "train"]
 
 # Loaded at first use, so that the command line starts without torch.
 _HOMES = {
     "InputError": "errors:InputError",
+    "MemoryTracer": "memory.tracer:MemoryTracer",
     "MicroBatch": "core.stream:MicroBatch",
     "OnwardError": "errors:OnwardError",
     "Run": "core.run:Run",

@@ -37,6 +37,12 @@ class SettingsCommand(click.Command):
         self.params += [_flag(key, field) for key, field in Settings.model_fields.items()]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # In `--from-scratch job.yaml` the switch stands alone, and the file is the config.
+        switches = {param.opts[0] for param in self.params if getattr(param, "flag_value", None) == "true"}
+        args = [
+            f"{word}=true" if word.replace("_", "-") in switches and after.endswith((".yaml", ".yml")) else word
+            for word, after in zip(args, [*args[1:], ""], strict=False)
+        ]
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
