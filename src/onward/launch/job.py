@@ -26,6 +26,7 @@ from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.plan.guard import guarding
 from onward.plan.planner import Plan, make_plan
+from onward.plan.unmapped import loading_unmapped
 from onward.recipe import feed
 from onward.recipe.build import Learner, build
 from onward.recipe.inputs import Inputs, load_inputs
@@ -99,7 +100,8 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
         exits.enter_context(guarding(plan.choices.device, plan.peak, plan.budget, cache_folder()))
         exits.enter_context(noting_shortage(keeper, plan, inputs.settings))
         with using_allocator("release" if plan.choices.device == "cpu" else "system"):
-            learner = build(inputs.blueprint, inputs.settings, plan.choices, world)
+            with loading_unmapped(inputs, plan.choices):
+                learner = build(inputs.blueprint, inputs.settings, plan.choices, world)
             keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
             exits.callback(loop.close)
             trainer = _start(loop, inputs, plan, learner)

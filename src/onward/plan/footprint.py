@@ -29,6 +29,12 @@ class Footprint:
             self, kept=tuple(round(size * times) for size in kept), block_input=block_input, outside=outside
         )
 
+    def with_more_targets(self, share: float) -> "Footprint":
+        """For that further share of the tokens, the loss holds rows and gradients, and the last block does all."""
+        rows = round(share * self.block_input)
+        kept = (*self.kept[:-1], max(self.kept[-2:], default=0))
+        return dataclasses.replace(self, kept=kept, outside=self.outside + rows, loss_rise=self.loss_rise + 2 * rows)
+
     def towards(self, other: "Footprint", share: float, share_of_loss: float) -> "Footprint":
         """That share of the way to another."""
 

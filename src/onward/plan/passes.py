@@ -78,7 +78,8 @@ class Passes:
             return self._distinct((lengths[0],) * min(rows, max(1, most_tokens // lengths[0])), (length,) * count)
         long = _cut(lengths, max(room, lengths[0]))
         usual = math.ceil(np.median([length for example in self._sample for length in example.document_lengths]))
-        return self._distinct(long, _cut([usual] * math.ceil(room / usual), room))
+        ordinary = _cut([usual] * math.ceil(room / usual), room)
+        return self._distinct(long, ordinary if 2 * room > sum(long) else long)
 
     def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
         return tuple(PassShape(lengths, self._most_supervised) for lengths in dict.fromkeys(shapes))

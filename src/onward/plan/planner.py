@@ -20,7 +20,7 @@ from onward.settings.schema import RoundingSettings
 from onward.settings.units import format_size
 
 _RENDEZVOUS_KEYS = ("nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint")
-_CEILING = "ceiling_after_running_out"
+_RAN_OUT = "ran_out_of_memory_with"
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,15 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Shortage:
-    """An earlier start ran out of memory under a plan that was `made_for` this; later ones stay under `ceiling`."""
+    """An earlier start ran out of memory with these choices. On the same grounds, later ones stay below them."""
 
     made_for: dict[str, Any]
-    ceiling: int
+    choices: dict[str, Any]
 
     @classmethod
     def under(cls, plan: Plan) -> "Shortage":
-        """A quarter less for what a plan can change."""
-        passing = plan.predicted["activations"] + plan.predicted["loss"]
-        made_for = {key: value for key, value in plan.made_for.items() if key != _CEILING}
-        return cls(made_for, min(plan.peak, plan.made_for.get(_CEILING, plan.peak)) - passing // 4)
+        made_for = {key: value for key, value in plan.made_for.items() if key != _RAN_OUT}
+        return cls(made_for, dataclasses.asdict(plan.choices))
 
 
 def make_plan(
@@ -89,7 +87,7 @@ def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str,
     made_for = {key: getattr(settings, key) for key in RoundingSettings.model_fields if key not in _RENDEZVOUS_KEYS}
     made_for["memory_budget"] = _budget(inputs, ranks)[0]
     made_for["machine"] = hardware.describe_machine(hardware.choose_device(settings)[0], ranks)
-    return made_for | ({_CEILING: shortage.ceiling} if shortage and shortage.made_for == made_for else {})
+    return made_for | ({_RAN_OUT: shortage.choices} if shortage and shortage.made_for == made_for else {})
 
 
 def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Proposal:
@@ -102,10 +100,11 @@ def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Pro
     budget, reasons["memory_budget"] = _budget(inputs, ranks)
     base = first_choices(settings, device, precision, fast_path, compiled)
     search = Search(sizer := Sizer(inputs, base, ranks), base)
-    fit = search.best(min(budget, made_for.get(_CEILING, budget)))
+    ceiling = min(budget, search.below(Choices(**made_for[_RAN_OUT]))) if _RAN_OUT in made_for else budget
+    fit = search.best(ceiling)
     reasons |= _explain(fit, search.fastest, sizer, budget, reasons["memory_budget"])
-    if _CEILING in made_for:
-        smaller = "a smaller plan" if fit.needed <= made_for[_CEILING] else "the smallest plan that the settings allow"
+    if _RAN_OUT in made_for:
+        smaller = "a smaller plan" if fit.needed <= ceiling else "the smallest plan that the settings allow"
         reasons["memory"] += f"; an earlier start ran out of memory, so this is {smaller}"
     plan = Plan(fit.choices, reasons, made_for, fit.predicted, budget)
     if fit.needed <= budget:

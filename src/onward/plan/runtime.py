@@ -13,7 +13,7 @@ from onward.recipe.inputs import Inputs
 
 MIB = 2**20
 
-_LIBRARIES = 440 * MIB  # Python, torch and transformers, with the code that a step runs
+_LIBRARIES = 405 * MIB  # Python, torch and transformers, with the code that a step runs
 _CUDA_LIBRARIES = 250 * MIB  # a CUDA build of torch loads them on a CPU too
 _PEFT = 30 * MIB
 _THREAD = 6 * MIB  # its stack, and its buffers for products
@@ -37,10 +37,3 @@ def runtime_bytes(inputs: Inputs, choices: Choices) -> int:
         + _TOKEN * (0 if inputs.tokenizer is None else len(inputs.tokenizer))
         + _EXAMPLE * sum(map(len, sources))
     )
-
-
-def stored_itemsize(inputs: Inputs) -> int:
-    """The bytes of one weight in the model's files, by the config, which spares their download."""
-    config = inputs.blueprint.config
-    dtype = config.dtype or config.get_text_config().dtype
-    return dtype.itemsize if isinstance(dtype, torch.dtype) else 4

@@ -119,6 +119,11 @@ class Search:
             shortfall = max(shortfall + 1, needed - self._needed(choices, self._guess(choices)))
         return self._fit(self._with_allocator(leanest, budget - least), least, budget)
 
+    def below(self, choices: Choices) -> int:
+        """A budget that leaves a pass a quarter less than it had with these."""
+        demand = self._worst(choices)
+        return self._needed(choices, demand) - demand.passing // 4
+
     def least(self) -> tuple[int, Choices]:
         """Sharding and recomputing cost memory too, which a small model may not win back."""
         ends = itertools.product(

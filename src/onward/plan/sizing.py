@@ -13,8 +13,9 @@ from onward.plan.estimate import estimate_footprint
 from onward.plan.footprint import Footprint, largest
 from onward.plan.holdings import Holdings, assumed_holdings, holdings_of
 from onward.plan.passes import Passes, PassShape
-from onward.plan.runtime import runtime_bytes, stored_itemsize
+from onward.plan.runtime import runtime_bytes
 from onward.plan.standin import StandIn
+from onward.plan.unmapped import converts_frozen_weights, stored_itemsize
 from onward.recipe.build import frozen_dtype
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import Inputs
@@ -23,6 +24,7 @@ from onward.settings.compatibility import FORWARD_ONLY
 T = TypeVar("T")
 
 _FP32 = 4
+_LOADING_THREADS = 4  # in transformers
 _UPDATE_GROUPS = 32  # forward-only SGD forms the gradients of about this share of the weights at a time
 _DEQUANTIZING = 12  # bytes a weight of one matrix, on a CPU: its codes as indices, their values, and those scaled
 
@@ -104,14 +106,18 @@ class Sizer:
 
     def _traced(self, choices: Choices, shape: PassShape) -> Footprint | None:
         trace = tracing.trace_forward_only if self.is_forward_only else tracing.trace_training
-        some = self._enough_of(shape)
+        some = self._enough_of(shape, choices)
         footprint = self.attempt(choices, lambda standin: trace(standin, some))
+        if footprint and some.supervised < shape.supervised:
+            return footprint.with_more_targets(shape.supervised - some.supervised)
         return footprint and footprint.keeping(shape.tokens / some.tokens)
 
-    def _enough_of(self, shape: PassShape) -> PassShape:
-        """The stock path runs each document through the model alone, so two show what any number keep."""
-        one_by_one = self._settings.task == "lm" and not self._base.fast_path
-        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if one_by_one else shape
+    def _enough_of(self, shape: PassShape, choices: Choices) -> PassShape:
+        """Two of what runs in turn show what any number take: chunks of the loss, or the stock path's documents."""
+        if choices.fast_path:
+            most = max(1, 2 * choices.loss_chunk_tokens - len(shape.lengths))
+            return dataclasses.replace(shape, supervised=min(shape.supervised, most / shape.tokens))
+        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self._settings.task == "lm" else shape
 
     def _estimated(self, choices: Choices, shape: PassShape) -> Footprint:
         footprint = estimate_footprint(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
@@ -128,7 +134,8 @@ class Sizer:
             return 0
         key = shape, choices.loss_chunk_tokens
         if key not in self._evaluations:
-            peak = self.attempt(choices, lambda standin: tracing.trace_evaluation(standin, self._enough_of(shape)))
+            some = self._enough_of(shape, choices)
+            peak = self.attempt(choices, lambda standin: tracing.trace_evaluation(standin, some))
             if peak is None:
                 footprint = self._estimated(choices, shape)
                 peak = max(*footprint.kept, footprint.block_rise, footprint.loss_rise)
@@ -190,7 +197,7 @@ class Sizer:
         )
 
     def _loading(self, choices: Choices, state: dict[str, int]) -> int:
-        """transformers maps the files, and what it has read of them stays resident until it has converted all."""
+        """What transformers has read of a mapped file stays resident until it has converted all."""
         held, loaded = self.holdings, frozen_dtype(self._settings, choices).itemsize
         one = held.largest(trained=False)
         if choices.parallel == "fsdp":
@@ -198,6 +205,7 @@ class Sizer:
         stored = stored_itemsize(self.inputs)
         if choices.device != "cpu" or self._settings.from_scratch:
             return state["weights"] + state["masters"]
-        if self._settings.load_in_4bit:
-            return state["weights"] + stored * held.count + 2 * self._dequantizing
+        if converts_frozen_weights(self.inputs, choices):
+            in_hand = 2 * stored * sum(sorted(weight.count for weight in held.weights)[-_LOADING_THREADS:])
+            return state["weights"] + max(in_hand, 2 * self._dequantizing * self._settings.load_in_4bit)
         return (loaded + stored * (stored != loaded)) * held.count

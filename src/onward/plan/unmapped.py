@@ -1,0 +1,67 @@
+"""Has transformers read weights that it will convert, rather than map them.
+
+The pages of a mapped file stay resident until the whole model is loaded. Beside frozen or 4-bit weights, that would
+be the peak of the run.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from transformers import modeling_utils
+
+from onward.recipe.build import frozen_dtype
+from onward.recipe.choices import Choices
+from onward.recipe.inputs import Inputs
+
+
+def stored_itemsize(inputs: Inputs) -> int:
+    """The bytes of one weight in the model's files, by the config, which spares their download."""
+    config = inputs.blueprint.config
+    dtype = config.dtype or config.get_text_config().dtype
+    return dtype.itemsize if isinstance(dtype, torch.dtype) else 4
+
+
+def converts_frozen_weights(inputs: Inputs, choices: Choices) -> bool:
+    settings = inputs.settings
+    differs = settings.load_in_4bit or stored_itemsize(inputs) != frozen_dtype(settings, choices).itemsize
+    return choices.device == "cpu" and bool(settings.lora_rank) and differs
+
+
+class _Delegate:
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+
+class _Slice(_Delegate):
+    def __getitem__(self, index: Any) -> Any:
+        # A buffer that was read may have any alignment, and a kernel's rounding may depend on it.
+        return self._wrapped[index].clone()
+
+
+class _File(_Delegate):
+    def __enter__(self) -> "_File":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._wrapped.__exit__(*error)
+
+    def get_slice(self, key: str) -> _Slice:
+        return _Slice(self._wrapped.get_slice(key))
+
+
+def _open(path: Any, **options: Any) -> _File:
+    return _File(safe_open(path, **options | {"backend": "pread"}))
+
+
+@contextlib.contextmanager
+def loading_unmapped(inputs: Inputs, choices: Choices) -> Iterator[None]:
+    applies = converts_frozen_weights(inputs, choices)
+    with mock.patch.object(modeling_utils, "safe_open", _open) if applies else contextlib.nullcontext():
+        yield

@@ -1,0 +1,100 @@
+"""Predicted tensor memory against that of real steps, on a deeper model than the stand-in."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from onward.core.world import World
+from onward.memory.flops import FlopCounter
+from onward.memory.tracer import MemoryTracer
+from onward.plan import tracing
+from onward.plan.outlook import flops_per_token
+from onward.plan.passes import PassShape
+from onward.plan.planner import propose
+from onward.plan.search import first_choices
+from onward.plan.sizing import Sizer
+from onward.recipe.build import assemble, frozen_dtype
+from support import tiny
+
+DEEP = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 128}
+SHAPE = PassShape((96, 96, 96), 1.0)
+
+
+def sized(inputs, fast_path=True, **changes):
+    choices = first_choices(inputs.settings, "cpu", inputs.settings.precision, fast_path, False)
+    return Sizer(inputs, choices, 1), dataclasses.replace(choices, **changes)
+
+
+def real_learner(inputs, choices):
+    model = inputs.blueprint.random(frozen_dtype(inputs.settings, choices))
+    return assemble(model, [], inputs.settings, choices, World(), torch.device("cpu"))
+
+
+def predicted_and_real(inputs, fast_path=True, **changes):
+    sizer, choices = sized(inputs, fast_path, **changes)
+    demand = sizer.demand(choices, sizer.footprint(choices, (SHAPE,)))
+    with MemoryTracer() as before:
+        pass
+    learner = real_learner(inputs, choices)
+    batch = learner.objective.collate(SHAPE.examples(classify=inputs.settings.task == "classify"))
+    with MemoryTracer() as tracer:
+        for step in (1, 2):
+            learner.method.accumulate(batch, 1.0, step)
+            learner.method.apply(learner.optimizers, 1e-3, 1.0, step)
+            learner.method.clear()
+    return sizer, sum(demand.state.values()) + demand.passing, tracer.peak_bytes - before.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "changes"),
+    [
+        ("llama", {"precision": "bf16"}, {"loss_chunk_tokens": 32}),
+        ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
+        ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
+        ("mixtral", {}, {"fast_path": False}),
+        ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),
+    ],
+)
+def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, changes):
+    sizer, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
+    assert sizer.estimated_because is None
+    assert predicted == pytest.approx(real, rel=0.1)
+
+
+def test_a_classifier_is_sized(inputs_for, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a" * n, "label": n % 2} for n in range(5, 30)])
+    sizer, predicted, real = predicted_and_real(inputs_for("bert", DEEP, task="classify", data=rows), fast_path=False)
+    assert sizer.estimated_because is None
+    assert predicted == pytest.approx(real, rel=0.1)
+
+
+def test_a_model_that_fake_tensors_cannot_run_gets_a_cautious_estimate_and_says_so(inputs_for, monkeypatch):
+    monkeypatch.setattr(tracing, "_run", lambda operation, args, kwargs: bool(torch.empty(2)))
+    inputs = inputs_for("opt", DEEP | {"ffn_dim": 128})
+    _, predicted, real = predicted_and_real(inputs, fast_path=False)
+    assert real <= predicted <= 4 * real
+    assert "cautious estimate" in propose(inputs, 1).plan.reasons["memory"]
+
+
+def test_the_flops_are_those_of_the_whole_model(inputs_for):
+    inputs = inputs_for("llama", DEEP)
+    sizer, choices = sized(inputs)
+    learner, shape = real_learner(inputs, choices), sizer.passes.ordinary()
+    with FlopCounter() as counter:
+        learner.method.accumulate(learner.objective.collate(shape.examples(classify=False)), 1.0, 1)
+    assert flops_per_token(sizer, choices) * shape.tokens == pytest.approx(counter.total, rel=0.01)
+
+
+def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
+    bnb = pytest.importorskip("bitsandbytes")
+    config = {"hidden_size": 256, "intermediate_size": 512}
+    plain, small = (sized(inputs_for("llama", config, lora_rank=2, load_in_4bit=on))[0] for on in (False, True))
+    saved = 0
+    for weight in plain.skeleton.model.layers.parameters():
+        if weight.dim() == 2:
+            codes, state = bnb.functional.quantize_4bit(
+                torch.randn(weight.shape), quant_type="nf4", compress_statistics=True
+            )
+            saved += weight.nbytes - codes.nbytes - state.absmax.nbytes - state.state2.absmax.nbytes
+    assert plain.holdings.whole()["weights"] - small.holdings.whole()["weights"] == pytest.approx(saved, rel=1e-3)
