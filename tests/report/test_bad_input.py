@@ -45,8 +45,11 @@ def test_a_state_with_text_around_it(write, report):
     assert report(write(f"My run\n```json\n{text}\n```\n")) == report(write(text))
 
 
-def test_a_row_of_totals_is_no_run(write, report):
-    assert [run["name"] for run in report(write("method,step,loss\na,1,2\na,2,1\nTotal,,3\n"))] == ["a"]
+@pytest.mark.parametrize("row", ["Total,,3", "Total,3,3", "mean,1.5,1.5", ",3,3"])
+def test_a_row_of_totals_is_no_run(write, read, row):
+    run = read(f"method,step,loss\na,1,2\na,2,1\n{row}\n")
+    assert (run.name, len(run.curve("loss"))) == ("a", 2)
+    assert "left out" in run.warnings[0]
 
 
 @pytest.mark.parametrize("kind", CLEAN)
@@ -127,6 +130,26 @@ def test_a_file_past_the_size_limit_is_refused(cli, write):
     with path.open("r+b") as file:
         file.truncate(limits.FILE_BYTES + 1)
     assert "past the limit" in cli("report", path).stderr
+
+
+@pytest.mark.parametrize(
+    ("limit", "files", "words"),
+    [
+        ("LINES", [CLEAN["printed"]], "lines"),
+        ("COLUMNS", ["step,loss,lr,epoch\n1,2,0.1,1\n"], "quantities"),
+        ("FILES", [CLEAN["table"]] * 4, "files"),
+        ("JSON_DOCUMENT_BYTES", ['{"log_history": []}'], "one JSON document"),
+    ],
+)
+def test_every_other_limit_is_kept(cli, write, monkeypatch, tmp_path, limit, files, words):
+    for count, content in enumerate(files):
+        write(content, f"logs/{count}")
+    assert cli("report", tmp_path / "logs").returncode == 0
+    monkeypatch.setattr(limits, limit, 3)
+    result = cli("report", tmp_path / "logs")
+    assert result.returncode == 2
+    assert words in result.stderr
+    assert "past the limit" in result.stderr
 
 
 KEYS = st.sampled_from(

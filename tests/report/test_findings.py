@@ -153,3 +153,37 @@ def test_a_clock_that_begins_again_is_a_restart_and_its_time_adds_up(write, repo
 def test_a_run_is_unfinished_only_if_another_entry_was_due(write, report, total, kinds):
     (run,) = report(write("".join(f"step {step}/{total} loss {9 / step}\n" for step in (10, 20, 30))))
     assert [found["kind"] for found in run["findings"]] == kinds
+
+
+HEAVY_TAILS = {
+    "student": lambda along, random: 1 + 2 * np.exp(-5 * along) + 0.05 * random.standard_t(3, len(along)),
+    "skewed": lambda along, random: 1 + 2 * np.exp(-5 * along) + 0.1 * random.lognormal(0, 1, len(along)),
+    "rounded to zero": lambda along, random: (np.exp(-14 * along) * random.lognormal(0, 1.2, len(along))).round(3),
+}
+
+
+@pytest.mark.parametrize("kind", HEAVY_TAILS)
+def test_heavy_tails_seldom_pass_for_spikes(kind):
+    runs = [HEAVY_TAILS[kind](np.linspace(0, 1, 3000), np.random.default_rng(seed)) for seed in range(20)]
+    assert sum(bool(findings(loss=loss)) for loss in runs) <= 4
+
+
+def test_the_worst_of_many_spikes_is_listed_first():
+    loss = falling(2000)
+    loss[200::200] *= 2
+    loss[1900] *= 9
+    found = findings(loss=loss)
+    assert (len(found), found[0]) == (6, ("spike", 1901))
+
+
+def test_a_loss_that_drops_to_zero_for_good_has_diverged():
+    assert findings(loss=falling() * (np.arange(400) < 300)) == [("divergence", 301)]
+    assert not findings(loss=np.exp(-np.arange(400) / 20).round(4))
+
+
+def test_fp16_finding_its_scale_is_no_fault():
+    early = np.arange(400) < 5
+    assert findings(loss=falling(), grad_norm=np.where(early, np.nan, 1)) == [("loss_scale", 1)]
+    assert findings(loss=falling(), skipped_steps=early * 1.0, loss_scale=np.full(400, 4096)) == [("loss_scale", 1)]
+    assert findings(loss=falling(), skipped_steps=early * 1.0, loss_scale=np.ones(400)) == [("non_finite", 1)]
+    assert findings(loss=falling(), grad_norm=np.where(early | early[::-1], np.nan, 1)) == [("non_finite", 1)]

@@ -233,3 +233,35 @@ def test_event_files_name_the_extra_that_they_need(event_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)
     with pytest.raises(InputError, match=r"\[tensorboard\]"):
         read_runs(event_folder)
+
+
+def test_bare_records_and_a_role_inside_a_name(read):
+    run = read(lines("STEP train LOSS\nSTEP val 4.5\nSTEP hella 0.25"))
+    assert (points(run), points(run, "eval_loss")) == (LOSSES, dict.fromkeys(LOSSES, 4.5))
+    assert points(read("step,loss/train_step,loss/train_epoch\n" + lines("STEP,LOSS,\nSTEP5,,9"))) == LOSSES
+
+
+def test_the_test_set_does_not_replace_the_validation_set(read):
+    evaluation = " validation loss at iteration 30 on {} set | lm loss value: {} |\n"
+    text = lines("iteration STEP | lm loss: LOSS") + evaluation.format("validation", 2) + evaluation.format("test", 9)
+    assert points(read(text), "eval_loss") == {30: 2}
+
+
+@pytest.mark.parametrize(
+    "template", ["step STEP: train loss LOSS (acc LOSS)", "step STEP loss LOSS accuracy: 980/1000"]
+)
+def test_what_is_no_share_is_no_accuracy(read, template):
+    assert "accuracy" not in read(lines(template)).curves
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("iter 1: loss 3, time 1s\niter 11: loss 2, time 50s\niter 21: loss 1, time 1s\n", 70),
+        ("iteration: 1 | elapsed_time_per_iteration_ms: 1.5K | lm_loss: 2\n", 1.5),
+        ("2025-01-01 10:00:00 loading\n" + lines("{'loss': LOSS, 'epoch': 0.STEP}") + "{'train_runtime': 9.0}\n", 9),
+    ],
+    ids=["one slow step", "thousands", "one date"],
+)
+def test_training_time(read, text, seconds):
+    assert read(text).curve("seconds").values[-1] == seconds

@@ -68,3 +68,15 @@ STEPS = np.arange(1.0, 201)
 )
 def test_absent_where_nothing_fits(rates):
     assert recover_schedule(Curve(STEPS, rates), 200) is None
+
+
+@pytest.mark.parametrize(("first", "stretch"), [(0, 0), (1, 0), (0, 1)], ids=["llm.c file", "llm.c screen", "nanoGPT"])
+def test_a_warm_up_that_starts_above_zero(first, stretch):
+    schedule = Schedule("cosine", 6e-4, 1000, 70, 0.1)
+    rates = [6e-4 * (done + 1) / (70 + stretch) if done < 70 else schedule.rate(done) for done in range(1000)]
+    assert_recovered(recover_schedule(Curve(np.arange(1000.0) + first, np.array(rates))), schedule)
+
+
+def test_rounded_rates_give_no_digits_of_chance():
+    found = recover_schedule(logged(Schedule("cosine", 3e-4, 400, 50, 0.1), 10, digits=3), 400)
+    assert (found.peak, found.min_ratio) == (3e-4, 0.1)

@@ -1,5 +1,6 @@
 """Turns the columns of any log into runs: one curve for each quantity, with restarts merged."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from onward.logs.steps import Axis, axis_of, last_at_each_step, merged, restart_
 _SCAFFOLDING = {"step", "total_steps", "run", "split", "timestamp", "step_seconds", "closing_loss", "closing_seconds"}
 # Printed on lines of their own, with no step. They belong to the last point before them.
 _PRINTED_APART = ("eval_", "devices", "total_steps", "closing_seconds", *MEMORY_FIELDS)
+_SUMMARY_LABEL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average|avg|median|overall|all|", re.IGNORECASE)
 
 
 def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
@@ -34,8 +36,16 @@ def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
         _run(labels[code] or name, format, [c.where(owner == code) for c, owner in zip(columns, owners, strict=True)])
         for code in codes
     ]
-    # A row of units or of totals has a label too, but no step.
-    return [run for run in runs if run.curves and run.step_unit != "record"] or runs
+    # A row of units or of totals is no run.
+    kept = [run for run, code in zip(runs, codes, strict=True) if _is_a_run(run, labels[code])] or runs
+    if left_out := [labels[code] for run, code in zip(runs, codes, strict=True) if run not in kept]:
+        rows.source.warnings.append(f"rows whose {by.name!r} is {left_out[0][:40]!r} are of no run, and are left out")
+    return kept
+
+
+def _is_a_run(run: RunLog, label: str) -> bool:
+    longest = max(map(len, run.curves.values()), default=0)
+    return run.step_unit != "record" and longest > (1 if _SUMMARY_LABEL.fullmatch(label) else 0)
 
 
 def _run(name: str, format: str, columns: list[Column]) -> RunLog:
@@ -98,9 +108,9 @@ def _derive_running_totals(fields: dict[str, Column], axis: Axis, restart_places
     if "seconds" in fields:
         return
     if times := fields.get("step_seconds"):
-        seconds = units.seconds_from_step_times(axis.steps.at(times.places), times.values)
+        seconds = units.seconds_from_step_times(axis.steps.at(times.places), times)
         fields["seconds"] = replace(times, values=seconds)
-    elif dates := fields.get("timestamp"):
+    elif (dates := fields.get("timestamp")) and len(dates) > 1:
         fields["seconds"] = replace(dates, values=units.seconds_from_dates(dates, restart_places))
 
 

@@ -32,9 +32,14 @@ def by_field(columns: list[Column]) -> dict[str, list[Column]]:
     for column in _with_summaries_apart(columns):
         if column.meaning.field in _ONLY_FINITE or _fills_gaps_with_nan(column):
             column = column.where(np.isfinite(column.values))
-        if len(column):
+        if len(column) and not _is_no_share(column):
             found[column.meaning.field].append(column)
     return found
+
+
+def _is_no_share(column: Column) -> bool:
+    """`Accuracy: 9800/10000` gives a count of right answers."""
+    return column.meaning.field.endswith("accuracy") and bool((column.values > 100).any())
 
 
 def _with_summaries_apart(columns: list[Column]) -> list[Column]:
@@ -79,6 +84,8 @@ def best(columns: list[Column]) -> Column:
 
 def settle_on_a_loss(fields: dict[str, Column]) -> list[str]:
     by_epoch, other = fields.pop("epoch_loss", None), fields.pop("other_loss", None)
+    if "loss" in fields and "accuracy" in fields and np.array_equal(fields["loss"].values, fields["accuracy"].values):
+        del fields["accuracy"]  # llm.c's `acc` is the accumulated loss
     if "loss" in fields or not (stand_in := by_epoch or other):
         return []
     fields["loss"] = stand_in

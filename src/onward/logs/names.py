@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _TOKENS = "(tokens?|toks?)"
 _A_SECOND = "(per )?(s|sec|second)"
@@ -13,7 +13,7 @@ _MEMORY = "(mem|memory|vram)"
 _MEAN = "(avg|average|mean|running|smooth|smoothed|reduced)"
 
 # Field -> its spellings, best first. A name is matched in lower case with spaces between its words, after its unit
-# and a leading or trailing `train` or `eval` have been taken off.
+# and a `train` or `eval` have been taken off.
 SPELLINGS: dict[str, tuple[str, ...]] = {
     "step": (
         f"(global|current|optimizer|opt) {_STEP}",
@@ -42,6 +42,7 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         r"(lr|learning rate) (\w*adam\w*|sgd|rmsprop|lion|muon|group ?0|pg ?[01]|0)( pg1)?",
     ),
     "grad_norm": ("(global |total )?grad(ient)? ?norm|gnorm|grad 2 0 norm total", "norm"),
+    "loss_scale": ("loss scale",),
     "skipped_steps": (f"(number of )?skipped {_STEP}", f"number of nan {_STEP}"),
     "tokens": (
         f"(total|consumed|cumulative|trained) {_TOKENS}|{_TOKENS} (total|consumed|trained|processed)",
@@ -139,10 +140,14 @@ def _words(name: str) -> list[str]:
 def _with_unit(words: list[str], penalty: float) -> Meaning | None:
     if found := _with_role(words):
         return Meaning(found[0], found[1] + penalty)
-    if len(words) > 1 and words[-1] in UNITS and (found := _with_role(words[:-1])):
+    if len(words) < 2 or words[-1] not in UNITS:
+        return None
+    if found := _with_role(words[:-1]):
         scale = _units_of(found[0]).get(words[-1])
         return Meaning(found[0], found[1] + penalty, scale) if scale else None
-    return None
+    # Nanotron prints `time_ms: 1.2K`.
+    inner = _with_unit(words[:-1], penalty) if words[-1] == "k" else None
+    return replace(inner, scale=1e3 * inner.scale) if inner and inner.scale else None
 
 
 def _units_of(field: str) -> Mapping[str, float]:
@@ -158,11 +163,12 @@ def _units_of(field: str) -> Mapping[str, float]:
 def _with_role(words: list[str]) -> tuple[str, float] | None:
     if found := _look_up(words):
         return found
-    for role, rest in ((words[0], words[1:]), (words[-1], words[:-1])) if len(words) > 1 else ():
+    for place, role in enumerate(words):
+        rest = words[:place] + words[place + 1 :]
         if role in _TRAINING_WORDS and (found := _look_up(rest)):
             return found[0], found[1] + 0.5
-        if role in EVALUATION_WORDS and (found := _look_up(rest)) and found[0] in EVALUATED:
-            return EVALUATED[found[0]], found[1] + (10 if role == "test" else 0)
+        if role in EVALUATION_WORDS and (found := _look_up(rest)) and found[0] in MEASURES:
+            return EVALUATED.get(found[0], found[0]), found[1] + (10 if role == "test" else 0)
     return None
 
 

@@ -95,7 +95,11 @@ def seconds_from_dates(dates: Column, restart_places: Indices) -> Floats:
     return gaps.cumsum()
 
 
-def seconds_from_step_times(steps: Floats, step_seconds: Floats) -> Floats:
+def seconds_from_step_times(steps: Floats, times: Column) -> Floats:
     """A logged step stands for those since the one before. Steps that a rank repeats count once."""
     done = np.diff(steps, prepend=steps[0] - 1).clip(min=0)
-    return np.asarray((done * step_seconds).cumsum())
+    unlogged = times.values
+    if "per" not in times.name:
+        # Megatron's time `per iteration` is a mean. nanoGPT's is of that one step, with any evaluation before it.
+        unlogged = np.minimum(times.values, np.append(times.values[1:], times.values[-1]))
+    return np.asarray((done * unlogged + (done > 0) * (times.values - unlogged)).cumsum())

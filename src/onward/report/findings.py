@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from onward.console import format_bytes, format_duration
-from onward.logs.record import Restart, RunLog
+from onward.logs.formats import run_folder
+from onward.logs.record import Mask, Restart, RunLog
 from onward.report.finding import Finding
 from onward.report.learning import learning_findings
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
 from onward.report.wording import counted, figure, place
 
 _MOST_OF_A_KIND = 6
+_MOST_OPENING_OVERFLOWS = 40  # Megatron halves a scale of 2**32
 _WHY_UNFINISHED = {"running": "is marked as running, and is at", "stopped": "stopped at", "failed": "failed at"}
 
 
@@ -21,6 +23,7 @@ def findings_of(run: RunLog, total_steps: int | None, seconds_left: float | None
     found = [
         *learning_findings(run),
         *_non_finite(run),
+        *_skipped_updates(run),
         *(finding for restart in run.restarts for finding in _restart(run, restart)),
         *_slower(run),
         *_growing_memory(run),
@@ -37,13 +40,13 @@ def _within_reason(found: list[Finding]) -> Iterator[Finding]:
         seen[finding.kind] += 1
         more = totals[finding.kind] - _MOST_OF_A_KIND
         if seen[finding.kind] == _MOST_OF_A_KIND and more > 0:
-            yield Finding(finding.kind, finding.step, f"{finding.message} {more:,} more follow.", finding.alarm)
+            yield Finding(finding.kind, finding.step, f"{finding.message} {more:,} more are not listed.", finding.alarm)
         elif seen[finding.kind] <= _MOST_OF_A_KIND:
             yield finding
 
 
 def _non_finite(run: RunLog) -> Iterator[Finding]:
-    watched = {"The loss": run.curve("loss"), "The gradient norm": run.curve("grad_norm")}
+    watched = {"The loss": run.curve("loss")}
     watched |= {f"The evaluation loss{name and f' on {name}'}": curve for name, curve in evaluation_losses(run).items()}
     for subject, curve in watched.items():
         if len(bad := curve.steps[~np.isfinite(curve.values)]):
@@ -53,10 +56,34 @@ def _non_finite(run: RunLog) -> Iterator[Finding]:
         first = min(curve.steps[0] for curve in others.values())
         names = ", ".join(list(others)[:4]) + (f" and {len(others) - 4} more" if len(others) > 4 else "")
         yield Finding("non_finite", first, f"Values of {names} are not finite, first at {place(run, first)}.")
-    skipped = run.curve("skipped_steps")
-    if len(bad := skipped.steps[skipped.values > 0]):
-        message = f"Updates were skipped for values that are not finite, first by {place(run, bad[0])}."
-        yield Finding("non_finite", bad[0], message)
+
+
+def _skipped_updates(run: RunLog) -> Iterator[Finding]:
+    norms, skipped = run.curve("grad_norm"), run.curve("skipped_steps")
+    for sign, curve, bad in (
+        ("The gradient norm is not finite", norms, ~np.isfinite(norms.values)),
+        ("Updates were skipped for values that are not finite", skipped, skipped.values > 0),
+    ):
+        if bad.any():
+            first, entries = curve.steps[bad.argmax()], max(len(curve), len(run.curve("loss")))
+            message = f"{sign} in {bad.sum():,} of {entries:,} entries, first at {place(run, first)}."
+            if _is_loss_scaling(run, bad):
+                yield Finding("loss_scale", first, f"{message} That is usual as fp16 adjusts its scale.", alarm=False)
+            else:
+                # Trainer does not log its scale, so an odd overflow that passed may be fp16's too.
+                passed = curve is norms and bad.mean() <= 0.05 and not bad[-1]
+                yield Finding("non_finite", first, message, alarm=not passed)
+
+
+def _is_loss_scaling(run: RunLog, overflowed: Mask) -> bool:
+    """fp16 overflows on purpose: at the start until its scale is low enough, and now and then as it tries a higher."""
+    # onward counts its back-offs apart, so what it skips is a fault.
+    if run.format == run_folder.FORMAT or overflowed[-3:].all() or not np.isfinite(run.curve("loss").values).all():
+        return False
+    opening, scales = int(overflowed.argmin()), run.curve("loss_scale").values
+    if not opening and not (scales > 1).any():
+        return False
+    return bool(opening <= _MOST_OPENING_OVERFLOWS and overflowed[opening:].mean() <= 0.2 and (scales != 1).all())
 
 
 def _restart(run: RunLog, restart: Restart) -> Iterator[Finding]:

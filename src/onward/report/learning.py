@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onward.logs.record import Curve, Floats, Mask, RunLog
+from onward.logs.record import Curve, RunLog
 from onward.report.finding import Finding
-from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of
+from onward.report.series import current_loss, evaluation_losses, noise_of
+from onward.report.spikes import spikes
 from onward.report.wording import counted, figure, place
 
 _FEWEST_POINTS = 10
@@ -18,7 +19,7 @@ def learning_findings(run: RunLog) -> Iterator[Finding]:
         return  # a policy-gradient loss hovers around zero, however well the run goes
     logged = current_loss(run)
     loss = logged.finite()
-    divergence = _rise_that_stays(run, loss) or _never_finite_again(run, logged)
+    divergence = _rise_that_stays(run, loss) or _never_finite_again(run, logged) or _collapse(run, loss)
     if divergence:
         yield divergence
         loss = loss.where(loss.steps < (divergence.step or 0))
@@ -26,7 +27,7 @@ def learning_findings(run: RunLog) -> Iterator[Finding]:
         yield from _no_learning(run, loss)
         for name, evaluated in evaluation_losses(run).items():
             yield from _overfitting(run, loss, evaluated.finite(), name)
-    yield from _spikes(run, loss)
+    yield from spikes(run, loss)
 
 
 def _never_finite_again(run: RunLog, loss: Curve) -> Finding | None:
@@ -36,6 +37,20 @@ def _never_finite_again(run: RunLog, loss: Curve) -> Finding | None:
         return None
     step = loss.steps[first_bad]
     return Finding("divergence", step, f"The loss is never finite again from {place(run, step)} on.")
+
+
+def _collapse(run: RunLog, loss: Curve) -> Finding | None:
+    """Trainer hides a loss that is not finite, and logs 0 from then on."""
+    real = np.flatnonzero(loss.values)
+    if not len(real) or len(loss) - real[-1] <= 3:
+        return None
+    # A loss that was learned to zero came down by degrees.
+    before = np.median(loss.values[real[-3:]])
+    if before < max(0.05, 0.05 * loss.values[real[0]]):
+        return None
+    step = loss.steps[real[-1] + 1]
+    message = f"The loss fell from about {figure(before)} to exactly 0 at {place(run, step)}, and stayed there."
+    return Finding("divergence", step, f"{message} Some trainers log 0 for a loss that is not finite.")
 
 
 def _rise_that_stays(run: RunLog, loss: Curve) -> Finding | None:
@@ -57,55 +72,6 @@ def _rise_that_stays(run: RunLog, loss: Curve) -> Finding | None:
     step = loss.steps[calm_row + size // 2 + np.argmax(loss.values[calm_row + size // 2 :] > best + needed / 2)]
     message = f"The loss rose from {place(run, step)} and stayed up: it ends near {figure(last)}, after {figure(best)}"
     return Finding("divergence", step, f"{message} at its best.")
-
-
-def _spikes(run: RunLog, loss: Curve) -> Iterator[Finding]:
-    if len(loss) < _FEWEST_POINTS:
-        return
-    size = int(np.clip(len(loss) // 10, 3, 20))
-    level = _recent_level(loss.values, size)
-    rows = np.flatnonzero(_stands_out(loss.values, level))
-    for event in np.split(rows, np.flatnonzero(np.diff(rows) > size) + 1) if len(rows) else ():
-        top = event[loss.values[event].argmax()]
-        before = level[event[0]]
-        back = np.flatnonzero(loss.values[top : top + 50 * size] < before + 0.2 * (loss.values[top] - before))
-        after = f"was back by {place(run, loss.steps[top + back[0]])}" if len(back) else "did not come back soon"
-        message = f"The loss leapt from about {figure(before)} to {figure(loss.values[top])}"
-        yield Finding("spike", loss.steps[top], f"{message} at {place(run, loss.steps[top])}, and {after}.")
-
-
-def _recent_level(values: Floats, size: int) -> Floats:
-    """For each value, the median of the block before its own. On a falling curve that errs towards silence."""
-    whole = len(values) // size * size
-    medians = np.median(values[:whole].reshape(-1, size), axis=1)
-    return np.repeat(np.concatenate([[values[:2].max()], medians]), size)[: len(values)]
-
-
-def _stands_out(values: Floats, level: Floats) -> Mask:
-    rise, height = values - level, np.abs(level)
-    # Noise grows with the loss, so a loss that is positive throughout is judged by ratios.
-    judged, excess = (np.log(values), np.log(values / level)) if values.min() > 0 else (values, rise)
-    noise = _noise_at_each(judged)
-    held = np.minimum(excess, np.minimum(np.roll(excess, 1), np.roll(excess, -1)))
-    # A smoothed loss wanders further than the moves between neighbours suggest.
-    beyond_noise = ((excess > 7 * noise) | (held > 4 * noise)) & (excess > 5 * np.quantile(excess, 0.7) / 0.52)
-    # Hard batches come in every part of a run. A modest rise has to be well above those.
-    usual_worst = np.median(in_blocks(np.abs(np.diff(judged)), (len(judged) - 1) // 5).max(axis=1))
-    rare = (excess > 2.5 * usual_worst) | (rise > 0.5 * height)
-    matters = rise > np.maximum(0.15 * height, 0.02 * np.median(np.abs(values[:3])))
-    return np.asarray(beyond_noise & rare & matters)
-
-
-def _noise_at_each(values: Floats) -> Floats:
-    """Each quantile is divided by its value for normal noise, which makes it a standard deviation."""
-    moves = np.abs(np.diff(values))
-    noise = np.full(len(values), np.quantile(moves, 0.6) / 1.19)
-    if len(moves) >= 100:
-        # From the block before, since a spike would hide in the noise that it makes itself.
-        local = np.quantile(in_blocks(moves, 50), 0.7, axis=1) / 1.47
-        before = np.repeat(np.concatenate([local[:1], local[:-1]]), 50)
-        noise = np.maximum(noise, np.pad(before, (len(values) - len(before), 0), mode="edge"))
-    return np.asarray(noise * (1 + 6 / len(values)))  # few points give a rough measure
 
 
 def _no_learning(run: RunLog, loss: Curve) -> Iterator[Finding]:

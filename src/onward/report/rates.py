@@ -13,8 +13,10 @@ import numpy as np
 from onward.logs.record import Curve, Floats
 from onward.schedules import Schedule, ScheduleKind
 
-# The row of step s holds schedule(s - 1) in Trainer, schedule(s) in Megatron, and schedule(s + 1) in llm.c.
+# The row of step s holds schedule(s - 1) in Trainer, schedule(s) in Megatron, and schedule(s + 1) in Lightning.
 _LAGS = (1, 0, -1)
+# By lag, what a warm-up may add above and below the line of done / warmup: (1, 0) in llm.c, (1, 1) in nanoGPT.
+_RAMPS = {0: ((1, 0), (1, 1)), 1: ((1, 0),)}
 _FIT_POINTS = 150
 _CHECK_POINTS = 3000
 _FLOAT32 = 5e-7
@@ -38,14 +40,15 @@ class _Shape:
     fall_start: int
     total: int
     has_floor: bool
+    ramp: tuple[int, int] = (0, 0)
 
     def basis(self, steps: Floats) -> Floats:
         """The rates are a weighted sum of these columns: one for the peak, and one for the floor."""
-        rise = Schedule("constant", 1, self.total, self.warmup)
         fall = Schedule(self.fall, 1, self.total, self.fall_start)
         done = [max(0, int(step) - self.lag) for step in steps]
         height = np.array([fall.rate(max(count, self.fall_start)) for count in done])
-        peak = height * [rise.rate(count) for count in done]
+        above, below = np.array(done, float) + self.ramp[0], self.warmup + self.ramp[1]
+        peak = height * np.minimum(1, above / below) if below else height
         return np.column_stack([peak, 1 - height] if self.has_floor else [peak])
 
 
@@ -76,16 +79,25 @@ def recover_schedule(rates: Curve, declared_total: int | None = None) -> Recover
     shape = best.shape
     if best.misfit > 1:
         return None
-    peak = float(f"{best.peak:.7g}")
+    peak, ratio = _plainest(best, checked, rounding)
     if shape.fall == "constant":
         return RecoveredSchedule("constant", peak, shape.warmup, declared_total, 1.0)
     longer = replace(shape, total=shape.total + max(2, shape.total // 10))
     if shape.total != declared_total and _fit(longer, sample, rounding).misfit <= 1:
         return None  # too little of the fall was logged to say where it ends
-    ratio = round(best.floor / best.peak, 6)
     if shape.fall_start > shape.warmup:
         return RecoveredSchedule("wsd", peak, shape.warmup, shape.total, ratio, shape.total - shape.fall_start)
     return RecoveredSchedule(shape.fall, peak, shape.warmup, shape.total, ratio)
+
+
+def _plainest(fit: _Fit, rates: Curve, rounding: "_Rounding") -> tuple[float, float]:
+    """The peak and the floor's ratio, in the fewest digits that still give the logged rates."""
+    basis, allowed = fit.shape.basis(rates.steps), rounding.allowed(rates.values)
+    for peak_digits, ratio_digits in sorted(product(range(1, 8), repeat=2), key=sum):
+        peak, ratio = float(f"{fit.peak:.{peak_digits}g}"), round(fit.floor / fit.peak, ratio_digits)
+        if (np.abs(basis @ [peak, peak * ratio][: basis.shape[1]] - rates.values) <= allowed).all():
+            break
+    return peak, ratio
 
 
 def _oddness(shape: _Shape, declared_total: int | None) -> tuple[bool, ...]:
@@ -97,6 +109,7 @@ def _oddness(shape: _Shape, declared_total: int | None) -> tuple[bool, ...]:
         shape.warmup != 0,
         shape.total % 10 != 0,
         shape.warmup % 10 != 0,
+        any(shape.ramp),
     )
 
 
@@ -163,7 +176,10 @@ def _shapes(rates: Curve, declared_total: int | None) -> Iterator[_Shape]:
                 pairs += product(warmups(values.max(), lag), starts)
             for (warmup, fall_start), total, has_floor in product(pairs, totals, (False, True)):
                 if 0 <= warmup <= fall_start < total:
-                    yield _Shape(kind, lag, warmup, fall_start, total, has_floor)
+                    # These look like a plain schedule that is a step longer, unless the log starts with the run.
+                    ramps = _RAMPS.get(lag, ()) if steps[0] == lag and 0 < warmup == fall_start else ()
+                    plain = _Shape(kind, lag, warmup, fall_start, total, has_floor)
+                    yield from (plain, *(replace(plain, ramp=ramp) for ramp in ramps))
 
 
 def _whole(value: float) -> list[int]:

@@ -14,7 +14,7 @@ from typing import Any
 from onward.logs.assemble import runs_from
 from onward.logs.cells import DURATION
 from onward.logs.columns import Rows
-from onward.logs.names import EVALUATED, EVALUATION_WORDS, LABEL_FIELDS, UNITS, field_of, is_measure
+from onward.logs.names import EVALUATION_WORDS, LABEL_FIELDS, MEASURES, UNITS, field_of, is_measure
 from onward.logs.record import RunLog
 from onward.logs.source import Source
 
@@ -35,6 +35,9 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _EVALUATION = re.compile(rf"(?<![\w/.-])({'|'.join(EVALUATION_WORDS)})(?![\w/.-])", re.IGNORECASE)
+# nanoGPT's descendants write `250 train 3.28`.
+_BARE_NAMES = {"train": "train loss", "val": "val loss"}
+_BARE_RECORD = re.compile(rf"\s*0+ ({'|'.join(_BARE_NAMES)}) \S+\s*")
 _NAME_REACH = 100
 _LONGEST_LINE = 10_000  # a longer one is a dump of settings or of data
 _FEWEST_BARE_LOSSES = 3  # fewer, with no step or epoch, may be prose
@@ -71,7 +74,7 @@ def _layout(shape: str) -> _Layout | None:
     found: dict[str, slice] = {}
     doubtful: dict[str, slice] = {}
     gone_wrong: list[str] = []
-    end, previous, evaluating = 0, None, False
+    end, previous, role = 0, None, ""
     for value in _VALUE.finditer(shape):
         kind = next(kind for kind in ("date", "duration", "number", "non_finite") if value[kind])
         before, unit = shape[end : value.start()], value["unit"] or ""
@@ -79,14 +82,18 @@ def _layout(shape: str) -> _Layout | None:
             unit = ""  # it is the next name
         if kind == "date":
             name, others = "timestamp", ""
+        elif not end and not before.strip() and _BARE_RECORD.fullmatch(shape):
+            name, others = "step", ""
+        elif previous == "step" and (word := before.strip()) in _BARE_NAMES:
+            name, others = _BARE_NAMES[word], ""
         elif previous == "step" and before.strip() in ("/", "of"):
             name, others = "total steps", ""
         else:
             name, others = _name_in(before[-_NAME_REACH:], unit)
         previous, end = field_of(name), value.end() if unit else value.end(kind)
-        evaluating = evaluating or bool(_EVALUATION.search(others))
+        role = [role, *_EVALUATION.findall(others)][-1]  # Megatron prints `validation loss ... on test set`
         if previous and previous not in LABEL_FIELDS:
-            name = f"eval {name}" if evaluating and previous in EVALUATED else name
+            name = f"{role} {name}" if role and previous in MEASURES and field_of(f"{role} {name}") else name
             if not (others[-2:-1].isalpha() and others[-1] == " "):
                 found.setdefault(name, slice(*value.span(kind)))
             # `aux loss: 1` ends in a known name too, and `the last loss 1` is prose.
