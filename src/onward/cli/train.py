@@ -4,7 +4,7 @@ from typing import Any
 
 from onward import signals
 from onward.cli.options import settings_command
-from onward.launch.launcher import launch
+from onward.launch.launcher import launch, refused_once
 from onward.settings.load import load_settings
 from onward.settings.schema import Settings
 
@@ -17,7 +17,9 @@ def command(config: str | None, flags: dict[str, Any]) -> int:
     """
     started = time.monotonic()  # one clock for all processes of a machine, so the ranks count from here too
     with signals.catching():  # before torch, whose import takes seconds
-        launch(load_settings(config, flags), functools.partial(_train, started))
+        with refused_once():
+            settings = load_settings(config, flags)
+        launch(settings, functools.partial(_train, started))
     return 0
 
 

@@ -1,8 +1,10 @@
 """Runs a command's work on every rank that the settings ask for."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -12,6 +14,8 @@ from onward.launch import slurm
 from onward.settings.schema import Settings
 
 Work = Callable[[Settings], None]
+
+_FIRST_RANKS_LEAD_SECONDS = 2.0  # to print the error, since the first exit makes torchrun end all ranks
 
 
 def launch(settings: Settings, work: Work) -> None:
@@ -39,6 +43,19 @@ def launch(settings: Settings, work: Work) -> None:
             run_ranks(settings, work)
         else:
             work(settings)
+
+
+@contextlib.contextmanager
+def refused_once() -> Iterator[None]:
+    """For reading the command line, which torchrun and srun give to all ranks of a machine alike."""
+    try:
+        yield
+    except InputError as error:
+        place = os.environ.get("LOCAL_RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "SLURM_LOCALID", "0")
+        if place == "0":
+            raise
+        time.sleep(_FIRST_RANKS_LEAD_SECONDS)
+        raise SystemExit(error.exit_code) from None
 
 
 def _remember_torchrun() -> None:

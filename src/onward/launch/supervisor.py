@@ -8,10 +8,12 @@ import contextlib
 import dataclasses
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
@@ -23,7 +25,7 @@ import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
 from onward import console, signals
-from onward.errors import InputError
+from onward.errors import EXIT_FAILED, InputError
 from onward.launch.meeting import Meeting
 from onward.launch.outcome import CARRY_ON, Outcome, of_the_job
 from onward.plan.hardware import choose_device, require_present
@@ -101,6 +103,7 @@ def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) 
 def _rank(work: Callable[[Settings], None], settings: Settings, command: list[str], outcome_path: Path) -> None:
     """It reports through a file and exits 0, since torch ends all ranks at the first other exit code."""
     sys.orig_argv = command  # what the run records as the way to carry on
+    threading.Thread(target=_end_if_left_alone, daemon=True).start()
     with signals.catching():
         _count_ctrl_c_once()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
@@ -114,6 +117,14 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
             outcome_path.with_suffix(".part").replace(outcome_path)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     signals.ignore()
+
+
+def _end_if_left_alone() -> None:
+    """A rank that has joined saves and stops when its launcher is killed. Before that, it would wait for the store."""
+    if launcher := multiprocessing.parent_process():
+        launcher.join()
+        if not torch.distributed.is_initialized():
+            os._exit(EXIT_FAILED)
 
 
 def _count_ctrl_c_once() -> None:
