@@ -2,11 +2,14 @@
 
     python benchmarks/soak.py --kills 200
 
-Most starts are forked from a server that has imported torch, so that the time goes into training and saving.
+Most starts are forked from a process that has imported torch, and draw no report, so that the time goes into
+training and saving. The others are the plain command in a new interpreter.
 Saves, prunes and the export are short, so a share of the kills is aimed: it comes a random instant after one begins.
 """
 
 import argparse
+import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -18,11 +21,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 PHASES = ("start-up", "training", "save", "prune", "export", "leaving")
-AIMS = {"anywhere": 5, "training": 5, "save": 4, "prune": 3, "export": 3}
-PRELOADED = ["torch._dynamo", "onward.cli.main", "onward.launch.job", "transformers.models.llama.modeling_llama"]
+AIMS = {"anywhere": 5, "training": 5, "save": 5, "prune": 3, "export": 2}
+TRAINING_SHARE = 0.25  # the most that a start gets through before such a kill, so that a run takes many
 MODEL = {
     "model_type": "llama",
     "vocab_size": 260,
@@ -43,7 +47,7 @@ def write_job(folder: Path) -> list[str]:
     rows = [{"prompt": f"{n} squared", "completion": f"is {n * n}" + "!" * (n % 7)} for n in range(22)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = "--from-scratch --tokenizer bytes --batch-size 6 --micro-batch-tokens 60 --max-steps 12 --precision fp32"
-    words += " --fast-path false --eval-fraction 0.1 --save-steps 2 --save-total-limit 1 --keep-steps 5"
+    words += " --fast-path false --device cpu --eval-fraction 0.1 --save-steps 2 --save-total-limit 1 --keep-steps 5"
     return ["train", "--model", str(folder / "model"), "--data", str(folder / "rows.jsonl"), *words.split()]
 
 
@@ -76,14 +80,13 @@ def forked_start(arguments: list[str], output: Path, phase, seconds) -> None:
 
 
 class Soak:
-    def __init__(self, folder: Path, seed: int, cold_share: float) -> None:
-        self.job, self.output = write_job(folder), folder / "output.txt"
+    def __init__(self, job: list[str], output: Path, seed: str, cold_share: float, cold_seconds: float) -> None:
+        self.job, self.output = job, output
         self.random, self.cold_share = random.Random(seed), cold_share
-        self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload([*PRELOADED, "matplotlib.figure"])
+        self.context = multiprocessing.get_context("fork")
         self.phase = self.context.RawValue("i", 0)
         self.seconds = self.context.RawArray("d", len(PHASES))
-        self.until_training = self.cold_seconds = 0.0
+        self.until_training, self.cold_seconds = 0.0, cold_seconds
         self.kills: Counter[str] = Counter()
 
     def fork(self, run: Path):
@@ -93,7 +96,7 @@ class Soak:
         process.start()
         return process
 
-    def cold(self, run: Path, kill_after: float | None) -> int:
+    def cold(self, run: Path, kill_after: float) -> int:
         command = [sys.executable, "-m", "onward", *self.job, "--output-dir", str(run)]
         with self.output.open("w") as output, subprocess.Popen(command, stderr=output) as process:
             try:
@@ -110,10 +113,11 @@ class Soak:
             process, began = self.fork(run), time.monotonic()
             aim = self.random.choices(list(AIMS), list(AIMS.values()))[0] if kill else "training"
             while process.is_alive() and aim not in ("anywhere", PHASES[self.phase.value]):
-                time.sleep(0.0002)
+                time.sleep(0.001)
             if not kill:
                 self.until_training = time.monotonic() - began
             span = self.seconds[PHASES.index("training" if aim == "anywhere" else aim)]
+            span *= TRAINING_SHARE if aim in ("anywhere", "training") else 1
             process.join(self.random.uniform(0, span + self.until_training * (aim == "anywhere")) if kill else None)
             process.kill()
             process.join()
@@ -123,6 +127,34 @@ class Soak:
         elif code != 0:
             sys.exit(f"A start exited with {code}:\n{self.output.read_text()}")
         return code == 0
+
+    def run(self, run: Path, kills: int, expected: dict[str, object]) -> tuple[Counter[str], list[list[str]]]:
+        """The kills by phase, and for each finished run what differs."""
+        faults: list[list[str]] = []
+        while self.kills.total() < kills:
+            # The first run is left alone, to time the phases.
+            while not self.start(run, kill=bool(faults) and self.kills.total() < kills):
+                pass
+            actual = outcome(run)
+            faults.append([key for key in expected if actual[key] != expected[key]])
+            shutil.rmtree(run)
+            print(f"{run.name}: {self.kills.total()} of {kills} kills; differing: {faults[-1]}", file=sys.stderr)
+        return self.kills, faults
+
+
+def soak(job: list[str], run: Path, kills: int, expected: dict[str, object], *options):
+    return Soak(job, run.with_suffix(".txt"), *options).run(run, kills, expected)
+
+
+def run_uninterrupted(job: list[str], run: Path) -> None:
+    """In this process, which leaves everything imported for those that are forked from it."""
+    import onward.launch.job
+    from onward.cli.main import main
+
+    onward.launch.job.write_report = lambda *_: None
+    with contextlib.suppress(SystemExit):
+        main([*job, "--output-dir", str(run)])
+    gc.freeze()  # or each child's collector would copy the pages that it walks
 
 
 def outcome(run: Path) -> dict[str, object]:
@@ -146,27 +178,27 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cold-share", type=float, default=0.05, help="of the starts, those in a new interpreter")
     parser.add_argument("--folder", help="on the file system to try; default: the temporary one")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         folder, began = Path(name), time.monotonic()
-        os.environ["ONWARD_CACHE"] = str(folder / "cache")
-        soak = Soak(folder, arguments.seed, arguments.cold_share)
-        if soak.cold(folder / "uninterrupted", None):
-            sys.exit(soak.output.read_text())
-        soak.cold_seconds = time.monotonic() - began
-        expected, runs, faults = outcome(folder / "uninterrupted"), 0, 0
-        while soak.kills.total() < arguments.kills:
-            # The first run is left alone, to time the phases.
-            while not soak.start(folder / "run", kill=runs > 0 and soak.kills.total() < arguments.kills):
-                pass
-            actual, runs = outcome(folder / "run"), runs + 1
-            if wrong := [key for key in expected if actual[key] != expected[key]]:
-                faults += 1
-                print(f"run {runs} differs in: {', '.join(wrong)}", flush=True)
-            shutil.rmtree(folder / "run")
-    print(f"{soak.kills.total()} kills: " + ", ".join(f"{count} in {where}" for where, count in soak.kills.items()))
-    print(f"{runs - faults} of {runs} runs ended on the uninterrupted run's weights, state, logs and checkpoints")
-    sys.exit(1 if faults else 0)
+        # Thread pools do not survive a fork.
+        os.environ.update(ONWARD_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        job = write_job(folder)
+        run_uninterrupted(job, folder / "uninterrupted")
+        cold_seconds, expected = time.monotonic() - began, outcome(folder / "uninterrupted")
+        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
+            started = []
+            for number in range(arguments.jobs):
+                share = len(range(number, arguments.kills, arguments.jobs))
+                options = (f"{arguments.seed}-{number}", arguments.cold_share, cold_seconds)
+                started.append(pool.submit(soak, job, folder / f"run-{number}", share, expected, *options))
+            results = [future.result() for future in started]
+    kills = sum((counts for counts, _ in results), Counter())
+    runs = [faults for _, each in results for faults in each]
+    print(f"{kills.total()} kills: " + ", ".join(f"{count} in {where}" for where, count in kills.most_common()))
+    print(f"{runs.count([])} of {len(runs)} runs ended on the uninterrupted run's weights, state, logs and checkpoints")
+    sys.exit(1 if any(runs) else 0)
 
 
 if __name__ == "__main__":

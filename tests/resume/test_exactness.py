@@ -54,7 +54,7 @@ def test_adams_state_comes_back_with_and_without_gradients(tmp_path, passes):
     held = {}
 
     def stop(run, micro, number):
-        if (micro.step, number) == (3, passes):
+        if (micro.step, number) == (4, passes):
             held.update(run._loop.registry.objects)
             signal.raise_signal(signal.SIGTERM)
 
@@ -116,7 +116,7 @@ def test_a_drop_of_the_rate_comes_once_and_on_time(tmp_path, stops):
 
 def test_what_was_read_is_released_before_the_first_step(tmp_path, monkeypatch):
     """Pitfall 18: a resume holds no second copy of the state."""
-    loop.stopped(tmp_path, after_pass=loop.signal_at(3, 1))
+    loop.stopped(tmp_path, after_pass=loop.signal_at(4, 1))
     read, loaded, alive = TensorReader.read, [], []
 
     def watched(self, file, key):

@@ -221,3 +221,10 @@ def test_a_rewound_run_keeps_what_it_has_just_written(tmp_path, ends_the_same):
         loop.train(tmp_path, seed=1)
     loop.train(tmp_path)
     ends_the_same(tmp_path)
+
+
+def test_a_prune_that_a_kill_cut_short_at_the_last_step_is_made_up_for(tmp_path):
+    loop.train(tmp_path, save_steps=2, save_total_limit=9)
+    (Checkpoint.at(tmp_path, 2).path / "manifest.json").unlink()
+    loop.train(tmp_path, save_total_limit=1)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000008"]

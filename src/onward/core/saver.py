@@ -48,6 +48,10 @@ class Saver:
         keeper, began = self._keeper, time.perf_counter()
         checkpoint = Checkpoint.at(keeper.folder, step, passes)
         if checkpoint == self.newest:
+            # A kill may have cut this checkpoint's prune short. Damaged ones stay until there is a new one.
+            self._steps_held = keeper.world.first(
+                lambda: self._steps_held if keeper.damaged else self._prune(checkpoint)
+            )
             keeper.world.first(self.write_logs)
             return checkpoint
 
@@ -89,15 +93,20 @@ class Saver:
         with files.writing(checkpoint.path):
             entries |= {name: files.write_file(checkpoint.path / name, [content]) for name, content in shared.items()}
             checkpoint.commit(entries, keeper.world.size)
-            keeper.record = record
-            protected = {record.best_step, *record.kept_steps}
-            limit = self._options.save_total_limit
-            damaged, keeper.damaged = keeper.damaged - {checkpoint}, set()
-            prune(keeper.folder, checkpoint, limit, lambda held: not held.passes and held.step in protected, damaged)
-        self._steps_held = {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
+        keeper.record = record
+        self._steps_held = self._prune(checkpoint)
         record.save_seconds = round(time.perf_counter() - began, 3)
         self.write_logs()
         return self._steps_held
+
+    def _prune(self, newest: Checkpoint) -> set[int]:
+        """Returns the steps that still have a checkpoint at their end."""
+        keeper, limit = self._keeper, self._options.save_total_limit
+        protected = {keeper.record.best_step, *keeper.record.kept_steps}
+        damaged, keeper.damaged = keeper.damaged - {newest}, set()
+        with files.writing(newest.path):
+            prune(keeper.folder, newest, limit, lambda held: not held.passes and held.step in protected, damaged)
+        return {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
 
     def write_logs(self) -> None:
         keeper, entries, began = self._keeper, self._journal.entries, time.perf_counter()

@@ -61,19 +61,22 @@ class Witness:
     def _parameters(self) -> dict[str, torch.Tensor]:
         """The tracked ones and those that any optimizer updates, under the best names that are known."""
         known = {id(p): (name, p) for name, p in self._registry.parameters().items()}
+        updated = set()
         for number, optimizer in enumerate(self._optimizers.values() if self._looks_around else ()):
             for place, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
                 known.setdefault(id(p), (f"unnamed.{number}.{place}", p))
+                updated.add(id(p))
         for variable, value in self._variables().items():
             for key, p in value.named_parameters() if isinstance(value, nn.Module) else ():
                 if id(p) in known and known[id(p)][0].startswith("unnamed."):
                     known[id(p)] = (f"{variable}.{key}", p)
-        return dict(known.values())
+        # A copy, such as an average, differs only because these do, so these are named first.
+        return dict(sorted(known.values(), key=lambda item: id(item[1]) not in updated))
 
     def _state(self) -> dict[str, Any]:
         registry = self._registry
         weights = {name: checksum_of(parameter) for name, parameter in self._parameters().items()}
-        state = {}
+        state: dict[str, str] = {}
         for name, part in registry.parts.items():
             if isinstance(module := registry.objects.get(name), nn.Module):
                 weights |= {f"{name}.{key}": checksum_of(buffer) for key, buffer in module.named_buffers()}
