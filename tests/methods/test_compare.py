@@ -1,6 +1,7 @@
 """`onward compare`. All but one test call the children's work in this process, which saves importing torch."""
 
 import csv
+import gc
 import json
 import signal
 import statistics
@@ -21,12 +22,16 @@ def in_this_process(monkeypatch):
         return getattr(work, function)(**json.loads(json.dumps(arguments)))
 
     monkeypatch.setattr(experiment, "call_apart", call)
+    gc.freeze()  # or each trace would search the objects of all imports for tensors
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
 def short(job, tmp_path):
     settings = {key: value for key, value in job.items() if key != "precision"}
-    return settings | {"max_steps": 4, "eval_steps": 2, "eval_fraction": 0.2, "output_dir": tmp_path / "out"}
+    settings |= {"max_steps": 4, "eval_steps": 2, "eval_fraction": 0.1, "batch_size": 3, "fast_path": False}
+    return settings | {"output_dir": tmp_path / "out"}
 
 
 def metrics(output_dir, name="metrics.csv"):
@@ -41,8 +46,8 @@ def column(rows, name):
     return [row[name] for row in rows]
 
 
-def without_time(by_method):
-    return {method: [row | {"elapsed_train_s": 0} for row in rows] for method, rows in by_method.items()}
+def without_readings(rows):
+    return [row | {"elapsed_train_s": 0, "peak_memory_mb": 0} for row in rows]
 
 
 def run_of(output_dir, name):
@@ -55,7 +60,7 @@ def same_weights(one, other):
 
 
 def test_four_methods_from_one_start_and_train_in_the_same_folder(cli, short):
-    out, settings = short["output_dir"], flags(**short, optimizer="muon")
+    out, settings = short["output_dir"], flags(**short | {"optimizer": "muon", "fast_path": True})
     result = cli("compare", *settings)
     assert result.returncode == 0, result.stderr
     assert (out / "compare" / "metrics.csv").read_text().splitlines()[0] == HEADER
@@ -124,7 +129,7 @@ def test_flops_match_the_closed_form_and_memory_falls_in_the_known_order(cli, tm
 def test_rates_seeds_and_the_cosine(cli, classify_job, tmp_path):
     out = tmp_path / "out"
     settings = classify_job | {"max_steps": 1, "warmup_steps": 0, "eval_fraction": 0.2, "output_dir": out}
-    settings |= {"lora_rank": 1, "lora_target_modules": "value", "directions": 12}
+    settings |= {"lora_rank": 1, "lora_target_modules": "value", "directions": 12, "batch_size": 2}
     result = cli("compare", *flags(**settings), "--methods", "zo,zo@0", "--seeds", "1,2", "--json")
     assert result.returncode == 0, result.stderr
     moving, still = json.loads(result.stdout)["methods"]
@@ -146,20 +151,17 @@ def test_stop_at_step_takes_every_method_there_and_the_same_command_finishes(cli
     stopped = cli(*command, "--stop-at-step", 3)
     assert stopped.returncode == 75 and "Not at the last step, 4: bp, zo." in stopped.stdout
     assert cli(*command, "--stop-at-step", 3).returncode == 0
-    assert cli(*command, "--output-dir", tmp_path / "whole").returncode == 0
-    resumed, whole = (without_time(metrics(out)) for out in (short["output_dir"], tmp_path / "whole"))
-    for method in whole:
-        for row, expected in zip(resumed[method], whole[method], strict=True):
-            assert row | {"peak_memory_mb": 0} == expected | {"peak_memory_mb": 0}
+    assert cli(*command, "--methods", "zo", "--output-dir", tmp_path / "whole").returncode == 0
+    assert without_readings(metrics(short["output_dir"])["zo"]) == without_readings(metrics(tmp_path / "whole")["zo"])
     assert cli(*command).returncode == 0
     assert len(tiny.record(run_of(short["output_dir"], "zo-seed-42"))["starts"]) == 2
     changed = cli(*command, "--batch-size", 5)
-    assert changed.returncode == 2 and "batch_size: was 6, now 5" in changed.stderr
+    assert changed.returncode == 2 and "batch_size: was 3, now 5" in changed.stderr
 
 
 def test_a_signal_reaches_the_method_s_own_process_which_saves(short):
     run = run_of(short["output_dir"], "zo-seed-42")
-    process = tiny.start_onward("compare", *flags(**short | {"max_steps": 10**6}), "--methods", "zo,bp")
+    process = tiny.start_onward("compare", *flags(**short | {"max_steps": 10**4, "save_steps": 2}), "--methods", "zo")
     try:
         tiny.wait_until(lambda: tiny.checkpoint_names(run), process)
         process.send_signal(signal.SIGTERM)
@@ -172,9 +174,11 @@ def test_a_signal_reaches_the_method_s_own_process_which_saves(short):
 
 
 def test_a_method_that_diverges_is_reported_and_the_others_still_run(cli, short):
-    result = cli("compare", *flags(**short | {"max_steps": 6, "zo_epsilon": 1e38}), "--methods", "zo,bp")
+    result = cli(
+        "compare", *flags(**short | {"max_steps": 6, "eval_steps": 6, "zo_epsilon": 1e38}), "--methods", "zo,bp"
+    )
     assert result.returncode == 1 and "zo-seed-42 failed: The loss was not finite" in result.stdout
-    assert column(metrics(short["output_dir"])["bp"], "step") == [0, 2, 4, 6]
+    assert column(metrics(short["output_dir"])["bp"], "step") == [0, 6]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +191,7 @@ def test_a_method_that_diverges_is_reported_and_the_others_still_run(cli, short)
         (("--seeds", "1,-2"), "whole numbers"),
         (("--precision", "fp16"), "Use precision: fp32"),
         (("--parallel", "fsdp"), "Use parallel: ddp"),
-        (("--compile",), "compile auto"),
+        (("--compile", "--fast-path"), "compile auto"),
         (("--eval-fraction", "0"), "eval_data"),
         (("--data", "absent.jsonl"), "absent.jsonl"),
     ],

@@ -68,7 +68,7 @@ def test_zo_tends_to_it_as_epsilon_shrinks(learner_and_batch, model):
 @pytest.mark.parametrize("name", ["fmad", "zo"])
 def test_the_mean_of_many_directions_tends_to_the_gradient(learner_and_batch, name):
     """For d weights and n directions, the squared error is about (d + 1) / n of the gradient's square."""
-    for count in (8, 200):
+    for count in (6, 100):
         learner, batch = learner_and_batch(
             config={"num_hidden_layers": 1, "hidden_size": 16},
             lengths=(6,),

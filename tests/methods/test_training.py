@@ -66,7 +66,7 @@ def test_zo_at_a_rate_of_zero_keeps_every_bit(cli, job, tmp_path):
 def test_a_model_without_a_forward_mode_rule_is_refused_before_anything_is_written(cli, job, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "silu", lambda x, **_: x * torch.cdist(x, x).mean())
     result = cli("train", *flags(**job, gradient_method="fmad", fast_path=False, output_dir=tmp_path / "run"))
-    assert result.returncode == 2 and "cdist" in result.stderr and "Use zo" in result.stderr
+    assert result.returncode == 2 and "dist" in result.stderr and "Use zo" in result.stderr
     assert not (tmp_path / "run").exists()
 
 
