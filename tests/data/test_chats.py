@@ -1,5 +1,7 @@
 import json
 import random
+import shutil
+from datetime import datetime
 
 import pytest
 from transformers import ByT5Tokenizer
@@ -173,6 +175,8 @@ def test_chats_with_nothing_to_learn_are_counted_and_alone_are_refused(messages,
         ([{"content": "A"}], "turn 1 has no role"),
         ([user("A"), {"role": "assistant", "text": "B"}], "turn 2 has no content"),
         ([user("A"), reply("B", weight=0.5)], "the weight 0.5"),
+        ([user("A"), reply([{"type": "text", "text": "B", "weight": 0}])], "a weight of its own"),
+        ("[{'role': 'user', 'content': 'A'}]", "json.dumps"),
         ([user("A"), reply("", tool_calls=[{"function": {}}])], "no function name"),
         ([user("A"), reply("", tool_calls=[call("{oops")])], "should be JSON"),
         ([user("A"), reply("\ud83d")], "lone surrogate"),
@@ -207,3 +211,121 @@ def test_a_tokenizer_without_offsets_gets_the_same_spans(prepare, chatting, lear
     tokenizer.chat_template = chatting().chat_template
     data = prepare([chat(user("é"), reply("one"), user("B"), reply("two"))], tokenizer)
     assert learnt(data, tokenizer) == ["one<|im_end|>|two<|im_end|>"]
+
+
+@pytest.fixture
+def on_day(monkeypatch):
+    """Sets the clock that transformers gives templates, and empties the cache."""
+
+    def on_day(*day):
+        monkeypatch.setattr(
+            "transformers.utils.chat_template_utils.datetime", type("Clock", (), {"now": lambda: datetime(*day)})
+        )
+        shutil.rmtree("cache", ignore_errors=True)
+
+    return on_day
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        '{% if strftime_now is defined %}{% set day = strftime_now("%d %b %Y") %}{% endif %}{{ day }}',
+        "{{ 'Today: ' + strftime_now('%A %Y-%m-%d %H:%M') | upper }}",
+    ],
+)
+def test_a_template_with_a_clock_gives_the_same_tokens_on_every_day(clock, prepare, chatting, on_day):
+    messages, tokenizer = [user("A"), reply("B")], chatting(markers=True)
+    tokenizer.chat_template = clock + tokenizer.chat_template
+    results = []
+    for day in (1, 2):
+        on_day(2030, 1, day)
+        results.append(prepare([chat(*messages)], tokenizer))
+    on_day(2024, 7, 26)
+    for data in results:
+        assert_as_marked(data.source[0], messages, tokenizer)
+        assert data.fingerprints == results[0].fingerprints
+        assert any("2024-07-26" in note for note in data.notes)
+
+
+def test_where_the_clock_cannot_be_fixed_the_fingerprint_covers_the_text(prepare, chatting, on_day):
+    tokenizer, prints = chatting(), []
+    tokenizer.chat_template = '{% set form = "%d" %}{{ strftime_now(form) }}' + tokenizer.chat_template
+    for day in (1, 1, 2):
+        on_day(2030, 1, day)
+        data = prepare([chat(user("A"), reply("B"))], tokenizer)
+        prints.append(data.fingerprints["data"])
+    assert prints[0] == prints[1] != prints[2]
+    assert any("reads the clock" in note for note in data.notes)
+
+
+def marked_template(turn, start=""):
+    return (
+        start + "{% for m in messages %}<|head|>{{ m.role }}<|body|>{% if m.role == 'assistant' %}{% generation %}"
+        f"{turn}</s>{{% endgeneration %}}{{% else %}}{turn}</s>{{% endif %}}{{% endfor %}}"
+        "{% if add_generation_prompt %}<|head|>assistant<|body|>{% endif %}"
+    )
+
+
+CALLS = "{% for c in m.tool_calls %}<call>{{ c.function.arguments | tojson }}</call>{% endfor %}"
+IN_PARTS = [{"role": role, "content": [{"type": "text", "text": "Hi"}]} for role in ("user", "assistant")]
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "tools"),
+    [
+        pytest.param(
+            marked_template("{{ m.content }}", "{{ raise_exception('No') if messages[0].role != 'system' else '' }}"),
+            [{"role": "system", "content": "Be brief."}, user("A"), reply("B")],
+            None,
+            id="insists on a system turn",
+        ),
+        pytest.param(marked_template("{% for p in m.content %}{{ p.text }}{% endfor %}"), IN_PARTS, None, id="parts"),
+        pytest.param(
+            {"default": marked_template("{{ m.content }}"), "tool_use": marked_template("{{ m.content }}" + CALLS)},
+            tool_chat({"city": "Paris"}),
+            [TOOL],
+            id="a second template for tools",
+        ),
+        pytest.param(
+            marked_template("{% if m.content is string %}<text>{{ m.content }}{% endif %}" + CALLS),
+            tool_chat({"city": "Paris"}, content=None),
+            None,
+            id="tells null from empty",
+        ),
+    ],
+)
+def test_templates_with_unusual_demands_give_their_own_tokens(template, messages, tools, prepare, subwords):
+    tokenizer = subwords()
+    tokenizer.chat_template = template
+    assert_as_marked(prepare([chat(*messages, tools=tools)], tokenizer).source[0], messages, tokenizer, tools)
+
+
+@pytest.mark.parametrize(
+    ("turn", "tail", "expected"),
+    [
+        pytest.param(
+            "<|head|>{{ m.role }}\n{{ m.content }}<|eot|>\n",
+            "{{ '' if add_generation_prompt else eos_token }}",
+            "one<|eot|>|two<|eot|>",
+            id="a prompt that only lacks the end token",
+        ),
+        pytest.param("<{{ m.role }}>{{ m.content }}</x>\n</s>", "", "one</x>\n</s>|two</x>\n</s>", id="a closing tag"),
+        pytest.param(
+            "{{ '[INST]' ~ m.content ~ '[/INST]' if m.role == 'user' else ' ' ~ m.content ~ '</s>' }}",
+            "",
+            " one</s>| two</s>",
+            id="a space that the model must write",
+        ),
+        pytest.param(
+            "{{ raise_exception('One question') if loop.index > 2 else m.role }}\n{{ m.content }}</s>",
+            "",
+            "one</s>",
+            id="one question only",
+        ),
+    ],
+)
+def test_templates_without_a_generation_prompt(turn, tail, expected, prepare, subwords, learnt):
+    tokenizer = subwords()
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}" + tail
+    messages = [user("A"), reply("one"), user("B"), reply("two")][: 4 if "two" in expected else 2]
+    assert learnt(prepare([chat(*messages)], tokenizer), tokenizer) == [expected]

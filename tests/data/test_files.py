@@ -193,3 +193,28 @@ def test_a_data_set_gives_the_names_of_its_classes(datasets, prepare):
     rows.save_to_disk("saved")
     for data in (prepare("given", rows={"given": rows}, task="classify"), prepare("hf:saved", task="classify")):
         assert (data.label_names, data.counts.reasons) == (("bad", "good"), {"no label": 1})
+
+
+def test_a_table_saved_as_txt_is_not_taken_for_prose(prepare, refusal, write):
+    assert ".tsv" in refusal(write("sheet.txt", "Prompt\tCompletion\r\na\tb\r\n"))
+    assert ".tsv" in refusal(write("own.txt", "q\ta\r\nx\ty\r\n"), prompt_field="q", completion_field="a")
+    assert prepare(write("prose.txt", "Question\t\nA tab\tin prose.")).counts.rows == 1
+    remarks = prepare(write("bare.txt", "a\tb\n"), prompt_field="1", completion_field="2").counts.remarks
+    assert remarks == {"files read whole as plain text, on which the field keys have no effect": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy"),
+    [
+        ('{"version": 1, "data": [{"text": "a"}]}', "those in 'data'"),
+        ('[{"role": "user", "content": "a"}]\n', "give each chat one row"),
+    ],
+)
+def test_rows_at_the_wrong_depth_get_a_remedy(content, remedy, refusal, write):
+    assert remedy in refusal(write("rows.json", content))
+
+
+def test_the_files_of_a_folder_are_named(prepare, write):
+    for split in ("train", "test"):
+        write(f"set/{split}.jsonl", [{"text": split}])
+    assert "set: 2 files: set/test.jsonl, set/train.jsonl" in prepare("set").notes

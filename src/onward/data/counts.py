@@ -25,6 +25,7 @@ class Tally(BaseModel):
     cut_short: bool = False
     pretokenized: bool = False
     targets: int = 0
+    rendered: str = ""  # a checksum of the chats' text, where more than the rows and the template decide it
     shapes: list[str] = []
     advice: list[str] = []
     skipped: dict[str, Finding] = {}

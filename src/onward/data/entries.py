@@ -19,7 +19,8 @@ from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Document
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
+_LISTED_FILES = 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Entry:
 
     @property
     def checksum(self) -> str:
-        return combined(*(origin.checksum for origin in self.job.origins))
+        rendered = filter(None, [self.cached.tally.rendered])
+        return combined(*(origin.checksum for origin in self.job.origins), *rendered)
 
     def source(self, label_names: Sequence[str]) -> Source:
         if self.kind == "classes":
@@ -68,6 +70,9 @@ class Entry:
         tally = self.cached.tally
         rows, examples = counted(tally.rows, "row"), counted(counts.examples, "example")
         lines = [f"{rows} of {' and '.join(tally.shapes)}: {examples}, {counts.tokens:,} tokens"]
+        if len(names := [origin.name for origin in self.job.origins]) > 1:  # a folder may also hold the test split
+            listed = names if len(names) <= _LISTED_FILES else [*names[: _LISTED_FILES - 1], "...", names[-1]]
+            lines.append(f"{len(names):,} files: {', '.join(listed)}")
         if tally.cut_short or counts.tokens < len(self.cached.tokens):
             lines.append("max_samples leaves the rest out")
         lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)

@@ -11,7 +11,8 @@ from onward.data.encoder import Encoder
 from onward.data.origins import Origin
 from onward.data.rows import BadRow, Reading, Row, SkipRow
 from onward.data.shapes.recognise import USUAL_FIELDS, Layout, Named, recognise
-from onward.data.shapes.records import Context, Kind, Record
+from onward.data.shapes.records import Context, Kind, Marked, Record
+from onward.data.sources import combined
 from onward.data.tokenizer import no_tokenizer
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -58,7 +59,10 @@ class RecordReader:
             tally.rows += 1
             signals.leave_if_stopped()
             try:
-                yield self._place, layout.convert(row.fields, context)
+                converted = layout.convert(row.fields, context)
+                if template and template.varies and isinstance(converted, Marked) and converted.templated:
+                    tally.rendered = combined(tally.rendered, converted.text)
+                yield self._place, converted
             except SkipRow as reason:
                 record(tally.skipped, str(reason), *self._place)
             except BadRow as problem:

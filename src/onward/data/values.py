@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onward.data.rows import BadRow, SkipRow, check_limits, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PYTHON_REPR = re.compile(r"[\[{\s]+'")  # as pandas writes a list into a table's cell
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes whole numbers
 
@@ -41,7 +42,10 @@ def unpacked(value: Any, what: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError:
-        raise BadRow(f"{what} should be JSON, but is {reprlib.repr(value)}") from None
+        cause = f"{what} should be JSON, but is {reprlib.repr(value)}"
+        if _PYTHON_REPR.match(value):
+            raise BadRow(f"{cause}: Python's form, with single quotes", "Write the field with json.dumps.") from None
+        raise BadRow(cause) from None
     check_limits(value)
     return value
 

@@ -60,9 +60,8 @@ def _read_turn(item: Any, what: str) -> Turn:
     if spelling in _CALLING_ROLES and content:
         content = [{"type": "tool_call", "value": content}]
     parts = _read_parts(content, what)
-    parts["reasoning"] += [as_text(known[key], f"the reasoning of {what}") for key in _REASONING_KEYS if key in known][
-        :1
-    ]
+    thought = next((known[key] for key in _REASONING_KEYS if known.get(key)), None)
+    parts["reasoning"].append(as_text(thought, f"the reasoning of {what}"))
     parts["calls"] += as_list(known.get("tool_calls"), f"the tool calls of {what}")
     parts["calls"] += [known["function_call"]] if known.get("function_call") else []
 
@@ -73,6 +72,8 @@ def _read_turn(item: Any, what: str) -> Turn:
         message["reasoning_content"] = reasoning
     if parts["calls"]:
         message["tool_calls"] = [_read_call(call, what) for call in parts["calls"]]
+        if content is None:
+            message["content"] = None
     return Turn(message, _read_weight(known, what))
 
 
@@ -82,6 +83,8 @@ def _read_parts(content: Any, what: str) -> dict[str, list[Any]]:
         if not isinstance(part, Mapping):
             parts["text"].append(as_text(part, f"the content of {what}"))
             continue
+        if any(part.get(key) not in (None, 1) for key in _WEIGHT_KEYS):
+            raise BadRow(f"a part of {what} has a weight of its own", "Put the weight on the turn: it is learnt whole.")
         kind = str(part.get("type") or "")
         value = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
         if kind in ("text", "input_text", "output_text") or (not kind and "text" in part):

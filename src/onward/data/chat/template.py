@@ -13,6 +13,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
+from onward.data.chat.clock import FIXED_DATE, still_varies, with_fixed_date
 from onward.data.chat.messages import Message, Turn
 from onward.data.encoder import Span, shared_length
 from onward.data.rows import SkipRow
@@ -28,6 +29,10 @@ _ANY_MASK = re.compile(_MASK + r"\d{4}")
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 _TEXT_PARTS = {"content": "texts of replies", "reasoning_content": "pieces of reasoning"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 def _mask(number: int) -> str:
@@ -39,7 +44,7 @@ def _say(role: str, number: int) -> Message:
 
 
 def _is_empty(reply: Message) -> bool:
-    return "tool_calls" not in reply and not any(reply.get(key, "").strip() for key in _TEXT_PARTS)
+    return "tool_calls" not in reply and not any((reply.get(key) or "").strip() for key in _TEXT_PARTS)
 
 
 class ChatTemplate:
@@ -49,6 +54,10 @@ class ChatTemplate:
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._marker = re.compile("|".join([*map(re.escape, added), _TAG]))
         self._probed = False
+        self._takes_null = self._takes_parts = False
+        named = tokenizer.chat_template
+        self._texts: list[str] = list(named.values()) if isinstance(named, dict) else [named]
+        self.varies = any(map(still_varies, self._texts))
         self.advice: list[str] = []
 
     def mark(self, turns: Sequence[Turn], tools: Tools, train_on: str, remark: Remark) -> tuple[str, list[Span]]:
@@ -83,7 +92,11 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, add_generation_prompt=prompt, tokenize=False
+                [self._as_expected(message) for message in messages],
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                chat_template=with_fixed_date(self._tokenizer.get_chat_template(tools=tools)),
             )
         except TemplateSyntaxError as error:
             raise InputError(
@@ -94,27 +107,49 @@ class ChatTemplate:
             raise SkipRow(f"the chat template rejects it ({' '.join(str(error).split())[:200]})") from None
         return str(text)
 
+    def _as_expected(self, message: Message) -> Message:
+        content = message["content"]
+        if content is None and self._takes_null:
+            return message
+        return {**message, "content": [{"type": "text", "text": content or ""}] if self._takes_parts else content or ""}
+
+    def _attempt(self, messages: Sequence[Message], tools: Tools = None) -> str:
+        try:
+            return self._render(messages, tools)
+        except SkipRow:
+            return ""
+
     def _probe(self) -> None:
         """Learn the template's habits from a chat of masks."""
-        question = _say("user", 0)
+        asked = [_say("user", 0)]
+        if _mask(0) not in self._attempt(asked):  # templates for models that also see images read only typed parts
+            self._takes_parts = True
+            self._takes_parts = _mask(0) in self._attempt(asked)
+        if not self._attempt(asked):  # some insist on a system turn
+            asked.insert(0, _say("system", 4))
         try:
-            text = self._render([question, _say("assistant", 1), _say("user", 2), _say("assistant", 3)])
-            self._has_prompt = self._render([question], prompt=True) != self._render([question])
+            text = self._attempt([*asked, _say("assistant", 1), _say("user", 2), _say("assistant", 3)])
+            text = text or self._render([*asked, _say("assistant", 3)])  # some take one question only
+            self._has_prompt = not self._render(asked).startswith(self._render(asked, prompt=True))
         except SkipRow as reason:
-            raise InputError(f"A plain chat of two questions fails: {reason}.", "Set chat_template.") from None
+            raise InputError(f"A plain question and its reply fail: {reason}.", "Set chat_template.") from None
         if _mask(3) not in text:
             raise InputError("The chat template does not write the assistant's replies.", "Set chat_template.")
         last = text.rpartition(_mask(3))[2]
-        between = text.rpartition(_mask(1))[2].partition(_mask(2))[0]
+        between = text.rpartition(_mask(1))[2].partition(_mask(2))[0] if _mask(1) in text else last
+        after_both = between[: _whole_tags_shared(last, between)]
+        self._always_ends = bool(self._end_token) and self._end_token in after_both
         # What opens the next turn is cut off, unless the last turn has an end token of its own, as in gpt-oss.
         if not (self._marker.match(between) and self._marker.match(last) and len(self._marker.findall(between)) > 1):
-            between = between[: _whole_tags_shared(last, between)]
+            between = after_both
         self._endings = sorted({self._ending(last), self._ending(between)}, key=len, reverse=True)
-        self._takes_argument_text = self._writes_argument_text()
+        self._probe_calls(asked)
         self._probed = True
 
-        if "strftime_now" in str(self._tokenizer.chat_template):
-            self.advice.append("the chat template may write today's date, so tokens built on another day may differ")
+        if self.varies:
+            self.advice.append("the chat template reads the clock or draws at random, so a resume may be refused")
+        elif any(with_fixed_date(one) != one for one in self._texts):
+            self.advice.append(f"the chat template writes {FIXED_DATE} as today's date, so that every resume is exact")
         ending = self._ending(last)
         if not ending.strip():
             self.advice.append("the chat template ends a reply with no token, so the model will not learn to stop")
@@ -128,25 +163,29 @@ class ChatTemplate:
         """What follows a reply, up to and with its end-of-turn token."""
         before, end_token, _ = closing.partition(self._end_token) if self._end_token else (closing, "", "")
         # Phi-3 ends a turn with one token and, a line later, the chat with another; Command R ends a turn with two.
-        if end_token and not any(character.isspace() for character in before.lstrip()):
+        if end_token and (self._always_ends or not any(character.isspace() for character in before.lstrip())):
             return before + end_token
         found = self._marker.search(closing)
         return closing[: found.end()] if found else closing.rstrip() or closing
 
-    def _writes_argument_text(self) -> bool:
+    def _probe_calls(self, asked: list[Message]) -> None:
         """Most templates want a tool call's arguments as an object, and would quote JSON text a second time."""
-        arguments = {"key": _mask(0)}
-        as_object, as_text = (self._render_call(one) for one in (arguments, json.dumps(arguments)))
-        if _mask(0) not in as_object:
-            return True
-        return json.dumps(arguments) in as_text and (as_text == as_object or repr(arguments) in as_object)
 
-    def _render_call(self, arguments: object) -> str:
-        call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": arguments}}
-        try:
-            return self._render([_say("user", 1), {"role": "assistant", "content": "", "tool_calls": [call]}])
-        except SkipRow:
-            return ""
+        def written(arguments: object, content: str | None = "") -> str:
+            call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": arguments}}
+            messages = [*asked, {"role": "assistant", "content": content, "tool_calls": [call]}]
+            # A tokenizer may keep a template of its own for chats with tools.
+            return self._attempt(messages, [_PROBE_TOOL]) or self._attempt(messages)
+
+        arguments = {"key": _mask(1)}
+        as_object, as_text = written(arguments), written(json.dumps(arguments))
+        self._takes_argument_text = _mask(1) not in as_object or (
+            json.dumps(arguments) in as_text and (as_text == as_object or repr(arguments) in as_object)
+        )
+        # Beside a call, content stays null unless the template then fails or prints "None".
+        self._takes_null = True
+        with_null = written(json.dumps(arguments) if self._takes_argument_text else arguments, None)
+        self._takes_null = _mask(1) in with_null and with_null.count("None") <= (as_object or as_text).count("None")
 
     def _with_fitting_arguments(self, message: Message) -> Message:
         if "tool_calls" not in message:
@@ -164,7 +203,7 @@ class ChatTemplate:
         """The message with a mask for each of its parts, and what each mask stands for."""
         masked, parts = dict(message), {}
         for number, (key, part) in enumerate(_TEXT_PARTS.items()):
-            if message.get(key, "").strip():
+            if (message.get(key) or "").strip():
                 masked[key], parts[_mask(number)] = _mask(number), part
         if calls := message.get("tool_calls"):
             masks = [_mask(number) for number in range(2, len(calls) + 2)]
@@ -234,7 +273,9 @@ class ChatTemplate:
     def _prompt(self, earlier: list[Message], tools: Tools) -> str:
         if self._has_prompt and earlier:
             return self._render(earlier, tools, prompt=True)
-        return self._render([*earlier, _say("assistant", 9999)], tools).rpartition(_mask(9999))[0]
+        before = self._render([*earlier, _say("assistant", 9999)], tools).rpartition(_mask(9999))[0]
+        # Llama 2's prompt ends with [/INST], and the space after that is the model's to write.
+        return before[:-1] if before.endswith(" ") and self._attempt(earlier, tools) == before[:-1] else before
 
 
 def _whole_tags_shared(text: str, prompt: str) -> int:

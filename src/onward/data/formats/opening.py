@@ -58,7 +58,7 @@ def not_utf8(path: Path) -> InputError:
                 break
     return InputError(
         f"{path}, line {line}: this is not UTF-8 text, or has a zero byte. It may be UTF-16 or a Windows code page.",
-        'Save the file as UTF-8 (in a spreadsheet: "CSV UTF-8").',
+        'Save the file as UTF-8 (in a spreadsheet: "CSV UTF-8"). If it is compressed, end its name in .gz or .zst.',
     )
 
 

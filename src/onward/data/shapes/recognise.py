@@ -72,7 +72,9 @@ def named_fields(entry: DataEntry, settings: Settings) -> Named:
 def recognise(row: Mapping[str, Any], named: Named, task: str) -> Layout:
     if isinstance(row.get("text"), LongText):
         if task == "classify":
-            raise BadRow("a plain text file has no labels", "Give a table or JSON rows with a text and a label.")
+            raise BadRow(
+                "a plain text file has no labels", "Give rows with a text and a label, as .csv, .tsv or .jsonl."
+            )
         named = {}  # it has no fields to choose among, so the keys are meant for other entries
     given = {role: tuple(_spelling(name, row) for name in names) for role, names in named.items()}
     layouts = [layout for shape in _shapes_for(named, task) for layout in _layouts(shape, row, given)]
@@ -81,7 +83,7 @@ def recognise(row: Mapping[str, Any], named: Named, task: str) -> Layout:
         return layouts[0]
     readings = " or ".join(f"{one.shape.name} ({', '.join(sum(one.fields.values(), ()))})" for one in layouts)
     cause = f"the fields are ambiguous: they could be {readings}" if layouts else "the fields are of no known shape"
-    raise BadRow(f"{cause}. {_listing(row)}", _advice(task))
+    raise BadRow(f"{cause}. {_listing(row)}", _advice(task) + ("" if layouts else _nesting_advice(row)))
 
 
 def _shapes_for(named: Mapping[str, object], task: str) -> list[Shape]:
@@ -126,6 +128,19 @@ def _listing(row: Mapping[str, Any]) -> str:
         columns = ", ".join(f"{name} ({reprlib.repr(row[name])})" for name in names)
         return f"No header with known names was found, so the columns are: {columns}"
     return f"The fields are: {', '.join(name[:60] for name in names) or 'none'}"
+
+
+def _nesting_advice(row: Mapping[str, Any]) -> str:
+    if _is_turn(row):
+        return ' If this is a turn of a chat, give each chat one row, as in {"messages": [...]}.'
+    for name, value in row.items():
+        if isinstance(value, list) and value and isinstance(value[0], Mapping) and not _is_turn(value[0]):
+            return f" If the rows are those in {name[:60]!r}, save that list alone."
+    return ""
+
+
+def _is_turn(item: Mapping[str, Any]) -> bool:
+    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
 def _advice(task: str) -> str:
