@@ -35,7 +35,7 @@ class OwnRows(TorchDispatchMode):
     """Every rank makes every draw, in the order of a single process, so the weights do not depend on the ranks."""
 
     def __init__(self, rows_of: Callable[[int], slice]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._rows_of = rows_of
         self._matrices: dict[torch.UntypedStorage, _Matrix] = {}
         self._in_memory: set[torch.UntypedStorage] = set()
