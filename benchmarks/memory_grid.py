@@ -102,7 +102,7 @@ def main() -> int:
     )
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "text.txt")
-        text.write_text("".join(random.Random(0).choices("abcdefgh ", k=4 * max(LENGTHS))))
+        text.write_text("".join(random.Random(0).choices("abcdefgh ", k=4 * max(LENGTHS) - 1)))  # and the end token
         for turn, (architecture, size, rank) in enumerate(itertools.product(ARCHITECTURES, SIZES, (0, 16))):
             for length in LENGTHS if options.all_lengths else [LENGTHS[turn % len(LENGTHS)]]:
                 name = f"{architecture} {size}, {'LoRA' if rank else 'full'}, {length:,}"

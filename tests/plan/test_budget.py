@@ -46,7 +46,7 @@ def test_more_evaluation_and_more_steps_take_no_more_memory(job, tmp_path):
         job
         | {"eval_data": tiny.write_rows(tmp_path / f"{rows}.jsonl", tiny.sum_rows(rows, seed=1))}
         | {"max_steps": steps, "output_dir": tmp_path / f"run-{rows}"}
-        for rows, steps in ((10, 3), (1000, 30))
+        for rows, steps in ((5, 2), (500, 20))  # a pass a row, before the first step and after the last
     ]
     short, long = peaks_after(*jobs)
     assert long < 1.05 * short

@@ -35,6 +35,9 @@ class Footprint:
         kept = (*self.kept[:-1], max(self.kept[-2:], default=0))
         return dataclasses.replace(self, kept=kept, outside=self.outside + rows, loss_rise=self.loss_rise + 2 * rows)
 
+    def times(self, share: float) -> "Footprint":
+        return Footprint((0,) * len(self.kept), 0, 0, 0, 0, self.tail).towards(self, share, share)
+
     def towards(self, other: "Footprint", share: float, share_of_loss: float) -> "Footprint":
         """That share of the way to another."""
 

@@ -92,7 +92,9 @@ def holdings_of(standin: StandIn) -> Holdings:
     with standin.running():
         learner.weights.open_gradients()
     first_update = peak_of(standin, update)
-    states = {master: state for o in learner.optimizers.by_name.values() for master, state in o.state.items()}
+    states: dict[Any, Any] = {
+        master: state for o in learner.optimizers.by_name.values() for master, state in o.state.items()
+    }
     places = {weight: place for place, block in standin.blocks.items() for weight in block.parameters()}
     linear = _linear_weights(standin.model)
 
@@ -121,7 +123,7 @@ def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> Hol
     places = {w: place for place, block in enumerate(transformer_blocks(skeleton)) for w in block.parameters()}
     linear = _linear_weights(skeleton)
 
-    def describe(weight: torch.Tensor) -> Weight:
+    def describe(weight: Any) -> Weight:
         count = weight.numel()
         full = _FP32 * count * trained
         master = full * (dtype != torch.float32)

@@ -48,6 +48,7 @@ class Passes:
         self.step_examples = self._batch if self._order.full_steps else min(self._batch, self._order.size)
         self.rank_tokens = self.mean_length * math.ceil(self.step_examples / ranks)  # in a step
         self.fullest, self.expected = functools.cache(self._fullest), functools.cache(self._expected)
+        self._foreseen = functools.cache(self._fullest_of_each_step)
 
     @functools.cached_property
     def _longest(self) -> list[int]:
@@ -86,15 +87,25 @@ class Passes:
 
     def _expected(self, most_tokens: int) -> PassShape:
         """The fullest pass of this very run. A long run is taken to meet the fullest possible."""
+        groups = self._foreseen(most_tokens)
+        return self._shape_of(max(groups, key=self._tokens_of)) if groups else self.fullest(most_tokens)[0]
+
+    def share_after_first_step(self, most_tokens: int) -> float:
+        """The fullest pass of the later steps, as a share of the run's fullest."""
+        tokens = [self._tokens_of(group) for group in self._foreseen(most_tokens)]
+        return max(tokens[1:]) / max(tokens) if len(tokens) > 1 else 1.0
+
+    def _fullest_of_each_step(self, most_tokens: int) -> list[list[int]]:
         steps = feed.total_steps(self._inputs)
         if steps * self.step_examples > _FORESEEN_EXAMPLES:
-            return self.fullest(most_tokens)[0]
+            return []
         split, position = feed.pass_split(self._inputs.settings, self._source, most_tokens), 0
-        groups: list[list[int]] = []
+        fullest = []
         for _ in range(steps):
             indices = self._order.draws(position, position := self._order.step_end(position, self._batch))[1].tolist()
-            groups += [[indices[p] for p in group] for each in split(indices, self._ranks) for group in each if group]
-        return self._shape_of(max(groups, key=self._tokens_of))
+            groups = [[indices[p] for p in group] for each in split(indices, self._ranks) for group in each if group]
+            fullest.append(max(groups, key=self._tokens_of))
+        return fullest
 
     def _tokens_of(self, group: list[int]) -> int:
         return int(self._lengths[group].max() * len(group) if self._pads else self._lengths[group].sum())
@@ -122,7 +133,7 @@ class Passes:
 
 
 def _cut(lengths: list[int], room: int) -> tuple[int, ...]:
-    taken = []
+    taken: list[int] = []
     for length in lengths:
         if room < 2 and taken:
             break

@@ -150,8 +150,14 @@ class Search:
     def _fit(self, choices: Choices, needed: int, budget: int) -> Fit:
         shape = self._sizer.passes.expected(choices.micro_batch_tokens)
         footprint = self._sizer.footprint(choices, (shape,))
-        demand = self._sizer.demand(choices, footprint, self._sizer.evaluation(choices, shape))
-        holes = 0 if choices.allocator == "release" else self._traits.holes * demand.passing
+        evaluation = self._sizer.evaluation(choices, shape)
+        demand = self._sizer.demand(choices, footprint, evaluation)
+        waste = 0 if choices.allocator == "release" else self._traits.holes
+        # The first step's passes run before the optimizer has any state, so they add only what they take beyond it.
+        beyond = 1 - demand.state["optimizer"] / max(1, (1 + waste) * demand.passing)
+        share = max(beyond, self._sizer.passes.share_after_first_step(choices.micro_batch_tokens))
+        demand = self._sizer.demand(choices, footprint.times(share), evaluation)
+        holes = waste * demand.passing
         wanted = max(demand.peak, demand.runtime + sum(demand.state.values()) + demand.passing + round(holes))
         ceiling = budget - guard.MARGIN * (choices.allocator == "keep")
         return Fit(choices, demand.by_kind(max(demand.peak, min(wanted, ceiling))), needed)

@@ -23,7 +23,7 @@ class Tally(TorchDispatchMode):
     """The bytes of the tensors that were made within it, and their peak since it was last asked."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._ledger = Ledger(torch.device("meta"), keep_changes=False)
         self._peak = self._operations = 0
 
