@@ -35,7 +35,7 @@ def test_a_signal_to_the_launcher_saves_and_two_machines_carry_on(cli, short_job
     last = tiny.record(tmp_path / "run")["step"] + 2
     job |= {"nnodes": 2, "rdzv_endpoint": f"127.0.0.1:{free_port()}", "stop_at_step": last}
     machines = on_ranks(2, scenarios.train_as_machine, job, variables=lambda rank, *_: {"NODE": str(rank)}).expect(75)
-    assert "bit for bit" in machines.outputs[0] and "Model:" not in machines.outputs[1]
+    assert "ranks_per_node: was 2, now 1" in machines.outputs[0] and "Model:" not in machines.outputs[1]
     assert tiny.checkpoint_names(tmp_path / "run")[-1] == f"step-{last:08d}"
 
 
