@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,8 @@ def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
 
 def add_lora(model: Any, settings: Settings, new_weights: Sequence[str] = ()) -> Any:
     """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use."""
+    # peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from peft import LoraConfig, get_peft_model
 
     names = [name for name, _ in model.named_modules()]

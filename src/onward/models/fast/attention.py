@@ -140,6 +140,8 @@ def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Lay
 def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, variant: Variant) -> bool:
     if variant.cap or (variant.window and variant.window < k.shape[1]):
         return False
+    if variant.dropout and not torch.is_grad_enabled():
+        return False  # zo must draw the masks that fmad does
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (q, k, v)):
         return False  # it has no forward-mode rule
     # The CPU kernel is slow in 16 bits, and with dropout it falls back to a quadratic form.
