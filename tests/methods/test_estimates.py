@@ -19,6 +19,7 @@ MODELS = {
     "classify, dropout": {"task": "classify", "model_type": "bert"},
     "classify, LoRA": {"task": "classify", "model_type": "bert", "config": NO_BERT_DROPOUT, "lora_rank": 2},
 }
+EXPERTS = {"fast": False, "model_type": "mixtral", "config": {"num_local_experts": 4, "output_router_logits": True}}
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
 
@@ -45,7 +46,7 @@ def along_directions(method, gradient):
     ]
 
 
-@every_model
+@pytest.mark.parametrize("model", [*MODELS.values(), EXPERTS, EXPERTS | {"lora_rank": 2}], ids=str)
 def test_fmad_gives_the_gradient_dotted_with_each_direction(learner_and_batch, model):
     learner, batch = learner_and_batch(**model, gradient_method="fmad", directions=2)
     expected = along_directions(learner.method, gradient(learner, batch))
@@ -122,6 +123,16 @@ def test_sgd_subtracts_the_clipped_estimate_with_few_gradients_at_a_time(learner
     torch.testing.assert_close(dict(masters), expected)
     assert max(held) == max(weight.numel() for weight in masters.values())
     assert all(weight.grad is None for weight in masters.values())
+
+
+def test_an_update_of_all_weights_at_once_makes_each_direction_once(learner_and_batch, monkeypatch):
+    learner, batch = learner_and_batch(gradient_method="zo", lora_rank=2)
+    method, made = learner.method, []
+    derivatives(method, batch)
+    estimate = method.estimate
+    monkeypatch.setattr(method, "estimate", lambda name, step: made.append(name) or estimate(name, step))
+    method.apply(learner.optimizers, 0.1, 1 / method.reduce(1), 1)
+    assert made == list(learner.weights.masters)
 
 
 class Product(torch.autograd.Function):

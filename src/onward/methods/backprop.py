@@ -49,7 +49,8 @@ def squared_norm(tensors: Iterable[torch.Tensor]) -> float:
     norms = []
     for tensor in tensors:
         flat = tensor.reshape(-1)
-        whole = len(flat) // _NORM_BLOCK * _NORM_BLOCK
-        norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_BLOCK), dim=1))
-        norms.append(torch.linalg.vector_norm(flat[whole:]).reshape(1))
+        if whole := flat.numel() // _NORM_BLOCK * _NORM_BLOCK:
+            norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_BLOCK), dim=1))
+            flat = flat[whole:]
+        norms.append(torch.linalg.vector_norm(flat, dim=0, keepdim=True))
     return float(torch.cat(norms).cpu().double().square().sum())

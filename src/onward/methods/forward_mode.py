@@ -15,6 +15,8 @@ from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
 
 _PRODUCTS = frozenset((functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__))
+# The experts' products, which torch has no rule for. Their Python objects differ between versions, their names do not.
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 
 
 class _Dual(Substitution):
@@ -29,7 +31,16 @@ class _Dual(Substitution):
             # torch would give a frozen weight a tangent of zeros and multiply by it: three products where two do.
             value, tangent = forward_ad.unpack_dual(args[0])
             return forward_ad.make_dual(function(value, *args[1:]), function(tangent, args[1]))
+        if getattr(function, "__name__", "") in _GROUPED_PRODUCTS and kwargs.get("bias") is None:
+            return _by_product_rule(lambda left, right: function(left, right, *args[2:], **kwargs), *args[:2])
         return function(*args, **kwargs)
+
+
+def _by_product_rule(multiply: Callable[..., torch.Tensor], left: torch.Tensor, right: torch.Tensor) -> Any:
+    (left, left_tangent), (right, right_tangent) = forward_ad.unpack_dual(left), forward_ad.unpack_dual(right)
+    terms = [multiply(a, b) for a, b in ((left_tangent, right), (left, right_tangent)) if not (a is None or b is None)]
+    value = multiply(left, right)
+    return forward_ad.make_dual(value, sum(terms[1:], terms[0])) if terms else value
 
 
 def _has_tangent(tensor: torch.Tensor | None) -> bool:

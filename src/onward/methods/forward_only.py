@@ -49,6 +49,7 @@ class ForwardOnly(ABC):
         self._groups = list(_small_groups(directions.weights)) if in_groups else [list(directions.weights)]
         device = next(iter(directions.weights.values())).device
         self.derivatives = Derivatives([0.0] * directions.count, device.type)
+        self._kept: dict[str, torch.Tensor] = {}  # from `reduce` to `apply`
 
     @abstractmethod
     def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,19 +81,23 @@ class ForwardOnly(ABC):
         return estimate
 
     def reduce(self, step: int) -> float:
-        return float(squared_norm(self.estimate(name, step) for name in self.directions.weights) ** 0.5)
+        names = self.directions.weights
+        if len(self._groups) > 1:
+            return float(squared_norm(self.estimate(name, step) for name in names) ** 0.5)
+        self._kept = {name: self.estimate(name, step) for name in names}  # the update holds them all at once anyway
+        return float(squared_norm(self._kept.values()) ** 0.5)
 
     def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
         weights = self.directions.weights
         for group in self._groups:
             for name in group:
-                weights[name].grad = self.estimate(name, step)
+                weights[name].grad = self._kept.pop(name) if name in self._kept else self.estimate(name, step)
             optimizer.step(rate, gradient_factor)
             for name in group:
                 weights[name].grad = None
 
     def clear(self) -> None:
-        self.derivatives.sums = [0.0] * self.directions.count
+        self.derivatives.sums, self._kept = [0.0] * self.directions.count, {}
 
 
 def holds_values(tensor: torch.Tensor) -> bool:

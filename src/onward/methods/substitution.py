@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from onward.methods.directions import Directions
 
+_SEQUENCES = frozenset((list, tuple))
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real")
 _QUESTIONS = ("size", "dim", "numel", "stride", "element_size", "data_ptr", "is_contiguous", "is_floating_point")
 # Backprop takes a detached weight for a constant, and so must an estimate of its gradient.
@@ -34,7 +35,7 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (self._holds_weight(args) or self._holds_weight(kwargs.values())) and _uses_values(function):
+        if (self._holds_weight(args) or (kwargs and self._holds_weight(kwargs.values()))) and _uses_values(function):
             # A lookup gives the padding row no gradient, even where a tied output layer does.
             fixed_row = kwargs.get("padding_idx") if function is functional.embedding else None
             args = self._moved(args, fixed_row)
@@ -43,12 +44,12 @@ class Substitution(TorchFunctionMode):
 
     def _holds_weight(self, values: Any) -> bool:
         for value in values:
-            if id(value) in self._names or (type(value) in (list, tuple) and self._holds_weight(value)):
+            if id(value) in self._names or (type(value) in _SEQUENCES and self._holds_weight(value)):
                 return True
         return False
 
     def _moved(self, value: Any, fixed_row: int | None) -> Any:
-        if type(value) in (list, tuple):
+        if type(value) in _SEQUENCES:
             return type(value)(self._moved(item, fixed_row) for item in value)
         if id(value) not in self._names:
             return value
