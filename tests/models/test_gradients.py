@@ -7,8 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import onward
 from onward.core.examples import Example
-from onward.models.fast import architectures, attention, loss
+from onward.models.fast import architectures, attention, loss, proof
 from onward.models.fast.objective import FastLanguageModel
+from onward.models.loading import Blueprint
 from onward.models.weights import TrainedWeights
 from support import tiny
 
@@ -165,6 +166,18 @@ def test_bf16_leaves_the_rotary_frequencies_in_fp32():
     TrainedWeights(model, torch.bfloat16, copy_frozen=True)
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
     assert torch.equal(model.model.rotary_emb.inv_freq, random_model("llama").model.rotary_emb.inv_freq)
+
+
+def test_a_model_of_one_layer_passes_the_proof():
+    blueprint = Blueprint(None, tiny.tiny_config("smollm3", num_hidden_layers=1), "lm")
+    assert proof.relative_error(blueprint) < proof.TOLERANCE
+
+
+def test_a_rotary_embedding_that_follows_the_length_is_found_in_any_kind_of_layer():
+    config = tiny.tiny_config("gemma3_text", **GEMMA, **WINDOWS)
+    config.rope_parameters["full_attention"] |= {"rope_type": "dynamic", "factor": 2.0}
+    assert architectures.obstacle(config, 1024) is None
+    assert "rotary" in architectures.obstacle(config, 1025)
 
 
 def test_a_fast_path_that_fails_its_proof_is_not_used(monkeypatch, cli, job, tmp_path):

@@ -138,3 +138,10 @@ def test_a_classifier_learns_and_stock_code_gives_its_labels(tmp_path, model_typ
     assert torch.nn.functional.cross_entropy(logits, wanted).item() == pytest.approx(
         tiny.losses(tmp_path / "run", "eval_loss")[-1], rel=1e-3
     )
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "phimoe"])
+def test_the_default_adapters_leave_out_layers_that_cannot_take_one(job, tmp_path, model_type):
+    model = tiny.write_model(tmp_path / "model", model_type)
+    result = onward.train(**job | {"model": model, "max_steps": 1}, lora_rank=2, output_dir=tmp_path / "run")
+    assert AutoPeftModelForCausalLM.from_pretrained(result.final_dir)(IDS).logits.isfinite().all()

@@ -12,6 +12,9 @@ from onward.errors import InputError
 from onward.models.loading import text_decoder
 from onward.settings.schema import Settings
 
+# Their fused kernels read out_proj's weight past an adapter, so peft refuses one there.
+_STATE_SPACE_MODELS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 
 def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
     """Those that train whole. A weight that began at random must be among them, or the adapter would not hold it."""
@@ -59,9 +62,16 @@ def _linear_layers(model: Any, whole: Sequence[str]) -> list[str]:
         name
         for name, module in model.named_modules()
         if module in inside
-        and isinstance(module, nn.Linear | Conv1D)
+        and _is_plain_product(module)
+        and not (name.endswith(".out_proj") and model.config.model_type in _STATE_SPACE_MODELS)
         and not any(f".{other}." in f".{name}." for other in whole)
     ]
+
+
+def _is_plain_product(module: nn.Module) -> bool:
+    """Some routers and grouped layers derive from Linear, but return what an adapter's output cannot be added to."""
+    is_special = any(word in type(module).__name__ for word in ("Router", "Grouped"))
+    return isinstance(module, nn.Linear | Conv1D) and not is_special
 
 
 def _shortest_names(layers: list[str], all_names: list[str]) -> list[str]:

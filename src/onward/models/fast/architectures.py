@@ -45,10 +45,11 @@ def obstacle(config: Any, longest_document: int) -> str | None:
     text = config.get_text_config()
     if config.model_type not in SERVED or _is_remote(config):
         return f"it does not serve the {config.model_type} architecture"
-    rope = getattr(text, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings", text.max_position_embeddings)
-    if rope.get("rope_type") in ("longrope", "dynamic") and longest_document > switch:
-        return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a pass"
+    ropes = getattr(text, "rope_parameters", None) or {}
+    for rope in [own for own in ropes.values() if isinstance(own, dict)] or [ropes]:  # or one for each kind of layer
+        switch = rope.get("original_max_position_embeddings", text.max_position_embeddings)
+        if rope.get("rope_type") in ("longrope", "dynamic") and longest_document > switch:
+            return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a pass"
     if getattr(text, "use_bidirectional_attention", False):
         return "this model's attention is not causal"
     return None

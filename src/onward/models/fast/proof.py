@@ -27,15 +27,16 @@ def shrunken(config: Any) -> Any:
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     shares_keys = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) < text.num_attention_heads
     kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or []))
+    layers = min(2, text.num_hidden_layers)
     smaller = {
         "vocab_size": _VOCABULARY,
         "hidden_size": 4 * head_size,
         "intermediate_size": 32,
         "n_inner": 32,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": layers,
         "num_attention_heads": 4,
         "num_key_value_heads": 2 if shares_keys else 4,
-        "layer_types": (kinds * 2)[:2],
+        "layer_types": (kinds * 2)[:layers],
         "sliding_window": 4,
         "attn_logit_softcapping": 0.5,
         "final_logit_softcapping": 0.5,
