@@ -29,7 +29,9 @@ class ProgressDisplay:
         self._recent.extend([entry for entry in earlier if not entry.is_evaluation][-1:])
         if sys.stderr.isatty() and not console.is_silent():
             columns = (TextColumn("{task.description}"), BarColumn(bar_width=24), TextColumn("{task.fields[figures]}"))
-            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, auto_refresh=False)
+            screen = Console(stderr=True, soft_wrap=True)  # so that a path in a message can be copied whole
+            # Transient, since messages go above the bar, which would otherwise have the last word.
+            self._bar = Progress(*columns, console=screen, transient=True, redirect_stdout=False, auto_refresh=False)
             step = earlier[-1].step if earlier else 0
             self._task = self._bar.add_task(f"step {step}/{self._total}", total=self._total, completed=step, figures="")
             self._bar.start()
@@ -43,7 +45,8 @@ class ProgressDisplay:
         self._recent.append(entry)
         if self._bar:
             self._bar.update(self._task, description=place, completed=entry.step, figures=self._figures(), refresh=True)
-        elif entry.step == self._total or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+        is_due = not self._bar and time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES
+        if is_due or entry.step == self._total:
             self._printed_at = time.monotonic()
             console.note(f"{place}  {self._figures()}")
 
