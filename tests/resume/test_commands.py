@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from onward.core.snapshot import Snapshot
+from onward.data.encoder import Encoder
 from onward.store.checkpoints import Checkpoint
 from onward.trainer.trainer import Trainer
 from resume import loop
@@ -46,6 +47,22 @@ def test_changes_are_refused_with_both_values_and_moves_are_none(train, job, tmp
     moved = {"model": shutil.copytree(job["model"], tmp_path / "m"), "data": job["data"].rename(tmp_path / "d.jsonl")}
     assert train("moved", **moved).returncode == 0
     ends_the_same(tmp_path / "moved", tmp_path / "whole")
+
+
+def test_other_tokens_from_the_same_files_are_a_change_of_data(train, tmp_path, monkeypatch):
+    assert train(stop_at_step=2).returncode == 75
+    explained = train(max_length=12)
+    assert explained.returncode == 2 and "data:" not in explained.stderr
+    encode = Encoder.encode_marked
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Encoder, "encode_marked", lambda *given: ((ids[::-1], marks) for ids, marks in encode(*given)))
+    branch = {"name": "branch", "resume_from_checkpoint": tmp_path / "run"}
+    for more in ({}, {"overwrite_output_dir": True}, {"learning_rate": 1, "allow_changes": "learning_rate"}, branch):
+        refused = train(**more)
+        assert refused.returncode == 2 and "data: was tokenized as" in refused.stderr, more
+    assert train(allow_changes="data", stop_at_step=3).returncode == 75
+    assert list(tiny.record(tmp_path / "run")["starts"][-1]["changes"]) == ["data"]
+    assert train(stop_at_step=4).returncode == 75
 
 
 def test_an_accepted_change_takes_effect_and_is_recorded(train, tmp_path):

@@ -228,3 +228,20 @@ def test_a_prune_that_a_kill_cut_short_at_the_last_step_is_made_up_for(tmp_path)
     (Checkpoint.at(tmp_path, 2).path / "manifest.json").unlink()
     loop.train(tmp_path, save_total_limit=1)
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000008"]
+
+
+def test_a_file_system_without_locks_warns_and_works(tmp_path, monkeypatch, capsys, cli, ends_the_same):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def look(run, micro, number):
+        if (micro.step, number) == (1, 1):
+            assert "Make sure yourself" in capsys.readouterr().err
+            status = cli("status", tmp_path)
+            assert "running" in status.stdout and "no locks" in status.stderr
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    loop.stopped(tmp_path, stop_at_step=3, after_pass=look)
+    assert "stopped, at step 3" in cli("status", tmp_path).stdout
+    loop.train(tmp_path)
+    ends_the_same(tmp_path)

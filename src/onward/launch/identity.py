@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.core.keeper import Keeper
 from onward.errors import InputError, OnwardError
+from onward.recipe.inputs import TOKENS
 from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
 from onward.store.changes import differences
 from onward.store.checkpoints import read_manifest
@@ -15,6 +16,12 @@ BRANCH = "resume_from_checkpoint"
 # These name files, which count by their content: moving one is no change.
 _PLACES = ("model", "model_revision", "tokenizer", "data", "eval_data", "chat_template", BRANCH)
 _ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
+# A change of any of these may give other tokens.
+_TOKEN_KEYS = {
+    *("model", "from_scratch", "trust_remote_code", "tokenizer", "chat_template", "eos_token", "task", "train_on"),
+    *("data", "eval_data", "eval_fraction", "max_samples", "max_length", "batch_tokens", "seed"),
+    *(key for key in ResultSettings.model_fields if key.endswith("_field")),
+}
 
 
 def pinned_commits(settings: Settings, stored: RunRecord | None) -> dict[str, str | None]:
@@ -38,7 +45,10 @@ def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> N
         if settings.overwrite_output_dir and set(found) - _allowed(settings):
             keeper.start_over()
         else:
-            _admit(keeper, found, settings, " To start afresh, set overwrite_output_dir or choose another output_dir.")
+            # Only now, since a library's upgrade must not make a requeued command overwrite its own run.
+            found |= _other_tokens(keeper.stored, fingerprints, found)
+            way = "" if settings.overwrite_output_dir else "set overwrite_output_dir or "
+            _admit(keeper, found, settings, f" To start afresh, {way}choose another output_dir.")
     if keeper.stored is None:
         fingerprints[BRANCH] = None
         if settings.resume_from_checkpoint:
@@ -51,6 +61,7 @@ def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> N
                 )
             fingerprints[BRANCH] = keeper.checkpoint.manifest()["checksum"]
             found = _changes(keeper.stored, values, fingerprints)
+            found |= _other_tokens(keeper.stored, fingerprints, found)
             _admit(keeper, {key: change for key, change in found.items() if key != BRANCH}, settings, "")
     keeper.record.settings = values
     keeper.record.fingerprints = {key: value for key, value in fingerprints.items() if value}
@@ -84,12 +95,22 @@ def _changes(stored: RunRecord, values: Mapping[str, Any], fingerprints: Mapping
     old = {key: stored.settings.get(key, field.default) for key, field in ResultSettings.model_fields.items()}
     found = differences(*({key: side[key] for key in old if key not in _PLACES} for side in (old, values)))
     for key, change in differences(stored.fingerprints, fingerprints).items():
-        found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
+        if key != TOKENS:
+            found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
     for key in ("data", "eval_data"):
         before, after = ([_how_read(entry) for entry in side[key]] for side in (old, values))
         if before != after and key not in found:
             found[key] = Change(old=before, new=after)
     return found
+
+
+def _other_tokens(stored: RunRecord, fingerprints: Mapping[str, Any], found: Mapping[str, Change]) -> dict[str, Change]:
+    """A change of the examples that no change of a file or a setting explains."""
+    old, new = stored.fingerprints.get(TOKENS), fingerprints[TOKENS]
+    if old in (None, new) or _TOKEN_KEYS.intersection(found):
+        return {}
+    cause = "the files are the same, so the version of a library may have changed"
+    return {"data": Change(old=f"tokenized as {old[:10]}", new=f"tokenized as {new[:10]} ({cause})")}
 
 
 def _how_read(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from onward.models.loading import Blueprint, load_config, position_limit, quiet_
 from onward.settings.schema import Settings
 
 DEFAULT_MAX_LENGTH = 2048
+TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Inputs(ModelInputs):
         return {
             "model": self.blueprint.files.checksum(with_weights=not self.settings.from_scratch),
             "tokenizer": self.tokenizer_files.tokenizer_checksum() if self.tokenizer_files else BYTES,
+            TOKENS: self.data.source.fingerprint,
             **self.data.fingerprints,
         }
 

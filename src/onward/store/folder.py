@@ -116,6 +116,8 @@ def inspect_run(folder: Path) -> RunRecord:
         record.status = "running"
     elif record.status == "running" and locked is not None:
         record.status = "stopped"
+    elif record.status == "running":
+        console.warn(f"The file system of {folder} has no locks, so a run that was killed still reads as running.")
     return record
 
 
