@@ -112,6 +112,15 @@ def test_what_cannot_be_stored_is_an_error_at_track(tmp_path, objects, words):
     assert not (tmp_path / "run").exists()
 
 
+def test_what_the_first_step_makes_unstorable_is_an_error_right_after_it(tmp_path):
+    average = Holder(None)
+    with pytest.raises(onward.InputError, match="Cannot store average/value"), onward.Run(tmp_path) as run:
+        run.track(average=average)
+        for micro in run.batches(POINTS, batch_size=2):
+            assert micro.step == 1
+            average.value = object()
+
+
 def test_generators_tensors_and_containers_are_restored_in_place(tmp_path):
     def drawn(folder, stop):
         held = {"torch": torch.Generator(), "numpy": np.random.default_rng(1), "total": torch.zeros(()), "seen": []}
@@ -124,6 +133,58 @@ def test_generators_tensors_and_containers_are_restored_in_place(tmp_path):
 
     assert len(drawn(tmp_path / "b", 2)) == 2
     assert drawn(tmp_path / "b", None) == drawn(tmp_path / "a", None)
+
+
+class OddBuffers(nn.Linear):
+    """Sparse, expanded, shared at first, and changing in type and size."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        zero = torch.zeros(())
+        odd = {"graph": torch.eye(4).to_sparse(), "ones": torch.ones(1).expand(4), "low": zero, "high": zero}
+        for name, buffer in (odd | {"count": torch.tensor(0), "queue": torch.zeros(0)}).items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, inputs):
+        self.low, self.high, self.count = self.low - 0.1, self.high + 0.3, self.count + 0.25
+        self.queue = torch.cat([self.queue, inputs[0]])
+        shift = self.low + self.high + self.count + self.queue.mean()
+        return super().forward((self.graph @ inputs.T).T * self.ones + shift)
+
+
+def test_buffers_that_cannot_be_read_into_place(tmp_path, ends_the_same):
+    parts = (OddBuffers, torch.optim.Adam, SCHEDULERS.ConstantLR)
+    fit(tmp_path / "a", *parts)
+    for stop in ((3, False), None):
+        fit(tmp_path / "b", *parts, stop=stop)
+    ends_the_same(tmp_path / "b", tmp_path / "a")
+
+
+@pytest.mark.parametrize("tracks_optimizer", [True, False])
+def test_weights_in_containers_stay_the_same_objects(tmp_path, tracks_optimizer):
+    def fitted(folder, stop=None):
+        with contextlib.suppress(onward.Stopped), onward.Run(folder) as run:
+            weight, bias = torch.randn(4, requires_grad=True), nn.Parameter(torch.zeros(()))
+            optimizer = torch.optim.SGD([weight, bias], 0.1, momentum=0.9 * tracks_optimizer)
+            run.track(**{"optimizer": optimizer} if tracks_optimizer else {}, layers=[{"both": (weight, bias)}])
+            for micro in run.batches(POINTS, batch_size=4, micro_batch_size=2):
+                (micro.batch @ weight + bias).square().mean().backward()
+                if micro.last:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                elif micro.step == stop:
+                    signal.raise_signal(signal.SIGTERM)
+        return weight.tolist(), bias.item()
+
+    assert fitted(tmp_path / "b", stop=2) != fitted(tmp_path / "b") == fitted(tmp_path / "a")
+
+
+def test_a_config_as_argparse_gives_it(tmp_path):
+    config = {"clip": float("inf"), "root": tmp_path, "width": np.int64(3), "device": torch.device("cpu"), "seed": 5}
+    loop.stopped(tmp_path, config=config, seed=np.int64(1), stop_at_step=2)
+    with pytest.raises(onward.InputError, match="seed: was 5, now 6"):
+        loop.train(tmp_path, config=config | {"seed": 6}, seed=1)
+    loop.train(tmp_path, config=config, seed=1)
 
 
 def test_weights_add_up_to_the_mean_over_targets_and_so_does_the_log(tmp_path):
@@ -236,3 +297,25 @@ def test_a_dataset_is_known_by_its_content_and_not_by_its_paths(tmp_path):
     assert len({describe_dataset(dataset) for dataset in datasets}) == len(datasets)
     assert describe_dataset(Files(tmp_path / "moved", [0, 1])) == describe_dataset(Files(tmp_path, [0, 1]))
     assert describe_dataset(range(5)) == ("5 examples", False)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda last: {"input_ids": [[1], [last]]},
+        lambda last: [1, 2, 3, last],
+        lambda last: "text " * 1000 + str(last),
+        lambda last: np.array(["a", str(last)]),
+    ],
+)
+def test_a_change_beside_the_same_labels_is_seen(content):
+    class Labelled:
+        def __init__(self, last):
+            self.content, self.labels = content(last), [0, 1]
+
+        def __len__(self):
+            return 2
+
+    for wrap in (lambda dataset: dataset, lambda dataset: Subset(dataset, [0])):
+        first, same, other = (describe_dataset(wrap(Labelled(last))) for last in (4, 4, 5))
+        assert first == same != other

@@ -232,6 +232,9 @@ class Loop:
         # After a step that was not finite, a save might rotate the last good checkpoint away.
         due = self._timer.save_is_due or boundary.is_due(self.options.save_steps)
         self._save_requested |= (due and not skipped) or boundary.is_due(self.options.keep_steps)
+        if self.clock.step == 1:
+            with randomness.preserved(host_only=True):
+                self.registry.check_storable()
         if self.clock.step == self.options.stop_at_step and not is_last:
             self._stop_reason = "stop_at_step"
 

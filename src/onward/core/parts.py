@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -91,16 +91,27 @@ class ModulePart:
         training = [module.training for module in self.module.modules()]
         return {"values": values, "frozen": frozen, "training": training, "requires_grad": switched}
 
-    def _fill_empty_buffers(self, nodes: Mapping[str, Any], snapshot: Snapshot) -> None:
-        """Those that were registered as None, and got their tensor in training."""
+    def _replace_buffers(self, nodes: Mapping[str, Any], snapshot: Snapshot) -> set[str]:
+        """Restore those that cannot be read into place, as where training has put another tensor in their stead."""
+        replaced, taken = set(), set()
         for prefix, module in self.module.named_modules():
-            for field, buffer in module._buffers.items():
-                if buffer is None and (node := nodes.get(f"{prefix}.{field}".removeprefix("."))):
-                    setattr(module, field, decode(node, snapshot.find))
+            for field, buffer in list(module._buffers.items()):
+                if (node := nodes.get(key := f"{prefix}.{field}".removeprefix("."))) is None:
+                    continue
+                if (
+                    buffer is None
+                    or id(buffer) in taken
+                    or not _has_room(buffer, decode(node, snapshot.find, lazy=True))
+                ):
+                    value = decode(node, snapshot.find)
+                    setattr(module, field, value if buffer is None else value.to(buffer.device))
+                    replaced.add(key)
+                taken.add(id(getattr(module, field)))
+        return replaced
 
     def restore(self, snapshot: Snapshot, name: str) -> None:
         tree = snapshot.trees[name]
-        self._fill_empty_buffers(tree["values"], snapshot)
+        replaced = self._replace_buffers(tree["values"], snapshot)
         live = self._live()
         stored = {*tree["values"], *tree["frozen"]}
         tied = {id(live[key]) for key in stored & set(live)}
@@ -118,11 +129,8 @@ class ModulePart:
         for key, node in tree["values"].items():
             if not (isinstance(live[key], nn.Parameter) or key in buffers):
                 extra[key] = decode(node, snapshot.find)
-                continue
-            value = decode(node, snapshot.find, lazy=True)
-            if key in buffers and value.shape != live[key].shape:
-                live[key].resize_(value.shape)
-            _read_in_place(value, live[key])
+            elif key not in replaced:
+                _read_in_place(decode(node, snapshot.find, lazy=True), live[key])
         if extra:
             self.module.load_state_dict(extra, strict=False)
         for module, training in zip(self.module.modules(), tree["training"], strict=False):
@@ -131,11 +139,21 @@ class ModulePart:
             live[key].requires_grad_(requires_grad)
 
 
+def _has_room(buffer: torch.Tensor, stored: Any) -> bool:
+    if not isinstance(stored, StoredTensor) or buffer.is_sparse:
+        return False
+    is_expanded = any(size > 1 and not stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    return (stored.shape, stored.dtype) == (buffer.shape, buffer.dtype) and not is_expanded
+
+
 def _read_in_place(stored: StoredTensor, target: torch.Tensor) -> None:
     if stored.shape != target.shape:
-        shapes = f"{list(stored.shape)} in the checkpoint and {list(target.shape)} now"
-        raise InputError(f"{stored.key} has the shape {shapes}.", _SAME_CODE)
+        raise _other_shape(stored.key, stored.shape, target.shape)
     stored.read_into(target)
+
+
+def _other_shape(key: str, stored: torch.Size, live: torch.Size) -> InputError:
+    return InputError(f"{key} has the shape {list(stored)} in the checkpoint and {list(live)} now.", _SAME_CODE)
 
 
 class OptimizerPart:
@@ -236,6 +254,33 @@ class GradientsPart:
                 parameter.grad = None
 
 
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def weights_within(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The trained tensors in nested dicts, lists and tuples."""
+    if isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
+        yield path, value
+    for key, member in _members(value):
+        yield from weights_within(member, f"{path}.{key}")
+
+
+def _into_weights(state: Any, weights: Mapping[str, torch.Tensor], path: str) -> Any:
+    """An optimizer holds the weights themselves, so they must stay the same objects."""
+    if path in weights and isinstance(state, torch.Tensor):
+        if state.shape != weights[path].shape:
+            raise _other_shape(path, state.shape, weights[path].shape)
+        weights[path].detach().copy_(state)
+        return weights[path]
+    members = [(key, _into_weights(member, weights, f"{path}.{key}")) for key, member in _members(state)]
+    if isinstance(state, tuple):
+        return type(state)([member for _, member in members])
+    for key, member in members:
+        state[key] = member
+    return state
+
+
 def plain_part(name: str, value: Any) -> PlainPart:
     if isinstance(value, torch.Generator):
         return PlainPart(value.get_state, value.set_state)
@@ -250,6 +295,7 @@ def plain_part(name: str, value: Any) -> PlainPart:
     if isinstance(value, dict | list | set | deque):
 
         def refill(state: Any) -> None:
+            state = _into_weights(state, dict(weights_within(value, name)), name)
             value.clear()
             (value.update if isinstance(value, dict | set) else value.extend)(state)
 

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from onward.core.codec import Encoder
-from onward.core.parts import GradientsPart, ModulePart, OptimizerPart, Part, TensorPart, plain_part
+from onward.core.parts import GradientsPart, ModulePart, OptimizerPart, Part, TensorPart, plain_part, weights_within
 from onward.core.tensor_files import is_sharded, local_part
 from onward.core.world import World
 from onward.errors import InputError
 
 CLOCK, STREAM, RANDOM, GRADIENTS, LOG = OWN_NAMES = ("clock", "stream", "rng", "gradients", "log")
+_HOLDS_WEIGHTS = (nn.Module, torch.Tensor, dict, list)
 
 
 class Registry:
@@ -23,16 +24,24 @@ class Registry:
         self._parameters: dict[int, tuple[str, torch.Tensor]] = {}
 
     def add(self, objects: Mapping[str, Any]) -> list[str]:
-        """Returns the names in the order for restoring: modules first, since they name the optimizers' parameters."""
-        names = sorted(objects, key=lambda name: not isinstance(objects[name], nn.Module | torch.Tensor))
+        """Returns the names in the order for restoring: weights first, since they name the optimizers' parameters."""
+        names = sorted(objects, key=lambda name: not isinstance(objects[name], _HOLDS_WEIGHTS))
         for name in names:
             if name in self.parts:
                 owner = "onward's own state" if name in OWN_NAMES else "something tracked earlier"
                 raise InputError(f"The name {name} is taken by {owner}.", "Track it under another name.")
             part = self._part_for(name, objects[name])
             Encoder().encode(part.state(), name)  # what cannot be stored fails now, not at the first save
+            for key, weight in weights_within(objects[name], name):
+                self._parameters.setdefault(id(weight), (key, weight))
             self.objects[name], self.parts[name] = objects[name], part
         return names
+
+    def check_storable(self) -> None:
+        """Again, for state that appears in training. Modules are left out: a look reads their frozen weights."""
+        for name, part in self.parts.items():
+            if name not in OWN_NAMES and not isinstance(part, ModulePart):
+                Encoder().encode(part.state(), name)
 
     def _part_for(self, name: str, value: Any) -> Part:
         if isinstance(value, nn.parallel.DistributedDataParallel):

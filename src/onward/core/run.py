@@ -1,6 +1,7 @@
 """`Run`: exact stops and resumes for one's own training loop."""
 
 import contextlib
+import json
 import math
 import os
 import time
@@ -61,12 +62,14 @@ class Run:
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = load_record_settings(locals())
-        self._seed, self._config, self._branch = seed, dict(config or {}), resume_from_checkpoint
+        if not isinstance(seed, int | np.integer):
+            raise InputError(f"Run cannot take seed={seed!r}.", "Give a whole number.")
+        self._seed, self._config, self._branch = int(seed), dict(config or {}), resume_from_checkpoint
+        if self._config.get("seed", seed) != seed:  # the script's own, which the run's would hide
+            self._config["config.seed"] = self._config["seed"]
         self._exits = contextlib.ExitStack()
         self._open_loop: Loop | None = None
         self._passes: Iterator[MicroBatch] = iter(())
-        if not isinstance(seed, int):
-            raise InputError(f"Run cannot take seed={seed!r}.", "Give a whole number.")
 
     def __enter__(self) -> "Run":
         started, steered, options = time.monotonic(), rehearsal.current(), self._options
@@ -218,8 +221,21 @@ def _check_sizes(**sizes: Any) -> None:
             raise InputError(f"run.batches cannot take {name}={size!r}.", "Give a positive whole number.")
 
 
+def _plain(config: dict[str, Any]) -> Any:
+    """With paths, devices and NumPy's numbers, which `vars(arguments)` often holds, as text and numbers."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, os.PathLike | torch.device | torch.dtype):
+            return str(value)
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    return json.loads(json.dumps(config, default=convert))
+
+
 def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {key: change.new for key, change in differences({}, config).items()}
+        return {key: change.new for key, change in differences({}, _plain(config)).items()}
     except TypeError as error:
         raise InputError(f"Run cannot store its config: {error}.", "Give numbers, text, lists and dicts.") from None

@@ -9,7 +9,8 @@ from onward.store.record import Change
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Change]:
-    new = json.loads(json.dumps(new))  # as it would be stored: tuples become lists
+    # As it would be stored: tuples become lists, and infinity, which JSON lacks, becomes text.
+    new = json.loads(json.dumps(new), parse_constant=str)
     return {key: Change(old=old.get(key), new=new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
