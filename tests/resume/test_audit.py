@@ -45,7 +45,7 @@ with onward.Run(sys.argv[2], save_steps=1) as run:
     tracked = dict(model=model, optimizer=optimizer, scheduler=scheduler, ema=ema, noise=noise, counts=counts)
     run.track(**{name: value for name, value in tracked.items() if name != fault})
     pending = 0.0
-    size = 4 if fault == "single" else 2
+    size = 4 if fault == "single" else 2 // int(os.environ.get("WORLD_SIZE", 1))
     for micro in run.batches(torch.randn(20, 2), batch_size=4, micro_batch_size=size, steps=50):
         loss = (model(micro.batch) - noise.normal() - counts["steps"]).square().mean()
         (loss * micro.weight).backward()
