@@ -1,7 +1,6 @@
 """Real ranks over gloo on loopback, forked from a server that has done the imports, which take seconds."""
 
 import faulthandler
-import multiprocessing
 import os
 import socket
 import sys
@@ -14,18 +13,8 @@ from pathlib import Path
 from torch.distributed import TCPStore
 
 from onward.launch.endpoint import Endpoint, loopback_variables
+from support.processes import SERVER
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        "onward.launch.job",
-        "onward.recipe.sharding",
-        "peft",
-        "torch._dynamo",
-        "transformers.models.mistral.modeling_mistral",
-        "transformers.models.auto.tokenization_auto",
-    ]
-)
 _PATIENCE_SECONDS = 300
 
 
@@ -68,7 +57,7 @@ def on_ranks(size, work, *arguments, variables=torchrun_variables, **options):
     with tempfile.TemporaryDirectory() as scratch:
         logs = [Path(scratch, str(rank)) for rank in range(size)]
         processes = [
-            _SERVER.Process(
+            SERVER.Process(
                 target=_rank, args=(shared | variables(rank, size, store.port), log, work, arguments, options)
             )
             for rank, log in enumerate(logs)

@@ -1,5 +1,7 @@
 """What the tests' ranks do."""
 
+import contextlib
+import functools
 import gc
 import json
 import os
@@ -16,7 +18,7 @@ import onward
 from onward.cli.main import main
 from onward.core import rehearsal, saver
 from onward.core.world import World, join_ranks
-from onward.launch import job
+from onward.launch import job, supervisor
 from onward.launch.meeting import Meeting
 from onward.launch.ranks import check_own_gpus
 from onward.memory.allocator import using_allocator
@@ -45,12 +47,23 @@ def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving
     main(["train", *flags(**settings | (last_rank if is_last and last_rank else {}))])
 
 
-def _signal_in_pass(number, step, passes):
+def launcher(settings, *, killed_at=None):
+    """`onward train` with ranks of its own, which are forked to save their imports."""
+    job.write_report = lambda *_: None
+    supervisor.start_processes = functools.partial(supervisor.start_processes, start_method="fork")
+    if killed_at:
+        os.register_at_fork(after_in_child=lambda: (settings["output_dir"] / f"{os.getpid()}.pid").touch())
+        _signal_in_pass(signal.SIGKILL, *killed_at, pid=os.getpid())
+    main(["train", *flags(**settings)])
+
+
+def _signal_in_pass(number, step, passes, pid=None):
     accumulate = Trainer.accumulate
 
     def signalling(trainer, micro):
         if (trainer.loop.clock.step, trainer.loop.clock.passes) == (step, passes):
-            os.kill(os.getpid(), number)
+            with contextlib.suppress(ProcessLookupError):  # another rank was first
+                os.kill(pid or os.getpid(), number)
         accumulate(trainer, micro)
 
     Trainer.accumulate = signalling
@@ -112,6 +125,21 @@ def loading_memory(warm_up, jobs):
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = _peak_resident()
             build(inputs.blueprint, inputs.settings, _choices("fp32", "fsdp"), world)
+            rises.append(_peak_resident() - before)
+    print(json.dumps(rises[1:]))
+
+
+def backward_memory(settings):
+    """Prints by how many bytes a pass of one document, and then of three, raises the peak of resident memory."""
+    join_ranks(use_cuda=False)
+    inputs, rises = load_inputs(load_settings(None, settings), None, {}), []
+    with using_allocator("release"):
+        learner = build(inputs.blueprint, inputs.settings, _choices("fp32", "fsdp"), World())
+        for count in (1, 1, 3):  # the first makes the shards' gradients
+            batch = learner.objective.collate([inputs.data.source[0]] * count)
+            Path("/proc/self/clear_refs").write_text("5")
+            before = _peak_resident()
+            learner.method.accumulate(batch, 1.0, 1)
             rises.append(_peak_resident() - before)
     print(json.dumps(rises[1:]))
 
@@ -180,3 +208,14 @@ def meet(endpoint, node_ranks):
         time.sleep(0.01)
     print(trouble, *meeting.ranks)
     meeting.leave()
+
+
+def meet_again(endpoint):
+    """The second machine is restarted while the first is still in the job that both were in."""
+    given = {"nnodes": 2, "node_rank": own_rank(), "rdzv_endpoint": endpoint}
+    settings = load_settings(None, {"model": "unused", "data": "unused", **given})
+    meeting = Meeting(settings)
+    while own_rank() == 0 and not meeting._store.check(["onward/arrival/2"]):
+        time.sleep(0.01)
+    del meeting
+    Meeting(settings).leave()

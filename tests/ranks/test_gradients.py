@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ranks import scenarios
@@ -101,3 +102,13 @@ def test_weights_that_begin_at_random_train_as_on_one_rank(odd_model, tmp_path, 
         on_ranks(2, scenarios.train, job | {"parallel": mode, "output_dir": tmp_path / mode}).expect(0)
         found, wanted = tiny.final_weights(tmp_path / mode), tiny.final_weights(job["output_dir"])
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-7)
+
+
+def test_zeroth_order_steps_as_on_one_rank(odd_model, tmp_path):
+    """A difference of two losses magnifies their rounding, hence the wide perturbation."""
+    job = sgd_job(odd_model, ROWS, tmp_path) | {"gradient_method": "zo", "zo_epsilon": 0.01, "learning_rate": 0.01}
+    for ranks in (1, 2):
+        on_ranks(ranks, scenarios.train, job | {"output_dir": tmp_path / str(ranks)}).expect(0)
+    start, one, two = load_file(odd_model / "model.safetensors"), *(tiny.final_weights(tmp_path / n) for n in "12")
+    for name in one:
+        assert (two[name] - one[name]).norm() < 1e-2 * (one[name] - start[name]).norm()

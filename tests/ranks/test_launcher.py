@@ -1,6 +1,7 @@
 """The launcher, as real processes. Where training itself is not the point, the ranks do a little made-up work."""
 
 import functools
+import multiprocessing
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 from onward.errors import InputError, OnwardError, Stopped
-from onward.launch import slurm
+from onward.launch import slurm, supervisor
 from onward.launch.launcher import launch
 from onward.settings.load import load_settings
 from ranks import chores, scenarios
@@ -39,6 +40,33 @@ def test_a_signal_to_the_launcher_saves_and_two_machines_carry_on(cli, short_job
     assert tiny.checkpoint_names(tmp_path / "run")[-1] == f"step-{last:08d}"
 
 
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_time_limit_and_a_killed_launcher_both_save_and_the_same_command_carries_on(short_job, tmp_path):
+    def launched(settings, **options):
+        return on_ranks(1, scenarios.launcher, settings, variables=lambda *_: {}, **options)
+
+    job = short_job | {"nproc_per_node": 2, "output_dir": tmp_path}
+    assert "Stopped by time_limit" in launched(job | {"time_limit": "0.001s"}).expect(75).output
+    launched(job, killed_at=(1, 0)).expect(-signal.SIGKILL)
+    orphans = [int(path.stem) for path in tmp_path.glob("*.pid")]
+    tiny.wait_until(lambda: not any(map(is_running, orphans)), seconds=60)
+    assert len(orphans) == 2 and tiny.record(tmp_path)["status"] == "stopped"
+    assert "bit for bit" in launched(job).expect(0).output
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """A spawned rank would import torch for seconds."""
+    forking = functools.partial(supervisor.start_processes, start_method="fork")
+    monkeypatch.setattr(supervisor, "start_processes", forking)
+
+
 def two_ranks():
     return load_settings(None, {"model": "unused", "data": "unused", "device": "cpu", "nproc_per_node": 2})
 
@@ -48,15 +76,15 @@ def two_ranks():
     [(chores.refuse, InputError, "^No good.\nMend it.$"), (chores.die_or_hang, OnwardError, "^Rank 1 was killed")],
     ids=["bad input", "killed"],
 )
-def test_one_failing_rank_ends_the_job(chore, kind, message, monkeypatch):
+def test_one_failing_rank_ends_the_job(chore, kind, message, monkeypatch, forked_ranks):
     monkeypatch.setattr("onward.launch.supervisor._GRACE_SECONDS", 1)
-    before = set(psutil.Process().children())
+    before = set(multiprocessing.active_children())
     with pytest.raises(kind, match=message):
         launch(two_ranks(), chore)
-    assert not [child for child in set(psutil.Process().children()) - before if "spawn_main" in str(child.cmdline())]
+    assert set(multiprocessing.active_children()) <= before
 
 
-def test_ranks_share_the_cores_and_ctrl_c_counts_once(tmp_path, monkeypatch):
+def test_ranks_share_the_cores_and_ctrl_c_counts_once(tmp_path, monkeypatch, forked_ranks):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.get_num_threads", lambda: 6)
     with pytest.raises(Stopped) as stop:
@@ -84,6 +112,11 @@ def test_machines_number_their_ranks_and_hear_of_a_failure():
 def test_two_machines_with_one_node_rank_are_refused():
     ended = on_ranks(3, scenarios.meet, f"127.0.0.1:{free_port()}", [0, 1, 1]).expect(1)
     assert all("do not make one job" in output for output in ended.outputs)
+
+
+def test_a_machine_that_restarts_early_waits_for_the_next_job():
+    ended = on_ranks(2, scenarios.meet_again, f"127.0.0.1:{free_port()}").expect(0)
+    assert "Waiting for it to end" in ended.outputs[1]
 
 
 def srun_variables(task, tasks, port):

@@ -40,7 +40,7 @@ def test_shards_hold_the_weights_that_one_process_starts_from(short_job, tmp_pat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of resident memory from /proc")
-def test_no_rank_holds_the_whole_model_while_it_loads(short_job, tmp_path):
+def test_no_rank_holds_the_whole_model_while_it_loads_or_its_whole_gradient(short_job, tmp_path):
     model = tiny.write_model(tmp_path / "big", "mistral", hidden_size=256, intermediate_size=1024, num_hidden_layers=20)
     small = {key: short_job[key] for key in ("model", "data", "precision")}
     jobs = [small | {"model": model}, small | {"model": model, "from_scratch": True}]
@@ -48,3 +48,6 @@ def test_no_rank_holds_the_whole_model_while_it_loads(short_job, tmp_path):
     rises = [rise for output in ended.outputs for rise in json.loads(output.splitlines()[-1])]
     whole = (model / "model.safetensors").stat().st_size
     assert whole / 4 < max(rises) < 0.6 * whole
+
+    one, three = json.loads(on_ranks(2, scenarios.backward_memory, jobs[0]).expect(0).outputs[0].splitlines()[-1])
+    assert three < one + whole / 4

@@ -17,7 +17,7 @@ from support import tiny
     [
         (2, {"parallel": "ddp"}),
         (3, {"parallel": "ddp", "precision": "bf16"}),
-        (2, {"parallel": "fsdp", "precision": "bf16", "lora_rank": 3, "lora_dropout": 0.1}),
+        (2, {"parallel": "fsdp", "precision": "bf16", "lora_rank": 3, "lora_dropout": 0.1, "eval_fraction": 0.1}),
         (3, {"parallel": "fsdp", "eval_fraction": 0.1, "eval_steps": 1}),
     ],
     ids=str,

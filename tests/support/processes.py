@@ -11,15 +11,24 @@ import traceback
 from pathlib import Path
 from subprocess import CompletedProcess
 
-_PRELOADED = [
-    "pytest",
-    "torch._dynamo",  # which the first optimizer imports
-    "onward.cli.main",
-    "onward.core.run",
-    "onward.launch.job",
-    "transformers.models.llama.modeling_llama",
-    "matplotlib.figure",
-]
+# A process has one such server and one list, so every test that forks takes it from here.
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",  # which the first optimizer imports
+        "onward.cli.main",
+        "onward.core.run",
+        "onward.launch.job",
+        "onward.launch.supervisor",
+        "onward.recipe.sharding",
+        "peft",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mistral.modeling_mistral",
+        "matplotlib.figure",
+    ]
+)
 
 
 def _main(arguments, variables, directory, output):
@@ -51,12 +60,10 @@ class Python:
     """As `python ARGUMENTS...`, with the parts of `subprocess.Popen` that tests use. Both streams go to `output`."""
 
     def __init__(self, *arguments, variables=None):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
         self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.arguments = [str(argument) for argument in arguments]
         start = (self.arguments, {**os.environ, **(variables or {})}, os.getcwd(), self._file.name)
-        self._process = context.Process(target=_main, args=start)
+        self._process = SERVER.Process(target=_main, args=start)
         self._process.start()
         self.pid = self._process.pid
 

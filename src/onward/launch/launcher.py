@@ -2,11 +2,8 @@
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
-
-import psutil
 
 from onward import signals
 from onward.errors import InputError
@@ -34,7 +31,6 @@ def launch(settings: Settings, work: Work) -> None:
                 )
             from onward.launch.outcome import reported_once
 
-            _remember_torchrun()
             with reported_once():
                 work(settings)
         elif wanted > 1:
@@ -56,11 +52,3 @@ def refused_once() -> Iterator[None]:
             raise
         time.sleep(_FIRST_RANKS_LEAD_SECONDS)
         raise SystemExit(error.exit_code) from None
-
-
-def _remember_torchrun() -> None:
-    """A run records the command that carries it on, and a worker's own would do so on one rank."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        parent = psutil.Process(os.getppid()).cmdline()
-        if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
-            sys.orig_argv = parent

@@ -16,6 +16,7 @@ from onward.settings.schema import Settings
 
 _ARRIVAL_SECONDS = 900.0  # a scheduler may start the machines minutes apart
 _SILENCE_SECONDS = 30.0
+_ENDING_SECONDS = 90.0  # a failed job outlives a machine by the silence, the ranks' grace and the leaving
 _POLL_SECONDS = 0.1
 _FAILURE = "onward/failure"
 
@@ -25,6 +26,16 @@ class Meeting:
 
     def __init__(self, settings: Settings) -> None:
         self._nodes, self._local_ranks = settings.nnodes, settings.nproc_per_node
+        self._heard: dict[int, tuple[int, float]] = {}
+        try:
+            while (arrival := self._arrive(settings)) >= self._nodes:
+                self._outwait_earlier_job()
+            self.node, self._rank_counts = self._introduce(arrival)
+        except dist.DistError:
+            raise OnwardError(f"The first machine left {self.endpoint} before all had met.", "See its log.") from None
+
+    def _arrive(self, settings: Settings) -> int:
+        """Gives the number of machines that came before."""
         self.endpoint = _endpoint(settings)
         listener = _listen(self.endpoint, settings.node_rank if self._nodes > 1 else 0)
         if listener:
@@ -41,15 +52,26 @@ class Meeting:
             wait_for_workers=False,
             master_listen_fd=listener.detach() if listener else None,
         )
-        try:
-            self.node, self._rank_counts = self._introduce(0 if listener else settings.node_rank)
-        except dist.DistError:
-            raise OnwardError(f"The first machine left {self.endpoint} before all had met.", "See its log.") from None
-        self._heard: dict[int, tuple[int, float]] = {}
-
-    def _introduce(self, node: int | None) -> tuple[int, list[int]]:
-        arrival = self._store.add("onward/arrivals", 1) - 1
+        arrival, node = self._store.add("onward/arrivals", 1) - 1, 0 if listener else settings.node_rank
         self._store.set(f"onward/arrival/{arrival}", json.dumps([node, self._nodes, self._local_ranks]))
+        self._is_host = listener is not None
+        return arrival
+
+    def _outwait_earlier_job(self) -> None:
+        """A scheduler may restart this machine while the first is still ending the job that both were in."""
+        console.note(f"The job at {self.endpoint} has its {self._nodes} machines. Waiting for it to end.")
+        deadline = time.monotonic() + _ENDING_SECONDS
+        with contextlib.suppress(dist.DistError):
+            while time.monotonic() < deadline:
+                signals.leave_if_stopped()
+                self._store.check([_FAILURE])  # which raises once that job's store is gone
+                time.sleep(_POLL_SECONDS)
+            raise InputError(
+                f"The job at {self.endpoint} has its {self._nodes} machines already, and is still running.",
+                "Start the command on nnodes machines only, and give each job its own port.",
+            )
+
+    def _introduce(self, arrival: int) -> tuple[int, list[int]]:
         machines = []
         while len(machines) < self._nodes and all(nodes == self._nodes for _, nodes, _ in machines):
             key = f"onward/arrival/{len(machines)}"
@@ -58,12 +80,12 @@ class Meeting:
         free = (number for number in range(self._nodes) if number not in [given for given, _, _ in machines])
         places = [next(free) if given is None else given for given, _, _ in machines]
         agreed = sorted(places) == list(range(self._nodes)) and all(nodes == self._nodes for _, nodes, _ in machines)
-        if not agreed or arrival >= self._nodes:
-            if node == 0:
+        if not agreed:
+            if self._is_host:
                 time.sleep(20 * _POLL_SECONDS)  # for the others to read the same, and say so too
             raise InputError(
                 f"The machines at {self.endpoint} do not make one job: they have node_rank {places} and nnodes "
-                f"{[nodes for _, nodes, _ in machines]}, and this one came as number {arrival + 1} of {self._nodes}.",
+                f"{[nodes for _, nodes, _ in machines]}, and this one has nnodes {self._nodes}.",
                 "Give all the same nnodes, and each its own node_rank.",
             )
         return places[arrival], [count for _, count in sorted(zip(places, (m[2] for m in machines), strict=True))]

@@ -79,29 +79,37 @@ def _torch_silenced() -> Iterator[None]:
 
 
 def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
-    handlers = {number: signal.getsignal(number) for number in (*signals.STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
-    divides = "OMP_NUM_THREADS" not in os.environ
-    if divides:  # here, because a rank has imported torch before it gets its own variables
-        os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // len(meeting.ranks)))
+    threads = max(1, torch.get_num_threads() // len(meeting.ranks))
+    variables = {
+        # Here, because a rank has imported torch before it gets its own variables.
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "",  # torch's handlers raise, and would lose a stop that came just now
+    }
     resource_tracker.ensure_running()  # whose start would undo the deferral
-    with signals.deferred():
-        try:
-            return start_processes(
-                name="onward",
-                entrypoint=_rank,
-                args=dict(enumerate(arguments)),
-                envs=dict(enumerate(map(meeting.variables, meeting.ranks))),
-                logs_specs=DefaultLogsSpecs(log_dir=scratch),
-            )
-        finally:
-            for number, handler in handlers.items():  # torch has put in its own, which raise
-                signal.signal(number, handler)
-            if divides:
-                del os.environ["OMP_NUM_THREADS"]
+    with signals.deferred(), _environment(variables):
+        return start_processes(
+            name="onward",
+            entrypoint=_rank,
+            args=dict(enumerate(arguments)),
+            envs=dict(enumerate(map(meeting.variables, meeting.ranks))),
+            logs_specs=DefaultLogsSpecs(log_dir=scratch),
+        )
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _rank(work: Callable[[Settings], None], settings: Settings, command: list[str], outcome_path: Path) -> None:
-    """It reports through a file and exits 0, since torch ends all ranks at the first other exit code."""
+    """It reports through a file. It never returns, since torch would then keep it, deaf, until its agent let it go."""
     sys.orig_argv = command  # what the run records as the way to carry on
     threading.Thread(target=_end_if_left_alone, daemon=True).start()
     with signals.catching():
@@ -117,14 +125,19 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
             outcome_path.with_suffix(".part").replace(outcome_path)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     signals.ignore()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(0)  # an orderly exit may wait for ranks that have failed
 
 
 def _end_if_left_alone() -> None:
-    """A rank that has joined saves and stops when its launcher is killed. Before that, it would wait for the store."""
+    """When its launcher is killed, a rank saves and stops. One that has not joined yet would wait for the store."""
     if launcher := multiprocessing.parent_process():
         launcher.join()
         if not torch.distributed.is_initialized():
             os._exit(EXIT_FAILED)
+        os.kill(os.getpid(), signal.SIGINT)  # as torch arranges on Linux alone
 
 
 def _count_ctrl_c_once() -> None:

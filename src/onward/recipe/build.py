@@ -1,6 +1,6 @@
 """The one place that knows the order: load, LoRA, precision, activation checkpointing, compile, shard, optimizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -71,6 +71,9 @@ def _build_sharded(blueprint: Blueprint, settings: Settings, choices: Choices, w
     learner = _learner(named, objective, hollow.new_weights, settings, choices, world)
     for optimizer in learner.optimizers.by_name.values():
         fsdp.avoid_missing_kernels(optimizer)
+    if isinstance(objective, StockLanguageModel):
+        by_document = sharding.BackwardByDocument(objective, world)
+        return replace(learner, method=make_method(by_document, learner.weights, settings, world))
     return learner
 
 

@@ -1,15 +1,18 @@
-"""Loading for `parallel: fsdp`: the weights that one process would start from, though no rank ever holds them all."""
+"""`parallel: fsdp`: the weights and gradients of one process, though no rank ever holds them all."""
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from onward import console
+from onward.core.protocols import Loss
 from onward.core.world import World
+from onward.models.batches import PackedBatch
 from onward.models.loading import Blueprint
 from onward.models.lora import whole_modules
 from onward.models.stock import StockLanguageModel
@@ -63,3 +66,32 @@ def _agree_on_calls(world: World, objective: StockLanguageModel, arguments: tupl
     """Before the first call: a rank with more documents would wait in a gather that the others never join."""
     (calls,) = world.most(sum(map(bool, arguments[0].document_targets)))
     objective.agree_on_calls = lambda _: calls
+
+
+@dataclass(frozen=True)
+class BackwardByDocument:
+    """In one backward pass over several calls, autograd would keep every block's whole gradient until the last."""
+
+    objective: StockLanguageModel
+    world: World
+
+    def __call__(self, batch: PackedBatch, scale: float) -> Loss:
+        documents = list(_documents(batch))
+        (calls,) = self.world.most(len(documents))
+        for _ in range(calls - len(documents)):
+            self.objective(documents[0], 0.0).scaled.backward()
+        losses: list[Loss] = []
+        for document in documents:
+            if losses:  # the last one's is the caller's
+                losses[-1].scaled.backward()
+            losses.append(self.objective(document, scale))
+        return Loss(losses[-1].scaled, torch.stack([loss.summed for loss in losses]).sum(), None)
+
+
+def _documents(batch: PackedBatch) -> Iterator[PackedBatch]:
+    """Those that have targets."""
+    tokens = (tensor.split(batch.document_lengths) for tensor in (batch.input_ids, batch.position_ids))
+    scored = (tensor.split(batch.document_targets) for tensor in (batch.position_ids[batch.predictors], batch.targets))
+    for input_ids, positions, predictors, targets in zip(*tokens, *scored, strict=True):
+        if len(targets):
+            yield PackedBatch(input_ids, positions, predictors, targets, (len(input_ids),), (len(targets),))
