@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from onward.core.world import World
 from onward.memory.flops import FlopCounter
@@ -14,6 +15,7 @@ from onward.plan.passes import PassShape
 from onward.plan.planner import propose
 from onward.plan.search import first_choices
 from onward.plan.sizing import Sizer
+from onward.plan.stored import is_read_unmapped
 from onward.recipe.build import assemble, frozen_dtype
 from support import tiny
 
@@ -77,6 +79,14 @@ def test_a_model_that_fake_tensors_cannot_run_gets_a_cautious_estimate_and_says_
     assert "cautious estimate" in propose(inputs, 1).plan.reasons["memory"]
 
 
+@pytest.mark.parametrize(
+    "settings", [{"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}, {"gradient_method": "zo"}]
+)
+def test_a_job_for_a_gpu_that_is_not_here_is_traced(inputs_for, settings):
+    inputs = inputs_for(device="cuda", precision="auto", memory_budget="8GiB", **settings)
+    assert propose(inputs, 1).sizer.estimated_because is None
+
+
 def test_the_flops_are_those_of_the_whole_model(inputs_for):
     inputs = inputs_for("llama", DEEP)
     sizer, choices = sized(inputs)
@@ -98,3 +108,22 @@ def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
             )
             saved += weight.nbytes - codes.nbytes - state.absmax.nbytes - state.state2.absmax.nbytes
     assert plain.holdings.whole()["weights"] - small.holdings.whole()["weights"] == pytest.approx(saved, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_files", "is_converted"),
+    [("float16", None, True), ("bfloat16", torch.float32, True), ("float32", torch.bfloat16, False)],
+)
+def test_frozen_weights_of_another_type_are_read_unmapped(inputs_for, in_config, in_files, is_converted):
+    inputs = inputs_for("llama", {"dtype": in_config}, lora_rank=2, precision="bf16")
+    if in_files:
+        weights = {"matrix": torch.zeros(8, 8, dtype=in_files), "norm": torch.zeros(8)}
+        save_file(weights, inputs.blueprint.files.folder / "model.safetensors")
+    assert is_read_unmapped(inputs, first_choices(inputs.settings, "cpu", "bf16", True, False)) == is_converted
+
+
+def test_a_file_in_torchs_own_format_counts_whole_while_it_is_converted(inputs_for):
+    inputs = inputs_for("llama", DEEP, lora_rank=2, precision="bf16")
+    (inputs.blueprint.files.folder / "pytorch_model.bin").touch()
+    sizer, choices = sized(inputs)
+    assert sizer.demand(choices, sizer.footprint(choices, (SHAPE,))).elsewhere >= (2 + 4) * sizer.holdings.count

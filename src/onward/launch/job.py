@@ -24,9 +24,10 @@ from onward.launch.summary import announce
 from onward.launch.switches import torch_switches
 from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
+from onward.memory.unmapped import loading_unmapped
 from onward.plan.guard import guarding
 from onward.plan.planner import Plan, make_plan
-from onward.plan.unmapped import loading_unmapped
+from onward.plan.stored import is_read_unmapped
 from onward.recipe import feed
 from onward.recipe.build import Learner, build
 from onward.recipe.inputs import Inputs, load_inputs
@@ -78,12 +79,7 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
     bound_kernel_caches()
     steered = rehearsal.current()
     settings = steered.options(settings) if steered else settings
-    with contextlib.ExitStack() as exits:
-        exits.enter_context(signals.catching())
-        world = exits.enter_context(joined_world(settings))
-        keeper = Keeper(Path(settings.output_dir), world)
-        exits.callback(_leave_report, keeper)  # after the keeper has recorded how the start ended
-        exits.enter_context(keeper)
+    with signals.catching(), joined_world(settings) as world, _keeping(settings, world) as keeper:
         inputs = _agreed_inputs(keeper, settings, rows)
         # The fingerprints download the weights, which a first start that cannot fit should be spared.
         is_new = keeper.stored is None and not settings.resume_from_checkpoint
@@ -94,19 +90,38 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
             yield None
             return
         loop = Loop(keeper, inputs.settings, settings.seed, started, steered)
-        plan = plan or _plan(keeper, inputs)
-        _leave_if_stopped(world)
-        exits.enter_context(torch_switches(plan.choices))
-        exits.enter_context(guarding(plan.choices.device, plan.peak, plan.budget, cache_folder()))
-        exits.enter_context(noting_shortage(keeper, plan, inputs.settings))
-        with using_allocator("release" if plan.choices.device == "cpu" else "system"):
-            with loading_unmapped(inputs, plan.choices):
-                learner = build(inputs.blueprint, inputs.settings, plan.choices, world)
+        with _under_plan(loop, inputs, plan or _plan(keeper, inputs)) as job:
+            yield job
+
+
+@contextlib.contextmanager
+def _keeping(settings: Settings, world: World) -> Iterator[Keeper]:
+    keeper = Keeper(Path(settings.output_dir), world)
+    try:
+        with keeper:
+            yield keeper
+    finally:
+        _leave_report(keeper)  # after the keeper has recorded how the start ended
+
+
+@contextlib.contextmanager
+def _under_plan(loop: Loop, inputs: Inputs, plan: Plan) -> Iterator[Job]:
+    """Builds and restores the job, and holds the process to the plan for as long as it is open."""
+    keeper, choices = loop.keeper, plan.choices
+    _leave_if_stopped(loop.world)
+    with (
+        torch_switches(choices),
+        guarding(choices.device, plan.peak, plan.budget, cache_folder()),
+        noting_shortage(keeper, plan, inputs.settings),
+        contextlib.closing(loop),
+    ):
+        with using_allocator("release" if choices.device == "cpu" else "system"):
+            with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
+                learner = build(inputs.blueprint, inputs.settings, choices, loop.world)
             keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
-            exits.callback(loop.close)
             trainer = _start(loop, inputs, plan, learner)
-        exits.enter_context(using_allocator(plan.choices.allocator))
-        yield Job(inputs, plan, learner, trainer)
+        with using_allocator(choices.allocator):
+            yield Job(inputs, plan, learner, trainer)
 
 
 def _agreed_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
@@ -188,7 +203,7 @@ def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
 
 
 def _leave_report(keeper: Keeper) -> None:
-    if keeper.has_begun and keeper.world.is_first:
+    if keeper.has_begun and not keeper.is_hurried and keeper.world.is_first:
         try:
             write_report([keeper.folder], keeper.folder / REPORT)
         except (OnwardError, OSError) as error:

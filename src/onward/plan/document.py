@@ -42,9 +42,9 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
 def _checked(proposal: Proposal) -> dict[str, str]:
     """Which of these predictions have been set against a measurement."""
     choices, sizer = proposal.plan.choices, proposal.sizer
-    settings = sizer.inputs.settings
+    settings, failure = sizer.inputs.settings, sizer.estimated_because
     unchecked = {
-        "this is a cautious estimate from the model's widths": sizer.estimated_because is not None,
+        f"this is a cautious estimate from the model's widths ({failure})": failure is not None,
         "onward has not run on a GPU": choices.device != "cpu",
         "the benchmark has one rank": sizer.ranks > 1,
         "the benchmark has no 4-bit weights": settings.load_in_4bit,

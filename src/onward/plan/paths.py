@@ -10,6 +10,7 @@ from pathlib import Path
 from onward.errors import InputError
 from onward.models.fast import architectures, proof
 from onward.models.loading import quiet_transformers
+from onward.plan.hardware import is_present
 from onward.recipe.feed import step_examples, total_steps
 from onward.recipe.inputs import Inputs
 from onward.settings.compatibility import conflict_in
@@ -73,6 +74,8 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
 def _missing_compiler(device: str) -> str | None:
     if device == "mps":
         return "onward does not compile for MPS"
+    if device == "cuda" and not is_present("cuda"):  # the plan is for another machine, whose tools are not these
+        return None
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if shutil.which(compiler) is None:
         return f"there is no C++ compiler ({compiler} was not found)"

@@ -15,7 +15,7 @@ from onward.plan.holdings import Holdings, assumed_holdings, holdings_of
 from onward.plan.passes import Passes, PassShape
 from onward.plan.runtime import runtime_bytes
 from onward.plan.standin import StandIn
-from onward.plan.unmapped import converts_frozen_weights, stored_itemsize
+from onward.plan.stored import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import Inputs
@@ -197,15 +197,21 @@ class Sizer:
         )
 
     def _loading(self, choices: Choices, state: dict[str, int]) -> int:
-        """What transformers has read of a mapped file stays resident until it has converted all."""
-        held, loaded = self.holdings, frozen_dtype(self._settings, choices).itemsize
-        one = held.largest(trained=False)
         if choices.parallel == "fsdp":
+            one = self.holdings.largest(trained=False)
             return state["weights"] + state["masters"] + 2 * _FP32 * one * (choices.device == "cpu")
-        stored = stored_itemsize(self.inputs)
         if choices.device != "cpu" or self._settings.from_scratch:
             return state["weights"] + state["masters"]
-        if converts_frozen_weights(self.inputs, choices):
-            in_hand = 2 * stored * sum(sorted(weight.count for weight in held.weights)[-_LOADING_THREADS:])
-            return state["weights"] + max(in_hand, 2 * self._dequantizing * self._settings.load_in_4bit)
-        return (loaded + stored * (stored != loaded)) * held.count
+        loaded = state["weights"] if self._settings.lora_rank else _FP32 * self.holdings.count
+        return loaded + self._converting
+
+    @functools.cached_property
+    def _converting(self) -> int:
+        """What transformers has read of a mapped file stays resident until it has converted all."""
+        if not is_converted(self.inputs, self._base):
+            return 0
+        held, stored = self.holdings, stored_dtype(self.inputs).itemsize
+        quantizing = 2 * self._dequantizing * self._settings.load_in_4bit
+        if not is_read_unmapped(self.inputs, self._base):
+            return stored * held.count + quantizing
+        return max(2 * stored * sum(sorted(weight.count for weight in held.weights)[-_LOADING_THREADS:]), quantizing)

@@ -15,11 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from onward.core import randomness
 from onward.core.world import World
+from onward.models.fast import loss
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.plan.passes import PassShape
 from onward.recipe.build import assemble, frozen_dtype
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import Inputs
+
+# Tracing a CPU's narrow blocks of the vocabulary takes seconds. A large model gets wider ones, with a logit for this
+# many weights: they overstate the loss by about 0.3% of the weights' bytes.
+_WEIGHTS_PER_LOGIT = 2000
 
 
 class _Alone(World):
@@ -81,6 +86,8 @@ class StandIn:
         self._classify, self._mode = settings.task == "classify", FakeTensorMode(allow_non_fake_inputs=True)
         with quiet_transformers():
             self.model = inputs.blueprint.skeleton(frozen_dtype(settings, choices))
+        logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
+        self._block_words = max(loss._CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
@@ -100,6 +107,7 @@ class StandIn:
                 randomness.preserved(host_only=True),
                 quiet_transformers(),
                 torch.enable_grad(),
+                mock.patch.object(loss, "_CPU_BLOCK_WORDS", self._block_words),
                 self._mode,
             ):
                 exits.enter_context(context)
@@ -141,6 +149,11 @@ def _make_fake(model: nn.Module, device: torch.device) -> None:
 
 def _convert(module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
     """`Module.to` as it treats real tensors. Fake ones it swaps, which their mode's weak references forbid."""
-    for tensor in (*module.parameters(recurse), *module.buffers(recurse)):
-        tensor.data = convert(tensor.data)
+    for owner in module.modules() if recurse else (module,):
+        for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
+            if (new := convert(tensor.data)).device == tensor.device:
+                tensor.data = new
+            else:  # peft makes its adapters on the CPU, and `data` cannot move to the meta device
+                is_weight = name in owner._parameters
+                setattr(owner, name, nn.Parameter(new, tensor.requires_grad) if is_weight else new)
     return module

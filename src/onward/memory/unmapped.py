@@ -9,26 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
 from safetensors import safe_open
 from transformers import modeling_utils
-
-from onward.recipe.build import frozen_dtype
-from onward.recipe.choices import Choices
-from onward.recipe.inputs import Inputs
-
-
-def stored_itemsize(inputs: Inputs) -> int:
-    """The bytes of one weight in the model's files, by the config, which spares their download."""
-    config = inputs.blueprint.config
-    dtype = config.dtype or config.get_text_config().dtype
-    return dtype.itemsize if isinstance(dtype, torch.dtype) else 4
-
-
-def converts_frozen_weights(inputs: Inputs, choices: Choices) -> bool:
-    settings = inputs.settings
-    differs = settings.load_in_4bit or stored_itemsize(inputs) != frozen_dtype(settings, choices).itemsize
-    return choices.device == "cpu" and bool(settings.lora_rank) and differs
 
 
 class _Delegate:
@@ -61,7 +43,6 @@ def _open(path: Any, **options: Any) -> _File:
 
 
 @contextlib.contextmanager
-def loading_unmapped(inputs: Inputs, choices: Choices) -> Iterator[None]:
-    applies = converts_frozen_weights(inputs, choices)
-    with mock.patch.object(modeling_utils, "safe_open", _open) if applies else contextlib.nullcontext():
+def loading_unmapped() -> Iterator[None]:
+    with mock.patch.object(modeling_utils, "safe_open", _open):
         yield
