@@ -47,5 +47,5 @@ class Trace:
 def in_words(place: Place) -> str:
     if place.phase == "start":
         return "the start"
-    what = " in ".join(filter(None, (place.operation, place.module)))
+    what = " in ".join(filter(None, (place.operation and f"the operation `{place.operation}`", place.module)))
     return ", ".join(filter(None, (f"step {place.step}", place.phase, what)))
