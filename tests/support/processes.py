@@ -23,6 +23,7 @@ SERVER.set_forkserver_preload(
         "onward.launch.supervisor",
         "onward.recipe.sharding",
         "peft",
+        "bitsandbytes",  # which peft imports for its first adapter, where it is installed
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
         "transformers.models.mistral.modeling_mistral",

@@ -44,7 +44,7 @@ class Meeting:
             console.note(f"Waiting for {self._nodes} machines to meet at {self.endpoint}.")
         if not listener:
             self._wait_until(lambda: _answers(self.endpoint))
-        self._store = dist.TCPStore(
+        self._store = dist.TCPStore(  # type: ignore[attr-defined, unused-ignore]
             self.endpoint.host,
             self.endpoint.port,
             is_master=listener is not None,
@@ -72,7 +72,7 @@ class Meeting:
             )
 
     def _introduce(self, arrival: int) -> tuple[int, list[int]]:
-        machines = []
+        machines: list[tuple[int | None, int, int]] = []  # node_rank, nnodes, nproc_per_node
         while len(machines) < self._nodes and all(nodes == self._nodes for _, nodes, _ in machines):
             key = f"onward/arrival/{len(machines)}"
             self._wait_until(lambda: self._store.check([key]))  # noqa: B023
