@@ -113,9 +113,7 @@ def median(turns: list[Turn], field: str) -> float:
 
 def print_table(results: dict[str, list[Turn]], ceiling: float | None) -> None:
     tuned = median(results["tuned"], "tokens_per_second") if "tuned" in results else None
-    print(
-        "\n| Trainer | Real tokens/s (each turn) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |"
-    )
+    print("\n| Trainer | Tokens/s (each turn) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |")
     print("|---|---|---|---|---|---|---|")
     for name, turns in results.items():
         speed = median(turns, "tokens_per_second")

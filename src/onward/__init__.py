@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from onward.memory.tracer import MemoryTracer
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MemoryTracer", "MicroBatch", "OnwardError", "Run", "Stopped", "TrainResult", "read_run", "train"]
+__all__ = [
+    "InputError",
+    "MemoryTracer",
+    "MicroBatch",
+    "OnwardError",
+    "Run",
+    "Stopped",
+    "TrainResult",
+    "read_run",
+    "train",
+]
 
 # Loaded at first use, so that the command line starts without torch.
 _HOMES = {

@@ -140,7 +140,7 @@ def fast_gradient(model, rows, dtype=torch.float32, **options):
 def test_long_documents_and_large_vocabularies_in_blocks(monkeypatch, model_type, dtype, tolerance):
     monkeypatch.setattr(attention, "WHOLE_LENGTH", 32)
     monkeypatch.setattr(attention, "BLOCK_LENGTH", 16)
-    monkeypatch.setattr(loss, "_CPU_BLOCK_WORDS", 100)
+    monkeypatch.setattr(loss, "CPU_BLOCK_WORDS", 100)
     rows = random_rows((70, 9, 33, 75))
     expected_loss, expected = stock_gradient(random_model(model_type), rows)
     our_loss, ours = fast_gradient(random_model(model_type), rows, dtype)

@@ -12,9 +12,10 @@ _INTRODUCTION = f"""\
 
 A config is a flat YAML file of at most 1 MiB. Every key is also a flag (`max_steps` is `--max-steps`) and an argument
 of `onward.train`, and those win over the file. Only `model` and `data` are required. A switch takes `true` or `false`,
-or stands alone for true. A count of steps below 1 is a fraction of the run. Paths are relative to the working directory.
+or stands alone for true. A count of steps below 1 is a fraction of the run. Paths start from the working directory.
 
-In YAML, an entry of `data` or `eval_data` may be a mapping of {", ".join(f"`{key}`" for key in DataEntry.model_fields)}.
+In YAML, an entry of `data` or `eval_data` may be a mapping of
+{", ".join(f"`{key}`" for key in DataEntry.model_fields)}.
 """
 _ON_RESUME = {
     ResultSettings: "A resume after a change to one of these, or to the content of the data, model or tokenizer, is "

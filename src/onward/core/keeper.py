@@ -221,12 +221,14 @@ class Keeper:
 
 
 def _command() -> list[str]:
-    """What the user typed, which under torchrun is not this rank's own command."""
+    """What the user typed, which under torchrun or srun is not this rank's own command."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(os.getppid()).cmdline()
             if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
                 return parent
+    elif "SLURM_PROCID" in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return ["srun", "--ntasks", os.environ["SLURM_STEP_NUM_TASKS"], sys.executable, *sys.orig_argv[1:]]
     return [sys.executable, *sys.orig_argv[1:]]
 
 

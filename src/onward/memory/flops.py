@@ -19,6 +19,11 @@ def _added_product(total: Shape, left: Shape, right: Shape, *rest: Any, **named:
     return 2 * math.prod(left) * right[-1]
 
 
+def _grouped_product(left: Shape, right: Shape, *rest: Any, **named: Any) -> int:
+    """Of experts: each row meets one expert's matrix, however many there are."""
+    return 2 * math.prod(left[-2:] if len(right) == 2 else left) * right[-1]
+
+
 def _linear(rows: Shape, weight: Shape, *rest: Any, out_shape: Shape, **named: Any) -> int:
     return 2 * math.prod(out_shape) * rows[-1]
 
@@ -36,6 +41,7 @@ def _attention_backward(gradient: Shape, query: Shape, key: Shape, value: Shape,
 _FORMULAS: dict[Any, Callable[..., int]] = {
     aten.addmm_: _added_product,
     aten.baddbmm_: _added_product,
+    aten._grouped_mm: _grouped_product,
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
 }

@@ -39,8 +39,8 @@ class StockLanguageModel(nn.Module):
             batch.targets.split(batch.document_targets),
         )
         documents = [document for document in zip(*columns, strict=True) if len(document[2])]
+        idle = [self._document(*documents[0], 0.0) for _ in range(self.agree_on_calls(len(documents)) - len(documents))]
         losses = [self._document(*document, scale) for document in documents]
-        idle = [self._document(*documents[0], 0.0) for _ in range(self.agree_on_calls(len(losses)) - len(losses))]
         return Loss(
             torch.stack([loss.scaled for loss in losses + idle]).sum(),
             torch.stack([loss.summed for loss in losses]).sum(),

@@ -87,7 +87,7 @@ class StandIn:
         with quiet_transformers():
             self.model = inputs.blueprint.skeleton(frozen_dtype(settings, choices))
         logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
-        self._block_words = max(loss._CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
+        self._block_words = max(loss.CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
@@ -107,7 +107,7 @@ class StandIn:
                 randomness.preserved(host_only=True),
                 quiet_transformers(),
                 torch.enable_grad(),
-                mock.patch.object(loss, "_CPU_BLOCK_WORDS", self._block_words),
+                mock.patch.object(loss, "CPU_BLOCK_WORDS", self._block_words),
                 self._mode,
             ):
                 exits.enter_context(context)

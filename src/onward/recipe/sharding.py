@@ -59,13 +59,7 @@ def shard(objective: nn.Module, blocks: Sequence[nn.Module], hollow: Hollow, cho
         )
     fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill)
     if isinstance(objective, StockLanguageModel):
-        objective.register_forward_pre_hook(functools.partial(_agree_on_calls, world))
-
-
-def _agree_on_calls(world: World, objective: StockLanguageModel, arguments: tuple[Any, ...]) -> None:
-    """Before the first call: a rank with more documents would wait in a gather that the others never join."""
-    (calls,) = world.most(sum(map(bool, arguments[0].document_targets)))
-    objective.agree_on_calls = lambda _: calls
+        objective.agree_on_calls = lambda calls: world.most(calls)[0]
 
 
 @dataclass(frozen=True)

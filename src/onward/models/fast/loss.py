@@ -15,12 +15,12 @@ from onward.models.fast.architectures import Head
 from onward.models.fast.products import add_product, product
 from onward.models.weights import gradient_sum_of
 
-_CPU_BLOCK_WORDS = 1024
+CPU_BLOCK_WORDS = 1024
 _GPU_BLOCK_WORDS = 32768
 
 
 def _blocks(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(matrix, _CPU_BLOCK_WORDS if matrix.device.type == "cpu" else _GPU_BLOCK_WORDS)
+    return torch.split(matrix, CPU_BLOCK_WORDS if matrix.device.type == "cpu" else _GPU_BLOCK_WORDS)
 
 
 def _adjusted(logits: torch.Tensor, head: Head) -> torch.Tensor:

@@ -1,0 +1,31 @@
+"""Runs that a release wrote open whole in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import onward
+from onward.store.checkpoints import FORMAT_VERSION
+from support import tiny
+
+STORED = Path(__file__).with_name("stored_runs")
+
+
+@pytest.mark.parametrize("name", ["complete", "within-a-step", "lora", "sharded"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_opens_and_ends_as_it_would_have(cli, tmp_path, monkeypatch, version, name):
+    monkeypatch.chdir(shutil.copytree(STORED / f"format-{version}", tmp_path / "copy"))
+    expected, earlier = json.loads(Path("expected.json").read_text())[name], tiny.losses(name)
+    assert cli("verify", name).returncode == 0
+    assert json.loads(cli("status", name, "--json").stdout)["status"] == (
+        "complete" if name == "complete" else "stopped"
+    )
+    assert list(onward.read_run(name)[0].curve("loss").values) == earlier
+    assert cli("export", name, "--to", "exported", "--model", "model").returncode == 0
+
+    result = cli("train", *tiny.flags(**expected["settings"], output_dir=name))
+    assert result.returncode == 0 and ("is complete" if name == "complete" else "from step 2") in result.stderr
+    assert tiny.losses(name)[: len(earlier)] == earlier
+    assert tiny.losses(name) == pytest.approx(expected["losses"], rel=1e-5)  # on another processor, not the same bits
