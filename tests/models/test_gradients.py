@@ -1,5 +1,8 @@
 """Every architecture gets the gradient that stock transformers gives one example at a time."""
 
+import copy
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import onward
 from onward.core.examples import Example
-from onward.models.fast import architectures, attention, loss, proof
+from onward.models.fast import architectures, attention, loss, proof, triangle
 from onward.models.fast.objective import FastLanguageModel
 from onward.models.loading import Blueprint
 from onward.models.weights import TrainedWeights
@@ -146,6 +149,30 @@ def test_long_documents_and_large_vocabularies_in_blocks(monkeypatch, model_type
     our_loss, ours = fast_gradient(random_model(model_type), rows, dtype)
     assert our_loss == pytest.approx(expected_loss, rel=tolerance / 10)
     assert relative_error(ours, expected) < tolerance
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2", "gpt_neox", "granite", "gemma3_text"])
+def test_documents_of_middling_length_in_blocks_below_the_diagonal(model_type):
+    rows = random_rows((2 * triangle.BLOCK_LENGTH + 5, 2, triangle.BLOCK_LENGTH, triangle.BLOCK_LENGTH + 1))
+    expected_loss, expected = stock_gradient(random_model(model_type), rows)
+    with mock.patch.object(triangle.Triangle, "apply", wraps=triangle.Triangle.apply) as used:
+        our_loss, ours = fast_gradient(random_model(model_type), rows)
+    assert used.called
+    assert our_loss == pytest.approx(expected_loss, rel=1e-5)
+    assert relative_error(ours, expected) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "olmo2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 8e-2), (torch.float16, 1e-2)])
+def test_each_weights_gradient_behind_norms_that_have_learnt(model_type, dtype, tolerance):
+    """A new model's norms are all ones, and their gradients vanish in the whole one's length."""
+    model, rows = random_model(model_type), random_rows()
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    _, ours = fast_gradient(copy.deepcopy(model), rows, dtype)
+    for name, expected in stock_gradient(model, rows)[1].items():
+        assert (ours[name] - expected).norm() < tolerance * expected.norm(), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

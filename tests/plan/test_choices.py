@@ -29,7 +29,7 @@ def test_passes_shrink_before_blocks_are_recomputed_and_the_least_budget_fits(in
         return propose(inputs_for("llama", WIDE, memory_budget=format_size(budget), max_length=128), 1)
 
     ample, refused = within(100 * GIB).plan, within(GIB)
-    assert (ample.choices.micro_batch_tokens, ample.choices.recomputed_blocks) == (1024, 0)
+    assert (ample.choices.micro_batch_tokens, ample.choices.recomputed_blocks) == (1536, 0)
     middle = within((ample.peak + refused.least) // 2).plan
     assert middle.choices.micro_batch_tokens < 1024 and middle.choices.recomputed_blocks == 0
     assert middle.peak <= middle.budget

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onward.core.examples import IGNORED, Example, count_targets
+from onward.models.fast.attention import WHOLE_LENGTH
 from onward.recipe import feed
 from onward.recipe.inputs import Inputs
 
@@ -67,7 +68,7 @@ class Passes:
         return max(count_targets(example) / len(example.input_ids) for example in self._sample)
 
     def _fullest(self, most_tokens: int) -> tuple[PassShape, ...]:
-        """Long documents and ordinary ones, since attention's memory for a token may be larger in either."""
+        """Long documents, ordinary ones, and the longest whose attention is kept: any may need most for a token."""
         lengths = self._lengths[self._longest].tolist()
         # Across an epoch's end, or in a mixture, a step may draw an example twice.
         lengths = (lengths[:1] * self._batch if self._order.full_steps else lengths)[: self.step_examples]
@@ -80,7 +81,9 @@ class Passes:
         long = _cut(lengths, max(room, lengths[0]))
         usual = math.ceil(np.median([length for example in self._sample for length in example.document_lengths]))
         ordinary = _cut([usual] * math.ceil(room / usual), room)
-        return self._distinct(long, ordinary if 2 * room > sum(long) else long)
+        kept = int(self._lengths.max(initial=0, where=self._lengths <= WHOLE_LENGTH))
+        middling = _cut([kept] * math.ceil(room / kept), room) if usual < kept < lengths[0] else ordinary
+        return self._distinct(long, *((ordinary, middling) if 2 * room > sum(long) else ()))
 
     def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
         return tuple(PassShape(lengths, self._most_supervised) for lengths in dict.fromkeys(shapes))

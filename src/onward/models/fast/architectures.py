@@ -38,6 +38,7 @@ SERVED: dict[str, Callable[[Any], Head]] = {
     "granite": lambda config: Head(scale=1 / config.logits_scaling),
     "cohere": lambda config: Head(scale=config.logit_scale),
 }
+INTERLEAVED_ROTARY = {"cohere"}  # turns neighbouring pairs, where the others pair a head's two halves
 
 
 def obstacle(config: Any, longest_document: int) -> str | None:

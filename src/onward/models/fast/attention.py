@@ -11,11 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from onward.models.fast.layout import Layout
+from onward.models.fast.triangle import Triangle
 
 NAME = "onward_documents"
 
 WHOLE_LENGTH = 512  # up to here, a document's probabilities are kept for the backward pass
 BLOCK_LENGTH = 128  # queries at a time in a longer one, whose probabilities are computed again
+SHORT_LENGTH = 48  # up to here, batched products over many documents beat every other way on a CPU
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,13 @@ def attend_documents(
     """In transformers' attention interface: (1, heads, tokens, size) in, and (1, tokens, heads, size) out."""
     variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    kernel = attend_varlen if varlen_is_eligible(query, variant) else _attend_groups
-    return kernel(query, key, value, layout, variant).unsqueeze(0), None
+    if varlen_is_eligible(query, variant):
+        output = attend_varlen(query, key, value, layout, variant)
+    elif _triangles_suit(query, layout, variant):
+        output = Triangle.apply(query, key, value, layout.lengths, variant.scale)
+    else:
+        output = _attend_groups(query, key, value, layout, variant)
+    return output.unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, attend_documents)
@@ -79,6 +86,19 @@ def attend_varlen(
         query, key, value, layout.boundaries, layout.boundaries, longest, longest, **options
     )
     return output  # type: ignore[no-any-return]
+
+
+def _triangles_suit(query: torch.Tensor, layout: Layout, variant: Variant) -> bool:
+    """Not in 16 bits, where oneDNN would build a kernel for each block's shape."""
+    longest = max(layout.lengths)
+    return (
+        query.is_cpu
+        and query.dtype == torch.float32
+        and torch.is_grad_enabled()
+        and not (variant.cap or variant.dropout)
+        and longest <= min(WHOLE_LENGTH, variant.window or longest)
+        and len(query) > SHORT_LENGTH * len(layout.lengths)
+    )
 
 
 class _Reorder(torch.autograd.Function):
@@ -145,7 +165,7 @@ def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, varia
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (q, k, v)):
         return False  # it has no forward-mode rule
     # The CPU kernel is slow in 16 bits, and with dropout it falls back to a quadratic form.
-    return q.device.type != "cpu" or (q.dtype == torch.float32 and not variant.dropout)
+    return q.device.type != "cpu" or (q.dtype == torch.float32 and not variant.dropout and k.shape[1] > SHORT_LENGTH)
 
 
 def _products(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, variant: Variant) -> torch.Tensor:

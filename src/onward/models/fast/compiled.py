@@ -1,10 +1,6 @@
-"""torch.compile on pointwise regions: norms, the gated activation, the rotary embedding and, on a GPU, the loss.
-
-The products and attention stay outside, so each region is one small graph that serves every block.
-"""
+"""torch.compile on the pointwise regions and, on a GPU, the loss. Each is one small graph that serves every block."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.models.fast.loss import ChunkedLoss, softmax_of_block
+from onward.models.fast import regions
+from onward.models.fast.loss import softmax_of_block
 
 # Prime, so that it equals no other size of a graph.
 _SYNTHETIC_TOKENS = 1021
@@ -74,70 +71,20 @@ def _synthetic(argument: Any, token_dim: int | None) -> Any:
     return tensor
 
 
-def _normalise(norm: Any, hidden: torch.Tensor) -> Any:
-    return type(norm).forward(norm, hidden)
+def compiled_kernels(written: regions.Kernels) -> regions.Kernels:
+    """Each compiles at its first use. On a CPU, the written rotation takes half the compiled one's time."""
+    rotation = Region(regions.rotate, (None, 2, 2, 1, 1))
+
+    def rotate(stock: Any, query: torch.Tensor, *others: torch.Tensor) -> Any:
+        return (written.rotate if query.is_cpu else rotation)(stock, query, *others)
+
+    return regions.Kernels(Region(regions.normalise, (None, 1)), Region(regions.gated, (None, 1, 1)), rotate)
 
 
-def _gate(activation: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
-    return activation(gate) * up
-
-
-def _pays(hidden: torch.Tensor) -> bool:
-    """Evaluation is not worth graphs of its own, and a single token would be a special case of the compiler's."""
-    return torch.is_grad_enabled() and hidden.shape[1] > 1
-
-
-def _norm_forward(region: Region, norm: Any, hidden: torch.Tensor) -> Any:
-    if not _pays(hidden):
-        return _normalise(norm, hidden)
-    return region(norm, hidden.reshape(1, -1, hidden.shape[-1])).view(hidden.shape)
-
-
-def _mlp_forward(region: Region, mlp: Any, hidden: torch.Tensor) -> Any:
-    gated = region if _pays(hidden) else _gate
-    return mlp.down_proj(gated(mlp.act_fn, mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+def compiled_softmax() -> Callable[..., Any]:
+    return functools.partial(_softmax, Region(softmax_of_block, (0, 0, None)))
 
 
 def _softmax(region: Region, logits: torch.Tensor, targets: torch.Tensor, head: Any) -> Any:
     """On a CPU, torch's own softmax kernel is the faster."""
     return (region if logits.is_cuda and len(logits) > 1 else softmax_of_block)(logits, targets, head)
-
-
-class _RotaryDispatch:
-    """Stands in for an architecture's global rotary function, and is that function for all other models."""
-
-    def __init__(self, stock: Callable[..., Any]) -> None:
-        self.stock = stock
-
-    def __call__(self, query: Any, key: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        region = getattr(cos, "compiled_rotary", None)
-        if region is None or args or kwargs:
-            return self.stock(query, key, cos, sin, *args, **kwargs)
-        return region(query, key, cos, sin)
-
-
-def _compile_rotary(embedding: nn.Module) -> None:
-    home: Any = sys.modules[type(embedding).__module__]
-    if not isinstance(home.apply_rotary_pos_emb, _RotaryDispatch):
-        home.apply_rotary_pos_emb = _RotaryDispatch(home.apply_rotary_pos_emb)
-    stock = home.apply_rotary_pos_emb.stock
-    region = Region(lambda query, key, cos, sin: stock(query, key, cos, sin), (2, 2, 1, 1))
-
-    def mark(module: nn.Module, inputs: Any, outputs: Any) -> None:
-        if _pays(outputs[0]):
-            outputs[0].compiled_rotary = region
-
-    embedding.register_forward_hook(mark)
-
-
-def compile_regions(decoder: Any, loss: ChunkedLoss) -> None:
-    """In place, so that names, hooks and sharding stay as they are. Each region compiles at its first use."""
-    norms, gates = Region(_normalise, (None, 1)), Region(_gate, (None, 1, 1))
-    for module in decoder.modules():
-        if type(module).__name__.endswith("RMSNorm"):
-            module.forward = functools.partial(_norm_forward, norms, module)
-        elif all(hasattr(module, name) for name in ("gate_proj", "up_proj", "down_proj", "act_fn")):
-            module.forward = functools.partial(_mlp_forward, gates, module)
-    if hasattr(decoder, "rotary_emb"):
-        _compile_rotary(decoder.rotary_emb)
-    loss.softmax = functools.partial(_softmax, Region(softmax_of_block, (0, 0, None)))

@@ -12,10 +12,12 @@ from onward.core.protocols import Loss
 from onward.models.batches import PackedBatch, pack
 from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
-from onward.models.fast.compiled import compile_regions
+from onward.models.fast.compiled import compiled_kernels, compiled_softmax
 from onward.models.fast.layers import add_gradients_in_place
 from onward.models.fast.layout import Layout
 from onward.models.fast.loss import ChunkedLoss
+from onward.models.fast.pointwise import written_kernels
+from onward.models.fast.regions import replace_regions
 from onward.models.loading import text_decoder, transformer_blocks
 
 
@@ -29,8 +31,10 @@ class FastLanguageModel(nn.Module):
         self._predictors = torch.empty(0)
         text_decoder(model).config._attn_implementation = attention.NAME
         add_gradients_in_place(text_decoder(model))
+        kernels = written_kernels(model.config.model_type)
         if compiled:
-            compile_regions(text_decoder(model), self._loss)
+            kernels, self._loss.softmax = compiled_kernels(kernels), compiled_softmax()
+        replace_regions(text_decoder(model), kernels)
         last_mlp: Any = transformer_blocks(model)[-1].mlp
         last_mlp.forward = functools.partial(self._on_predictors, last_mlp.forward)
 
