@@ -16,7 +16,7 @@ from speed_jobs import JOBS, LEARNING_RATE, Job
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PEERS = {"usual": "8,sdpa,ungrouped", "leanest": "1,eager,checkpoint"}
 HELD_OUT = 16
-PACKED_LENGTH = 1024
+PACKED_LENGTH = 512 if DEVICE.type == "cpu" else 4096  # a CPU's attention pays for the whole square of a packed row
 
 
 def now() -> float:
@@ -55,7 +55,7 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
         return machine
     size = 2048 if DEVICE.type == "cpu" else 8192
     matrix = torch.randn(size, size, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, device=DEVICE)
-    rate = max(2 * size**3 / seconds(multiply, matrix) for multiply in (torch.mm, product) for _ in range(12))
+    rate = max(2 * size**3 / seconds(multiply, matrix, matrix) for multiply in (torch.mm, product) for _ in range(12))
     skeleton = inputs.blueprint.skeleton()
     head = skeleton.get_output_embeddings().weight.numel()
     blocks = sum(parameter.numel() for parameter in skeleton.model.layers.parameters())
@@ -68,9 +68,9 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
     }
 
 
-def seconds(multiply, matrix: torch.Tensor) -> float:
+def seconds(work, *arguments) -> float:
     began = now()
-    multiply(matrix, matrix)
+    work(*arguments)
     return now() - began
 
 
@@ -88,6 +88,13 @@ def load_model(job: Job, precision: str, attention: str):
         r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     return get_peft_model(model, config)
+
+
+def compile_blocks(model) -> None:
+    """One graph serves all blocks and lengths. Trainer's own torch_compile takes minutes for each new shape."""
+    for module in model.modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            module.compile(dynamic=True)
 
 
 def padded(rows: list[dict]) -> dict[str, torch.Tensor]:
@@ -146,12 +153,14 @@ def train(name: str, folder: str, precision: str, peer: str, seed: str) -> dict:
             gradient_accumulation_steps=job.batch_size // micro_batch,
             train_sampling_strategy="sequential",
             gradient_checkpointing="checkpoint" in switches,
-            torch_compile="compile" in switches,
             remove_unused_columns=False,
             **shared,
         )
         rows = arranged(rows, micro_batch, int(seed), grouped="ungrouped" not in switches)
-        trainer = Trainer(load_model(job, precision, attention), arguments, data_collator=padded, train_dataset=rows)
+        model = load_model(job, precision, attention)
+        if "compile" in switches:
+            compile_blocks(model)
+        trainer = Trainer(model, arguments, data_collator=padded, train_dataset=rows)
     training_step = trainer.training_step
 
     def counted_step(model, inputs, *args, **kwargs):
@@ -189,27 +198,32 @@ def packing_trainer(job: Job, rows: list[dict], precision: str, shared: dict):
 
 
 def tune(name: str, folder: str, precision: str) -> dict:
-    """Forward and backward passes alone, over one step's examples, grouped by length."""
-    job = JOBS[name]
+    """One choice at a time: the micro-batch, the attention, compiling. Grouping by length only takes padding away."""
+    job, speeds = JOBS[name], {}
     rows = sorted(read_rows(Path(folder, "train.jsonl")), key=lambda row: len(row["labels"]))
-    rows = rows[(len(rows) - job.batch_size) // 2 :][: job.batch_size]
-    sizes = sorted({max(1, job.batch_size // parts) for parts in (8, 4, 2)})
-    for attention in ("eager", "sdpa"):
+
+    def attempt(size: int, attention: str, *switches: str) -> None:
         model = load_model(job, precision, attention).to(DEVICE).train()
-        for size in sizes:
-            batches = [
-                padded(rows[:size]),
-                *(padded(rows[start : start + size]) for start in range(0, sizes[-1], size)),
-            ]
-            marks = []
-            for batch in batches:
-                with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16"):
-                    loss = model(**{key: value.to(DEVICE) for key, value in batch.items()}).loss
-                loss.backward()
-                marks.append(now())
-            tokens = sum(int(batch["attention_mask"].sum()) for batch in batches[1:])
-            print(f"--tuned {size},{attention}: {tokens / (marks[-1] - marks[0]):.0f} tokens/s", flush=True)
+        if "compile" in switches:
+            compile_blocks(model)
+        batches = [padded(rows[start : start + size]) for start in range(0, len(rows), size)]
+        real = sum(batch["attention_mask"].sum() for batch in batches) / sum(b["labels"].numel() for b in batches)
+        middle = {key: value.to(DEVICE) for key, value in batches[len(batches) // 2].items()}
+        times = [seconds(forward_and_backward, model, middle, precision) for _ in range(3)]
+        speeds[size, attention, *switches] = speed = float(real) * middle["labels"].numel() / min(times)
+        print(f"--tuned {','.join(map(str, (size, attention, *switches)))}: {speed:.0f} tokens/s", flush=True)
+
+    for size in sorted({max(1, job.batch_size // parts) for parts in (8, 4, 2)}):
+        attempt(size, "sdpa")
+    attempt(max(speeds, key=speeds.get)[0], "eager")
+    attempt(*max(speeds, key=speeds.get), "compile")
     return {}
+
+
+def forward_and_backward(model, batch: dict, precision: str) -> None:
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16"):
+        loss = model(**batch).loss
+    loss.backward()
 
 
 @torch.no_grad()
