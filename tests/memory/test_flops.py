@@ -57,3 +57,14 @@ def test_tangents_count():
     with forward_ad.dual_level():
         duals = [forward_ad.make_dual(tensor, torch.ones_like(tensor)) for tensor in (left, right)]
         assert count(lambda: duals[0] @ duals[1]) == 3 * (2 * 3 * 5 * 7)
+
+
+def test_a_row_of_a_mixture_of_experts_meets_one_experts_matrix():
+    """In the forward product and in both gradients, whose operands are grouped in other ways."""
+    with torch.device("meta"):
+        rows, experts = (
+            torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((48, 16), (3, 16, 32))
+        )
+        ends, upstream = torch.tensor([16, 32, 48], dtype=torch.int32), torch.ones(48, 32, dtype=torch.bfloat16)
+    assert count(lambda: torch._grouped_mm(rows, experts, ends)) == 2 * 48 * 16 * 32
+    assert count(lambda: torch._grouped_mm(rows, experts, ends).backward(upstream)) == 6 * 48 * 16 * 32

@@ -9,7 +9,7 @@ import onward
 from onward.cli.main import COMMANDS
 from onward.cli.main import onward as command_line
 from onward.cli.options import choices_of
-from onward.logs.record import RunLog
+from onward.logs.record import AuditCase, Curve, Restart, RunLog
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 from support import tiny
@@ -18,7 +18,9 @@ PINNED = Path(__file__).with_name("public_names.json")
 
 
 def python_names():
-    for name, value in {**{name: getattr(onward, name) for name in onward.__all__}, "RunLog": RunLog}.items():
+    yield from (f"Curve.{field.name}" for field in dataclasses.fields(Curve))
+    returned = {kind.__name__: kind for kind in (RunLog, Restart, AuditCase)}
+    for name, value in ({name: getattr(onward, name) for name in onward.__all__} | returned).items():
         yield name
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))

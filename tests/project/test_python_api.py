@@ -32,6 +32,9 @@ def test_it_works_off_the_main_thread(job, tmp_path):
     assert (complete.status, complete.step, complete.final_dir) == ("complete", 8, tmp_path / "run/final")
     (log,) = onward.read_run(complete.output_dir)
     assert list(log.curve("loss").values) == tiny.losses(complete.output_dir)
+    assert [(record["step"], record["loss"]) for record in log.records()] == list(
+        enumerate(log.curve("loss").values, 1)
+    )
 
 
 def process_state():

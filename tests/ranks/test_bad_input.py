@@ -57,3 +57,9 @@ def test_a_rank_of_torchrun_is_not_to_start_more(cli, short_job, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     result = cli("train", *tiny.flags(**short_job, nproc_per_node=4))
     assert result.returncode == 2 and "already one of 2" in result.stderr
+
+
+def test_an_audit_is_no_rank(cli, short_job, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    result = cli("audit", *tiny.flags(**short_job))
+    assert result.returncode == 2 and "Run it alone" in result.stderr

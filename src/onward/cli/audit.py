@@ -1,3 +1,4 @@
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -62,6 +63,11 @@ def command(
     is_built_in = script is None and not config and not flags
     if script is not None and (config or flags or not script):
         raise InputError("Give either settings or a command after --.", "As in: onward audit -- python train.py")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError(
+            "onward audit starts the job several times, so it cannot itself be one of its ranks.",
+            "Run it alone, with --nproc-per-node, or as in: onward audit -- torchrun --nproc-per-node 2 train.py",
+        )
     if is_built_in and steps:
         raise InputError("--steps is for a job of your own.", "Give a CONFIG or a command, or leave it out.")
     if seeds is not None and not is_built_in:

@@ -56,6 +56,7 @@ def _serve(request: Path, reply: Path) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     asked = json.loads(request.read_text())
     with signals.catching():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and answers for both
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         from onward.compare import work
 

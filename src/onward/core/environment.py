@@ -1,5 +1,6 @@
-"""The machine and the libraries: what identical bits depend on, and how much memory is in use."""
+"""What a start records of its process: the machine, the libraries, the command, and the memory in use."""
 
+import contextlib
 import functools
 import os
 import platform
@@ -10,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from onward import __version__
@@ -53,6 +55,18 @@ def _library_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return versions
+
+
+def typed_command() -> list[str]:
+    """What the user typed, which under torchrun or srun is not this rank's own command."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(os.getppid()).cmdline()
+            if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
+                return parent
+    elif "SLURM_PROCID" in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return ["srun", "--ntasks", os.environ["SLURM_STEP_NUM_TASKS"], sys.executable, *sys.orig_argv[1:]]
+    return [sys.executable, *sys.orig_argv[1:]]
 
 
 def peak_resident_bytes() -> int:

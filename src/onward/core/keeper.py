@@ -3,25 +3,22 @@
 import contextlib
 import os
 import secrets
-import sys
-import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import psutil
-
 from onward import console
+from onward.core.environment import typed_command
+from onward.core.places import branch_point, check_shared, newest_whole
 from onward.core.world import World
 from onward.errors import InputError, OnwardError, Stopped
 from onward.settings.schema import LENGTH_KEYS
 from onward.store import changes, files
-from onward.store.checkpoints import MANIFEST, Checkpoint, list_checkpoints, list_folders, open_checkpoint
+from onward.store.checkpoints import Checkpoint, list_folders
 from onward.store.folder import HeldFolder, clear_run
 from onward.store.record import Change, RunRecord, Start, Status, now, read_record
 
-_SHARING_PATIENCE_SECONDS = 5.0  # a network file system may show a new file late
 _UPDATE_KEYS = {*LENGTH_KEYS, "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"}
 
 
@@ -56,7 +53,7 @@ class Keeper:
     def __enter__(self) -> "Keeper":
         try:
             self.bytes_per_second = self.world.first(self._take_folder)
-            self._check_shared()
+            check_shared(self.folder, self.world)
             self._find_place()
         except BaseException:
             self._release()
@@ -94,40 +91,11 @@ class Keeper:
         if self._held:
             self._held.release()
 
-    def _check_shared(self) -> None:
-        if self.world.size == 1:
-            return
-        token = self.folder / f".shared-{self.world.first(lambda: secrets.token_hex(8))}"
-
-        def look() -> None:
-            deadline = time.monotonic() + _SHARING_PATIENCE_SECONDS
-            while not (self.folder.is_dir() and token.name in os.listdir(self.folder)):
-                if time.monotonic() > deadline:
-                    raise InputError(
-                        f"Rank {self.world.rank} does not share rank 0's output_dir: it has {self.folder.absolute()}.",
-                        "Give every rank the same folder, on a file system that all machines share.",
-                    )
-                time.sleep(0.1)
-
-        self.world.first(token.touch)
-        try:
-            self.world.each(look)
-        finally:
-            if self.world.is_first:
-                token.unlink()
-
     def _find_place(self) -> None:
         previous, folders = self.world.first(lambda: (read_record(self.folder), list_folders(self.folder)))
         self.previous = previous
-        for checkpoint in reversed(folders):
-            if not self.world.first(lambda: checkpoint.committed):  # noqa: B023
-                console.note(f"Passing over {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
-            elif faults := self._faults(checkpoint):
-                console.warn(f"Passing over the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
-                self.damaged.add(checkpoint)
-            else:
-                self.checkpoint, self.stored = checkpoint, read_record(checkpoint.path)
-                break
+        self.checkpoint, self.damaged = newest_whole(folders, self.world)
+        self.stored = read_record(self.checkpoint.path) if self.checkpoint else None
         if self.checkpoint is None and (self.damaged or (previous and previous.last_checkpoint)):
             self.stored = previous or RunRecord(id=self.record.id, last_checkpoint=folders[-1].name)
         if self.stored:
@@ -139,21 +107,10 @@ class Keeper:
             console.note(f"The earlier start in {self.folder} ended before its first checkpoint; starting from step 0.")
             self.record = RunRecord(id=previous.id, starts=previous.starts)
 
-    def _faults(self, checkpoint: Checkpoint) -> list[str]:
-        shares = self.world.each(lambda: checkpoint.faults(self.world.rank, self.world.size))
-        return list(dict.fromkeys(fault for share in shares for fault in share))
-
     def branch_from(self, path: Path) -> None:
         """Take the state of another run's checkpoint, or of its newest one, for a run that has none of its own."""
-        checkpoint = self.world.first(lambda: _checkpoint_at(path))
-        if checkpoint.path.resolve().parent.parent == self.folder.resolve():
-            raise InputError(
-                f"resume_from_checkpoint names a checkpoint of this same run, {self.folder}.",
-                "Leave it out to carry on from the newest one, or give a new output_dir to branch from it.",
-            )
-        if faults := self._faults(checkpoint):
-            raise InputError(f"Cannot branch from {path}: {'; '.join(faults)}.", "Choose an earlier checkpoint.")
-        self.checkpoint, self.stored = checkpoint, read_record(checkpoint.path)
+        self.checkpoint = branch_point(path, self.folder, self.world)
+        self.stored = read_record(self.checkpoint.path)
 
     def start_over(self) -> None:
         """Forget the run that is here. Its files go only at `begin`, once nothing can refuse the new one."""
@@ -201,7 +158,7 @@ class Keeper:
             weaker_because=reasons,
             changes=self.changes,
             environment=environment,
-            command=_command(),
+            command=typed_command(),
             working_directory=os.getcwd(),
         )
         self.record.status, self.record.step, self.record.total_steps = "running", step, total_steps
@@ -218,29 +175,3 @@ class Keeper:
     def write_record(self) -> None:
         with files.writing(self.folder):
             self.record.write(self.folder)
-
-
-def _command() -> list[str]:
-    """What the user typed, which under torchrun or srun is not this rank's own command."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        with contextlib.suppress(psutil.Error):
-            parent = psutil.Process(os.getppid()).cmdline()
-            if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent[1:3]):
-                return parent
-    elif "SLURM_PROCID" in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        return ["srun", "--ntasks", os.environ["SLURM_STEP_NUM_TASKS"], sys.executable, *sys.orig_argv[1:]]
-    return [sys.executable, *sys.orig_argv[1:]]
-
-
-def _checkpoint_at(path: Path) -> Checkpoint:
-    if (path / MANIFEST).is_file():
-        try:
-            return open_checkpoint(path)
-        except OnwardError as error:
-            raise InputError(f"Cannot branch from {path}: {error.cause}.", error.remedy) from None
-    if checkpoints := list_checkpoints(path):
-        return checkpoints[-1]
-    raise InputError(
-        f"resume_from_checkpoint: {path} is no onward checkpoint, as it has no {MANIFEST}.",
-        "Give a folder such as runs/a/checkpoints/step-00000100. To carry on the same run, just repeat its command.",
-    )

@@ -1,10 +1,9 @@
 """What happens between two passes, for onward's trainer and for one's own loop alike."""
 
 import contextlib
-import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -14,16 +13,15 @@ from onward.core.cadence import Boundary, Timer, logging_interval
 from onward.core.environment import describe_environment, memory_readings
 from onward.core.journal import Journal
 from onward.core.keeper import Keeper
-from onward.core.parts import OptimizerPart
 from onward.core.registry import CLOCK, GRADIENTS, LOG, RANDOM, STREAM, Registry
 from onward.core.rehearsal import Rehearsal
+from onward.core.restorer import Restorer
 from onward.core.saver import LOG_HISTORY, Saver
 from onward.core.seeds import derive_seed
 from onward.core.snapshot import Snapshot
 from onward.core.stream import Clock, Cursor, LoadedPass, MicroBatch, Stream
 from onward.errors import InputError, Stopped
 from onward.logs.entry import LogEntry
-from onward.schedules import count_of_steps
 from onward.settings.schema import RecordSettings
 from onward.store.folder import warn_if_short_of_space
 
@@ -54,7 +52,10 @@ class Loop:
         self.redoes_step = False  # an accepted change has outdated the checkpoint's half-done step
         self._seed, self._rehearsal = seed, rehearsal
         self._timer, self._saver = Timer(options, started), Saver(keeper, self.journal, options)
-        self._snapshot = Snapshot(keeper.checkpoint, self.world.rank) if keeper.checkpoint else None
+        self._restorer: Restorer | None = None
+        if keeper.checkpoint:
+            snapshot, omitted = Snapshot(keeper.checkpoint, self.world.rank), rehearsal.omit if rehearsal else ()
+            self._restorer = Restorer(snapshot, self.registry, options.allow_changes, omitted)
         self._stream: Stream | None = None
         self._current: LoadedPass | None = None
         self._total_steps = 0
@@ -69,25 +70,9 @@ class Loop:
     def track(self, objects: Mapping[str, Any]) -> None:
         if self._stream is not None:
             raise InputError("run.track was called after run.batches had begun.", "Track everything before the loop.")
-        for name in self.registry.add(objects):
-            if name not in self.afresh:
-                self._restore(name)
-        scheduled = {id(getattr(value, "optimizer", None)) for value in objects.values()}
-        for name, part in self.registry.parts.items():
-            is_reset = isinstance(part, OptimizerPart) and name not in objects and id(part.optimizer) in scheduled
-            if is_reset and self._snapshot and name in self._snapshot.trees:
-                cast(OptimizerPart, part).restore_groups(self._snapshot, name)
-
-    def _restore(self, name: str) -> None:
-        if self._snapshot is None or (self._rehearsal and name in self._rehearsal.omit):
-            return
-        if name in self._snapshot.trees:
-            self.registry.parts[name].restore(self._snapshot, name)
-        elif name not in self.options.allow_changes:
-            raise InputError(
-                f"{self._snapshot.checkpoint.path} has no state for {name}, which is tracked now.",
-                f"Track what the first start tracked, or put {name} in allow_changes to start it afresh.",
-            )
+        names = self.registry.add(objects)
+        if self._restorer:
+            self._restorer.restore_tracked([name for name in names if name not in self.afresh], objects)
 
     def begin(self, stream: Stream, total_steps: int) -> None:
         """Restore the rest of the state, and record this start."""
@@ -96,62 +81,37 @@ class Loop:
         self._stream = self._rehearsal.stream(stream) if self._rehearsal else stream
         self._total_steps = total_steps
         randomness.seed_all(derive_seed(self._seed, "passes", self.world.rank, self.clock.step))
-        if self._snapshot:
-            self._finish_restoring(self._snapshot)
-        self._snapshot, self._first_randomness = None, randomness.capture()
+        if self._restorer:
+            self._finish_restoring(self._restorer)
+        self._restorer, self._first_randomness = None, randomness.capture()
         environment = describe_environment(self.registry.device, self.world.size)
         if self.registry.device.type == "mps":
             self.doubts.append("MPS is not deterministic")
         self.keeper.begin(self.clock.step, total_steps, environment, self.doubts)
-        self._saver.summary = self._summary(stream)
+        self._saver.describe_job(stream, total_steps, self.epoch)
         self._saver.refresh_logs(now=True)
         size = self.registry.expected_bytes()
         measured = self.keeper.record.save_seconds or size / self.keeper.bytes_per_second
         self._timer.save_seconds = measured * (1 + self.registry.pending_bytes() / max(size, 1))
         if self.world.is_first:
-            warn_if_short_of_space(self.keeper.folder, size, self._checkpoints_to_expect())
+            warn_if_short_of_space(self.keeper.folder, size, self._saver.checkpoints_to_expect())
             with randomness.preserved():
                 for observer in self.observers:
                     observer.begin(tuple(self.journal.entries))
         self.keeper.is_hurried = bool(self._rehearsal and self._rehearsal.trace)
         self._timer.restart()
 
-    def _finish_restoring(self, snapshot: Snapshot) -> None:
-        if left_out := set(snapshot.trees) - set(self.registry.parts) - {*self.options.allow_changes, *self.afresh}:
-            raise InputError(
-                f"{snapshot.checkpoint.path} holds state for {', '.join(sorted(left_out))}, which is not tracked now.",
-                "Track it before run.batches, or put its name in allow_changes to drop it.",
-            )
+    def _finish_restoring(self, restorer: Restorer) -> None:
+        restorer.refuse_untracked(self.afresh)
         self.redoes_step = bool(self.cursor.done) and self.keeper.changes_the_step
         if self.redoes_step:
             console.note(f"Step {self.clock.step + 1} was half done; it starts again under the changed settings.")
             self.cursor.done = []  # the clock's passes count on, so that later checkpoints sort after this one
             self.journal.abandon_step()
         else:
-            self._restore(GRADIENTS)
-        if self.world.rank < snapshot.ranks and "seed" not in self.keeper.changes:
-            self._restore(RANDOM)
-
-    def _summary(self, stream: Stream) -> dict[str, Any]:
-        epoch_steps = math.ceil(stream.order.size / stream.batch_size)
-        intervals = {
-            "logging_steps": logging_interval(self.options, self._total_steps),
-            "eval_steps": self.options.eval_steps,
-            "save_steps": self.options.save_steps,
-        }
-        return {
-            **{k: epoch_steps if v == "epoch" else count_of_steps(v, self._total_steps) for k, v in intervals.items()},
-            "epoch": self.epoch,
-            "max_steps": self._total_steps,
-            "num_train_epochs": math.ceil(self._total_steps / epoch_steps),
-            "train_batch_size": stream.batch_size,
-        }
-
-    def _checkpoints_to_expect(self) -> int:
-        keep = self.options.keep_steps
-        if keep == "epoch" or not keep:
-            return self.options.save_total_limit + (self._saver.summary["num_train_epochs"] if keep else 0)
-        return self.options.save_total_limit + self._total_steps // count_of_steps(keep, self._total_steps)
+            restorer.restore(GRADIENTS)
+        if self.world.rank < restorer.snapshot.ranks and "seed" not in self.keeper.changes:
+            restorer.restore(RANDOM)
 
     def passes(self) -> Generator[MicroBatch, None, None]:
         """Saves and stops happen when the caller asks for the next pass, where the state is whole."""

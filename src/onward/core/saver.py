@@ -1,18 +1,22 @@
 """Writes a run's checkpoints and logs, and rotates the checkpoints."""
 
 import json
+import math
 import shutil
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onward import console
+from onward.core.cadence import logging_interval
 from onward.core.journal import Journal
 from onward.core.keeper import Keeper
 from onward.core.snapshot import TENSOR_TABLE, RankFiles, tensor_table, write_rank
+from onward.core.stream import Stream
 from onward.errors import OnwardError
 from onward.logs import writers
 from onward.logs.entry import LogEntry
+from onward.schedules import count_of_steps
 from onward.settings.schema import RecordSettings
 from onward.store import files
 from onward.store.checkpoints import Checkpoint, list_checkpoints, prune
@@ -35,14 +39,31 @@ class Saver:
             lambda: {c.step for c in list_checkpoints(keeper.folder) if own and c <= own and not c.passes}
         )
 
-    @property
-    def metric(self) -> str:
-        return f"eval_{self._options.metric_for_best_model.removeprefix('eval_')}"
+    def describe_job(self, stream: Stream, total_steps: int, epoch: float) -> None:
+        epoch_steps = math.ceil(stream.order.size / stream.batch_size)
+        intervals = {
+            "logging_steps": logging_interval(self._options, total_steps),
+            "eval_steps": self._options.eval_steps,
+            "save_steps": self._options.save_steps,
+        }
+        self.summary = {
+            **{k: epoch_steps if v == "epoch" else count_of_steps(v, total_steps) for k, v in intervals.items()},
+            "epoch": epoch,
+            "max_steps": total_steps,
+            "num_train_epochs": math.ceil(total_steps / epoch_steps),
+            "train_batch_size": stream.batch_size,
+        }
+
+    def checkpoints_to_expect(self) -> int:
+        keep, steps, epochs = self._options.keep_steps, self.summary["max_steps"], self.summary["num_train_epochs"]
+        kept: int = epochs if keep == "epoch" else steps // count_of_steps(keep, steps) if keep else 0
+        return self._options.save_total_limit + kept
 
     def best(self, also_step: int | None = None) -> LogEntry | None:
         """The best evaluation of a step that has a checkpoint, or is about to get one."""
         steps = {*self._steps_held, also_step} - {0}
-        return writers.best_entry([entry for entry in self._journal.entries if entry.step in steps], self.metric)
+        entries = [entry for entry in self._journal.entries if entry.step in steps]
+        return writers.best_entry(entries, self._options.best_metric)
 
     def save(self, step: int, passes: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
         keeper, began = self._keeper, time.perf_counter()
@@ -117,7 +138,7 @@ class Saver:
         }
         if best := self.best():
             keeper.record.best_step = summary["best_global_step"] = best.step
-            summary["best_metric"] = best.values[self.metric]
+            summary["best_metric"] = best.values[self._options.best_metric]
             summary["best_model_checkpoint"] = str(Checkpoint.at(keeper.folder, best.step).path)
         with files.writing(keeper.folder):
             files.replace_file(keeper.folder / writers.TRAINER_STATE, writers.trainer_state(entries, summary))

@@ -13,7 +13,7 @@ from onward.core.examples import IGNORED
 from onward.data.cache import Writer
 from onward.data.counts import Tally, record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder
-from onward.data.reader import Job, Place, RecordReader
+from onward.data.reader import EntrySpec, Place, RecordReader
 from onward.data.rows import BadRow, LongText
 from onward.data.shapes.records import Classified, Kind, Marked, Record, Tokens
 
@@ -33,22 +33,22 @@ class _Segment(NamedTuple):
     last: bool
 
 
-def build(job: Job, kind: Kind, name: str, writer: Writer) -> Tally:
-    builder = _Builder(job, name, writer)
+def build(spec: EntrySpec, kind: Kind, name: str, writer: Writer) -> Tally:
+    builder = _Builder(spec, name, writer)
     {"text": builder.write_text, "supervised": builder.write_supervised, "classes": builder.write_classes}[kind]()
     return builder.tally
 
 
 class _Builder:
-    def __init__(self, job: Job, name: str, writer: Writer) -> None:
-        self._job, self._name, self._writer = job, name, writer
-        self._reader = RecordReader(job)
+    def __init__(self, spec: EntrySpec, name: str, writer: Writer) -> None:
+        self._spec, self._name, self._writer = spec, name, writer
+        self._reader = RecordReader(spec)
         self.tally = self._reader.tally
 
     @property
     def _encoder(self) -> Encoder:
-        assert self._job.encoder is not None, "the reader refuses text where there is no tokenizer"
-        return self._job.encoder
+        assert self._spec.encoder is not None, "the reader refuses text where there is no tokenizer"
+        return self._spec.encoder
 
     def write_text(self) -> None:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
@@ -67,13 +67,13 @@ class _Builder:
                 count += len(ids)
                 pieces.append(ids)
             tokens = np.fromiter(itertools.chain.from_iterable(pieces), np.int64, count)
-            if count and tokens.max() >= self._job.vocab_size:
+            if count and tokens.max() >= self._spec.vocab_size:
                 for segment, ids in zip(batch, pieces, strict=True):
                     self._check_vocabulary(np.array(ids), segment.place)
             self._writer.write(tokens, ends)
 
     def write_supervised(self) -> None:
-        limit = self._job.max_length
+        limit = self._spec.max_length
         for batch in self._batches(self._reader.records(), _size):
             marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked)])
             documents, targets = [], []
@@ -103,14 +103,14 @@ class _Builder:
             for place, (content, label) in rows:
                 ids, closing = content, []
                 if isinstance(ids, str):
-                    closing = self._encoder.closing[: self._job.max_length - 1]
+                    closing = self._encoder.closing[: self._spec.max_length - 1]
                     ids = np.array(self._encoder.opening + next(encoded) + closing, dtype=np.int64)
                 if not len(ids):
                     record(self.tally.skipped, "no tokens", *place)
                     continue
                 self._check_vocabulary(ids, place)
                 if self._count_truncation(len(ids), place):  # an encoder expects its closing token in any case
-                    ids = np.concatenate([ids[: self._job.max_length - len(closing)], ids[len(ids) - len(closing) :]])
+                    ids = np.concatenate([ids[: self._spec.max_length - len(closing)], ids[len(ids) - len(closing) :]])
                 record(self.tally.classes, label, *place, bounded=False)
                 documents.append(ids)
                 classes.append(numbers.setdefault(label, len(numbers)))
@@ -146,12 +146,12 @@ class _Builder:
         self._writer.write(np.concatenate(documents), np.cumsum([len(ids) for ids in documents]), labels)
 
     def _count_truncation(self, length: int, place: Place) -> bool:
-        if too_long := length > self._job.max_length:
-            record(self.tally.truncated, f"longer than max_length ({self._job.max_length} tokens)", *place)
+        if too_long := length > self._spec.max_length:
+            record(self.tally.truncated, f"longer than max_length ({self._spec.max_length} tokens)", *place)
         return too_long
 
     def _check_vocabulary(self, ids: NDArray[Any], place: Place, what: str = "token id") -> None:
-        size = self._job.vocab_size
+        size = self._spec.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             problem = BadRow(
                 f"the {what} {outside[0]} is outside the model's vocabulary of {size:,} (0 to {size - 1})",

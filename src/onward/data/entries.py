@@ -12,7 +12,7 @@ from onward.data.cache import CachedTokens, cached_tokens
 from onward.data.counts import Counts, Finding
 from onward.data.formats import READERS
 from onward.data.formats.plain import read_plain_text
-from onward.data.reader import Job, RecordReader
+from onward.data.reader import EntrySpec, RecordReader
 from onward.data.rows import place
 from onward.data.shapes.records import Kind
 from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Documents, PackedText, combined
@@ -26,7 +26,7 @@ _LISTED_FILES = 4
 @dataclass(frozen=True)
 class Entry:
     name: str
-    job: Job
+    spec: EntrySpec
     kind: Kind
     cached: CachedTokens
     other_files: Sequence[Path]
@@ -34,14 +34,14 @@ class Entry:
     @property
     def checksum(self) -> str:
         rendered = filter(None, [self.cached.tally.rendered])
-        return combined(*(origin.checksum for origin in self.job.origins), *rendered)
+        return combined(*(origin.checksum for origin in self.spec.origins), *rendered)
 
     def source(self, label_names: Sequence[str]) -> Source:
         if self.kind == "classes":
             return ClassifiedDocuments(self.cached, label_names)
         if self.kind == "supervised":
             return Documents(self.cached)
-        return PackedText(self.cached, self.job.max_length, self.job.max_rows if self._has_text_files else None)
+        return PackedText(self.cached, self.spec.max_length, self.spec.max_rows if self._has_text_files else None)
 
     @property
     def samples(self) -> int:
@@ -51,7 +51,7 @@ class Entry:
     @property
     def _has_text_files(self) -> bool:
         """The one row of a text file may be a whole corpus, so there `max_samples` limits the examples as well."""
-        return any(READERS.get(origin.format) is read_plain_text for origin in self.job.origins)
+        return any(READERS.get(origin.format) is read_plain_text for origin in self.spec.origins)
 
     def counts(self, source: Source) -> Counts:
         tally = self.cached.tally
@@ -70,7 +70,7 @@ class Entry:
         tally = self.cached.tally
         rows, examples = counted(tally.rows, "row"), counted(counts.examples, "example")
         lines = [f"{rows} of {' and '.join(tally.shapes)}: {examples}, {counts.tokens:,} tokens"]
-        if len(names := [origin.name for origin in self.job.origins]) > 1:  # a folder may also hold the test split
+        if len(names := [origin.name for origin in self.spec.origins]) > 1:  # a folder may also hold the test split
             listed = names if len(names) <= _LISTED_FILES else [*names[: _LISTED_FILES - 1], "...", names[-1]]
             lines.append(f"{len(names):,} files: {', '.join(listed)}")
         if tally.cut_short or counts.tokens < len(self.cached.tokens):
@@ -78,7 +78,7 @@ class Entry:
         lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
         lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
         lines += tally.advice
-        if self.job.settings.train_on != "responses" and (self.kind != "supervised" or tally.pretokenized):
+        if self.spec.settings.train_on != "responses" and (self.kind != "supervised" or tally.pretokenized):
             lines.append("train_on has no effect here: it is for prompts and chats")
         if self.other_files:
             lines.append(
@@ -90,33 +90,33 @@ class Entry:
         return [f"{counted(one.count, 'row')} {verb}: {why} ({self.first(one)})" for why, one in findings.items()]
 
     def first(self, finding: Finding) -> str:
-        return f"first: {place(self.job.origins[finding.origin].name, finding.position)}"
+        return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def load_entry(name: str, path: str, job: Job, other_files: Sequence[Path]) -> Entry:
-    kind = RecordReader(job).first_kind()
+def load_entry(name: str, path: str, spec: EntrySpec, other_files: Sequence[Path]) -> Entry:
+    kind = RecordReader(spec).first_kind()
     if kind is None:
         raise InputError(f"{path} has no rows, so there is nothing to supervise.", "Give a file with data in it.")
-    if kind == "text" and job.max_length < MIN_PACKED_LENGTH:
-        raise InputError(f"max_length {job.max_length} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
-    cached = cached_tokens(_key(job, kind), job.vocab_size, partial(build, job, kind, name))
-    entry = Entry(name, job, kind, cached, other_files)
+    if kind == "text" and spec.max_length < MIN_PACKED_LENGTH:
+        raise InputError(f"max_length {spec.max_length} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
+    cached = cached_tokens(_key(spec, kind), spec.vocab_size, partial(build, spec, kind, name))
+    entry = Entry(name, spec, kind, cached, other_files)
     if not len(cached.ends):
         reasons = "".join(f"\n  {line}" for line in entry.findings("skipped", cached.tally.skipped))
         raise InputError(f"{path} has nothing to supervise.{reasons}", _remedy(" ".join(cached.tally.skipped)))
     return entry
 
 
-def _key(job: Job, kind: Kind) -> str:
+def _key(spec: EntrySpec, kind: Kind) -> str:
     # Plain text is cut when it is read, so one entry serves every max_length.
-    cutting = None if kind == "text" else (job.max_length, job.settings.train_on)
-    content = [(origin.format, origin.checksum) for origin in job.origins]
-    tokenizer = job.encoder.fingerprint if job.encoder else None
-    parts = [_RULES_VERSION, content, tokenizer, job.vocab_size, job.named, kind, cutting, job.max_rows]
+    cutting = None if kind == "text" else (spec.max_length, spec.settings.train_on)
+    content = [(origin.format, origin.checksum) for origin in spec.origins]
+    tokenizer = spec.encoder.fingerprint if spec.encoder else None
+    parts = [_RULES_VERSION, content, tokenizer, spec.vocab_size, spec.named, kind, cutting, spec.max_rows]
     return combined(json.dumps(parts, sort_keys=True))
 
 

@@ -14,7 +14,7 @@ from onward.data.counts import Counts, total
 from onward.data.encoder import Encoder
 from onward.data.entries import Entry, counted, load_entry
 from onward.data.origins import GivenRows, find_origins, short_name
-from onward.data.reader import Job
+from onward.data.reader import EntrySpec
 from onward.data.shapes.recognise import named_fields
 from onward.data.sources import Concatenation, Selection, combined
 from onward.errors import InputError
@@ -119,8 +119,8 @@ class _Loader:
         assert settings.max_length is not None
         named = named_fields(given, settings)
         origins, other_files = find_origins(given, self.rows, held_out=held_out)
-        job = Job(origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows)
-        return load_entry(name, given.path, job, other_files)
+        spec = EntrySpec(origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows)
+        return load_entry(name, given.path, spec, other_files)
 
 
 def _check_settings(settings: Settings) -> None:

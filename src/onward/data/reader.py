@@ -19,7 +19,7 @@ from onward.settings.schema import Settings
 
 
 @dataclass(frozen=True)
-class Job:
+class EntrySpec:
     """All that decides an entry's tokens."""
 
     origins: Sequence[Origin]
@@ -37,8 +37,8 @@ class Place(NamedTuple):
 
 
 class RecordReader:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, spec: EntrySpec) -> None:
+        self.spec = spec
         self.tally = Tally()
         self._place = Place(0, "")
 
@@ -47,13 +47,15 @@ class RecordReader:
         return next((layout.shape.kind for layout, _ in self._rows()), None)
 
     def records(self) -> Iterator[tuple[Place, Record]]:
-        job, tally = self.job, self.tally
-        template = ChatTemplate(job.encoder.tokenizer) if job.encoder and job.encoder.tokenizer.chat_template else None
-        context = Context(job.settings.train_on, template, lambda what: record(tally.remarks, what, *self._place))
+        spec, tally = self.spec, self.tally
+        template = (
+            ChatTemplate(spec.encoder.tokenizer) if spec.encoder and spec.encoder.tokenizer.chat_template else None
+        )
+        context = Context(spec.settings.train_on, template, lambda what: record(tally.remarks, what, *self._place))
         if template:
             tally.advice = template.advice  # filled once the first chat is seen
         for layout, row in self._rows():
-            if tally.rows == job.max_rows:
+            if tally.rows == spec.max_rows:
                 tally.cut_short = True
                 return
             tally.rows += 1
@@ -69,13 +71,13 @@ class RecordReader:
                 raise self.error(problem, self._place) from None
 
     def error(self, problem: BadRow, place: Place) -> InputError:
-        return problem.at(self.job.origins[place.origin].name, place.position)
+        return problem.at(self.spec.origins[place.origin].name, place.position)
 
     def _rows(self) -> Iterator[tuple[Layout, Row]]:
-        named = tuple(name for names in self.job.named.values() for name in names)
+        named = tuple(name for names in self.spec.named.values() for name in names)
         reading = Reading(named, USUAL_FIELDS, self._remark_on_file)
         first: Layout | None = None
-        for number, origin in enumerate(self.job.origins):
+        for number, origin in enumerate(self.spec.origins):
             self._place, layout = Place(number, ""), None
             for row in origin.read(reading):
                 self._place = Place(number, row.position)
@@ -91,7 +93,7 @@ class RecordReader:
 
     def _recognise(self, row: Row, first: Layout | None) -> Layout:
         try:
-            layout = recognise(row.fields, self.job.named, self.job.settings.task)
+            layout = recognise(row.fields, self.spec.named, self.spec.settings.task)
             if first and first.shape.kind != layout.shape.kind:
                 raise BadRow(
                     f"its rows are {layout.shape.name}, and those of the files before it {first.shape.name}",
@@ -99,8 +101,8 @@ class RecordReader:
                 )
         except BadRow as problem:
             raise self.error(problem, self._place) from None
-        if self.job.encoder is None and not layout.shape.pretokenized:
-            raise no_tokenizer(self.job.settings, f"the text in {self.job.origins[self._place.origin].name}")
+        if self.spec.encoder is None and not layout.shape.pretokenized:
+            raise no_tokenizer(self.spec.settings, f"the text in {self.spec.origins[self._place.origin].name}")
         self.tally.pretokenized |= layout.shape.pretokenized
         if (description := layout.describe(row.fields)) not in self.tally.shapes:
             self.tally.shapes.append(description)

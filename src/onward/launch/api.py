@@ -39,19 +39,19 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> T
     loaded = load_settings(None if config is None else Path(config), settings)
     if loaded.nproc_per_node * loaded.nnodes > 1:
         raise InputError("onward.train starts no ranks.", "Use `onward train`, or run this script under torchrun.")
-    folder, status = Path(loaded.output_dir), "complete"
+    folder, is_complete = Path(loaded.output_dir), True
     try:
         run_job(loaded, started, rows)
     except Stopped:
-        status = "stopped"
+        is_complete = False
     record = read_record(folder)
     last = {key: value for entry in read_log_history(folder) for key, value in entry.items()}
     return TrainResult(
-        status="stopped" if status == "stopped" else "complete",
+        status="complete" if is_complete else "stopped",
         step=record.step if record else 0,
         total_steps=record.total_steps if record else None,
         output_dir=folder,
-        final_dir=folder / FINAL if status == "complete" else None,
+        final_dir=folder / FINAL if is_complete else None,
         loss=last.get("loss"),
         eval_loss=last.get("eval_loss"),
     )

@@ -7,41 +7,30 @@ from pathlib import Path
 
 from onward import console, signals
 from onward.core import rehearsal
-from onward.core.examples import Source, count_targets
 from onward.core.keeper import Keeper
 from onward.core.loop import Loop
-from onward.core.split import Split
-from onward.core.stream import Stream
 from onward.core.world import World
 from onward.data.cache import cache_folder
 from onward.data.origins import GivenRows
-from onward.errors import InputError, OnwardError
+from onward.errors import OnwardError
 from onward.launch import identity
-from onward.launch.export import MODEL, write_model
+from onward.launch.export import write_model
 from onward.launch.ranks import check_agreement, joined_world
 from onward.launch.shortage import earlier_shortage, noting_shortage
-from onward.launch.summary import announce
+from onward.launch.start import start_training
 from onward.launch.switches import torch_switches
-from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.unmapped import loading_unmapped
 from onward.plan.guard import guarding
 from onward.plan.planner import Plan, make_plan
 from onward.plan.stored import is_read_unmapped
-from onward.recipe import feed
 from onward.recipe.build import Learner, build
 from onward.recipe.inputs import Inputs, load_inputs
 from onward.report.page import write_report
 from onward.settings.schema import Settings
 from onward.store.checkpoints import Checkpoint
 from onward.store.folder import FINAL, REPORT, holds_model
-from onward.trainer.evaluation import Evaluation
-from onward.trainer.progress import ProgressDisplay
-from onward.trainer.scaler import LossScaler
 from onward.trainer.trainer import Trainer
-
-# The state that an accepted change of a setting makes useless.
-_OUTDATED_BY = {"optimizer": ("optimizer", "muon"), "gradient_method": ("directions",), "directions": ("directions",)}
 
 
 @dataclass(frozen=True)
@@ -119,7 +108,7 @@ def _under_plan(loop: Loop, inputs: Inputs, plan: Plan) -> Iterator[Job]:
             with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
                 learner = build(inputs.blueprint, inputs.settings, choices, loop.world)
             keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
-            trainer = _start(loop, inputs, plan, learner)
+            trainer = start_training(loop, inputs, plan, learner)
         with using_allocator(choices.allocator):
             yield Job(inputs, plan, learner, trainer)
 
@@ -152,54 +141,6 @@ def _is_complete(keeper: Keeper, settings: Settings) -> bool:
         and previous.settings.get("save_dtype") == settings.save_dtype
         and keeper.world.first(lambda: holds_model(keeper.folder / FINAL))
     )
-
-
-def _start(loop: Loop, inputs: Inputs, plan: Plan, learner: Learner) -> Trainer:
-    settings, choices, keeper = inputs.settings, plan.choices, loop.keeper
-    scaler = LossScaler(enabled=choices.precision == "fp16")
-    optimizers = learner.optimizers.by_name
-    loop.afresh |= {name for key in keeper.changes for name in _OUTDATED_BY.get(key, ())}
-    loop.track({MODEL: learner.weights.stored, **optimizers, "scaler": scaler, **learner.method.pending})
-    learner.weights.refresh()
-    learner.optimizers.reconfigure()
-
-    def split_for(source: Source) -> Split:
-        return feed.pass_split(settings, source, choices.micro_batch_tokens)
-
-    evaluation = Evaluation(inputs.data.evaluation, split_for, learner.objective, choices.torch_device, loop.world)
-    _check_metric(settings, evaluation)
-    steps = feed.total_steps(inputs, loop.clock.step, loop.cursor.position, loop.journal.totals.get("total_tokens", 0))
-    schedule = feed.rate_schedule(settings, steps)
-    announce(inputs, plan, learner, schedule, loop.world.size)
-    trackers = make_trackers(
-        settings.report_to, keeper.folder, keeper.record.id, settings.run_name, keeper.record.settings
-    )
-    loop.observers += [ProgressDisplay(steps), *trackers]
-    loop.doubts += [] if choices.deterministic else ["deterministic is false"]
-    source, batch = inputs.data.source, feed.step_examples(settings)
-    loop.begin(
-        Stream(source, feed.example_order(inputs), batch, split_for(source), learner.objective.collate, count_targets),
-        steps,
-    )
-    return Trainer(
-        loop,
-        learner.method,
-        learner.optimizers,
-        schedule,
-        scaler,
-        settings.max_grad_norm,
-        evaluation,
-        choices.torch_device,
-    )
-
-
-def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
-    metric = f"eval_{settings.metric_for_best_model.removeprefix('eval_')}"
-    if metric not in ("eval_loss", *evaluation.keys()):
-        remedy = (
-            f"Use one of: {', '.join(evaluation.keys())}." if evaluation.sets else "Give eval_data or eval_fraction."
-        )
-        raise InputError(f"metric_for_best_model: no evaluation gives {metric}.", remedy)
 
 
 def _leave_report(keeper: Keeper) -> None:

@@ -4,7 +4,7 @@ from onward import console
 from onward.core.environment import describe_environment
 from onward.plan.planner import Plan
 from onward.recipe.build import Learner
-from onward.recipe.feed import example_order, step_examples
+from onward.recipe.feed import step_examples, times_seen
 from onward.recipe.inputs import Inputs
 from onward.schedules import Schedule
 
@@ -39,9 +39,7 @@ def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, r
 
 
 def _length(inputs: Inputs, schedule: Schedule) -> str:
-    order, batch = example_order(inputs), step_examples(inputs.settings)
-    epochs, steps = divmod(schedule.total_steps, order.steps_between(0, order.size, batch))
-    examples = schedule.total_steps * batch if order.full_steps else epochs * order.size + steps * batch
-    seen = zip(inputs.data.train, order.times_seen(examples), strict=True)
+    size, batch = len(inputs.data.source), step_examples(inputs.settings)
+    seen = times_seen(inputs, schedule.total_steps)
     times = ", ".join(f"{part.name} {count:.3g} times" for part, count in seen)
-    return f"{schedule.total_steps:,} of {batch:,} examples, from {order.size:,}; that goes through {times}"
+    return f"{schedule.total_steps:,} of {batch:,} examples, from {size:,}; that goes through {times}"

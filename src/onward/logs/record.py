@@ -67,10 +67,19 @@ class RunLog:
         """The curve of that key, empty if it was not logged."""
         return self.curves.get(key, _EMPTY)
 
-    def family(self, key: str) -> dict[str, Curve]:
-        """The curves `key/NAME` by name, such as the loss on each evaluation set."""
-        prefix = f"{key}/"
-        return {name.removeprefix(prefix): curve for name, curve in self.curves.items() if name.startswith(prefix)}
+    def records(self) -> list[dict[str, float]]:
+        """One for each step, rising: `step`, and what was logged there under the keys of `curves`."""
+        by_step: dict[float, dict[str, float]] = {}
+        for key, curve in self.curves.items():
+            for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
+                by_step.setdefault(step, {"step": int(step) if step.is_integer() else step})[key] = value
+        return [by_step[step] for step in sorted(by_step)]
+
+
+def family(run: RunLog, key: str) -> dict[str, Curve]:
+    """The curves `key/NAME` by name, such as the loss on each evaluation set."""
+    prefix = f"{key}/"
+    return {name.removeprefix(prefix): curve for name, curve in run.curves.items() if name.startswith(prefix)}
 
 
 _EMPTY = Curve(np.empty(0), np.empty(0))

@@ -83,27 +83,7 @@ class MemoryTracer:
         from onward.memory.files import write_files
 
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        write_files(self.trace(), Path(folder), torch.distributed.get_rank() if distributed else 0)
-
-    def trace(self) -> Trace:
-        """What `write` writes."""
-        if not self._rows:
-            raise InputError(
-                "This MemoryTracer has kept no rows.", "Give it model=... or rows=True, and run the code in its block."
-            )
-        alive = [
-            LiveTensor(size, block.kind, block.name, block.shape, str(block.dtype).removeprefix("torch."), block.origin)
-            for block, size in self._ledger.at_peak().items()
-        ]
-        places, counts = zip(*self._rows, strict=True)
-        by_kind = self._ledger.replay(counts)
-        return Trace(
-            places=places,
-            by_kind=by_kind,
-            samples=self._samples or by_kind.sum(axis=1).tolist(),  # without a model there are no layers
-            peak_place=self._ledger.peak_place,
-            at_peak=sorted(alive, key=lambda tensor: -tensor.size),
-        )
+        write_files(trace_of(self), Path(folder), torch.distributed.get_rank() if distributed else 0)
 
     def __enter__(self) -> "MemoryTracer":
         self._ledger = Ledger(self._choose_device(), keep_changes=self._keeps_rows)
@@ -222,6 +202,27 @@ class MemoryTracer:
         if self._keeps_rows:
             self._ledger.settle()
             self._samples.append(self._ledger.live_bytes)
+
+
+def trace_of(tracer: MemoryTracer) -> Trace:
+    """What `write` writes. It is no method, since those are public and a Trace is not."""
+    if not tracer._rows:
+        raise InputError(
+            "This MemoryTracer has kept no rows.", "Give it model=... or rows=True, and run the code in its block."
+        )
+    alive = [
+        LiveTensor(size, block.kind, block.name, block.shape, str(block.dtype).removeprefix("torch."), block.origin)
+        for block, size in tracer._ledger.at_peak().items()
+    ]
+    places, counts = zip(*tracer._rows, strict=True)
+    by_kind = tracer._ledger.replay(counts)
+    return Trace(
+        places=places,
+        by_kind=by_kind,
+        samples=tracer._samples or by_kind.sum(axis=1).tolist(),  # without a model there are no layers
+        peak_place=tracer._ledger.peak_place,
+        at_peak=sorted(alive, key=lambda tensor: -tensor.size),
+    )
 
 
 def _kind_by_use(operation: Any, place: Place) -> str:

@@ -15,7 +15,7 @@ from onward.core.world import World
 from onward.methods.backprop import squared_norm
 from onward.methods.directions import Directions
 
-_GROUPS = 32  # each costs a call to the optimizer, which looks at every weight
+UPDATE_GROUPS = 32  # each costs a call to the optimizer, which looks at every weight
 
 
 @dataclass
@@ -107,7 +107,7 @@ def holds_values(tensor: torch.Tensor) -> bool:
 
 def _small_groups(weights: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     sizes = {name: weight.numel() for name, weight in weights.items()}
-    most = max(*sizes.values(), sum(sizes.values()) // _GROUPS)
+    most = max(*sizes.values(), sum(sizes.values()) // UPDATE_GROUPS)
     group: list[str] = []
     held = 0
     for name, size in sizes.items():

@@ -61,14 +61,3 @@ def _reshard_unless_training(root: Any, *_: Any) -> None:
     """The root stays gathered for its backward pass, and after an evaluation none comes."""
     if not torch.is_grad_enabled():
         root.reshard()
-
-
-def avoid_missing_kernels(optimizer: torch.optim.Optimizer) -> None:
-    """Sharded tensors have a fused AdamW, but no fused SGD. A hook, since a restore brings back the groups' options."""
-
-    def unfuse(*_: Any) -> None:
-        for group in optimizer.param_groups:
-            group["fused"] = False
-
-    if isinstance(optimizer, torch.optim.SGD):
-        optimizer.register_step_pre_hook(unfuse)

@@ -38,12 +38,8 @@ class Outlook:
 def outlook_of(sizer: Sizer, choices: Choices, threads: int) -> Outlook:
     """`threads` of each rank, on a CPU."""
     inputs, ranks = sizer.inputs, sizer.ranks
-    steps, order = feed.total_steps(inputs), feed.example_order(inputs)
-    batch = feed.step_examples(inputs.settings)
-    epochs, rest = divmod(steps, order.steps_between(0, order.size, batch))
-    examples = steps * batch if order.full_steps else epochs * order.size + rest * batch
-    seen = zip(inputs.data.train, order.times_seen(examples), strict=True)
-    tokens = round(sum(times * int(part.source.lengths.sum()) for part, times in seen))
+    steps = feed.total_steps(inputs)
+    tokens = round(sum(times * int(part.source.lengths.sum()) for part, times in feed.times_seen(inputs, steps)))
     flops = tokens * flops_per_token(sizer, choices)
     each = _RATES[choices.device][choices.precision != "fp32"]
     rate = each * (threads if choices.device == "cpu" else 1)

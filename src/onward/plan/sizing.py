@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from onward.errors import OnwardError
+from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.plan import tracing
 from onward.plan.estimate import estimate_footprint
@@ -25,7 +26,6 @@ T = TypeVar("T")
 
 _FP32 = 4
 _LOADING_THREADS = 4  # in transformers
-_UPDATE_GROUPS = 32  # forward-only SGD forms the gradients of about this share of the weights at a time
 _DEQUANTIZING = 12  # bytes a weight of one matrix, on a CPU: its codes as indices, their values, and those scaled
 
 
@@ -174,7 +174,7 @@ class Sizer:
         if not self.is_forward_only:
             return held.update_rise
         one, count = held.largest(trained=True), held.trained_count
-        at_once = max(one, count // _UPDATE_GROUPS) if self._settings.optimizer == "sgd" else count
+        at_once = count if self._settings.optimizer_kind.has_state else max(one, count // UPDATE_GROUPS)
         return held.update_rise + _FP32 * (at_once + one * (self._settings.directions > 1))
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -103,6 +104,8 @@ class StandIn:
         with contextlib.ExitStack() as exits:
             exits.callback(setattr, log, "disabled", log.disabled)
             log.disabled = True
+            exits.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")  # where peft copies a module
             for context in (
                 randomness.preserved(host_only=True),
                 quiet_transformers(),

@@ -11,7 +11,7 @@ from onward.core.environment import describe_environment, peak_resident_bytes
 from onward.launch.job import Job
 from onward.memory.files import NAMES, file_of_rank
 from onward.memory.trace import Trace, in_words
-from onward.memory.tracer import MemoryTracer
+from onward.memory.tracer import MemoryTracer, trace_of
 from onward.report.parts import BarChart, Facts, Section, Sentences, Table
 
 _MOST_RANKS = 8
@@ -58,7 +58,7 @@ class Profile:
 
 def summarise(job: Job, tracer: MemoryTracer, folder: Path, *, may_compile: bool) -> tuple[Trace, Profile]:
     resident = peak_resident_bytes()  # before the trace is put together, which takes memory too
-    trace, choices, world = tracer.trace(), job.plan.choices, job.trainer.loop.world
+    trace, choices, world = trace_of(tracer), job.plan.choices, job.trainer.loop.world
     notes = [
         "The prediction is for the longest example and the fullest pass, which these steps may not have met.",
         "Resident memory is the peak of the whole process since it began: libraries, loading and the trace included.",

@@ -1,4 +1,4 @@
-"""The one place that knows the order: load, LoRA, precision, activation checkpointing, compile, shard, optimizer."""
+"""The one place that knows the order: load, LoRA, fast path, shard, precision, recomputation, optimizer."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,15 +62,12 @@ def assemble(
 
 
 def _build_sharded(blueprint: Blueprint, settings: Settings, choices: Choices, world: World) -> Learner:
-    from onward.parallel import fsdp  # which takes a second to import
-    from onward.recipe import sharding
+    from onward.recipe import sharding  # FSDP takes a second to import
 
     hollow = world.each_own(lambda: sharding.load_hollow(blueprint, settings, frozen_dtype(settings, choices), world))
     named, objective = _adapt(hollow.model, hollow.new_weights, settings, choices)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
     learner = _learner(named, objective, hollow.new_weights, settings, choices, world)
-    for optimizer in learner.optimizers.by_name.values():
-        fsdp.avoid_missing_kernels(optimizer)
     if isinstance(objective, StockLanguageModel):
         by_document = sharding.BackwardByDocument(objective, world)
         return replace(learner, method=make_method(by_document, learner.weights, settings, world))

@@ -5,6 +5,7 @@ import math
 from onward.core.examples import Source
 from onward.core.order import Order
 from onward.core.split import ByPaddedTokens, ByTokens, Split
+from onward.data.prepare import Part
 from onward.recipe.inputs import Inputs
 from onward.schedules import Schedule, count_of_steps
 from onward.settings.schema import Settings
@@ -39,6 +40,14 @@ def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: i
     else:
         end = math.ceil(round((settings.num_train_epochs or 1) * order.size, 6))
     return step + order.steps_between(position, end, step_examples(settings))
+
+
+def times_seen(inputs: Inputs, steps: int) -> list[tuple[Part, float]]:
+    """How often that many steps go through each entry of `data`."""
+    order, batch = example_order(inputs), step_examples(inputs.settings)
+    epochs, rest = divmod(steps, order.steps_between(0, order.size, batch))
+    examples = steps * batch if order.full_steps else epochs * order.size + rest * batch
+    return list(zip(inputs.data.train, order.times_seen(examples), strict=True))
 
 
 def rate_schedule(settings: Settings, steps: int) -> Schedule:

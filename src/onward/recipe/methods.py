@@ -22,7 +22,7 @@ def make_method(objective: Any, weights: Weights, settings: Settings, world: Wor
     directions = Directions(
         settings.seed, settings.directions, weights.masters, padding_rows(objective, weights.masters)
     )
-    in_groups = settings.optimizer == "sgd"
+    in_groups = not settings.optimizer_kind.has_state
     if settings.gradient_method == "zo":
         return ZerothOrder(objective, directions, world, settings.zo_epsilon, in_groups=in_groups)
     method = ForwardMode(objective, directions, world, in_groups=in_groups)

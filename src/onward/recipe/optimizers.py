@@ -1,16 +1,19 @@
-"""The optimizers. To add one, add its function to OPTIMIZERS and its name to the schema."""
+"""The optimizer that the settings name, over a model's weights."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 from torch import nn
 
 from onward.core.tensor_files import is_sharded, local_part
+from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
 from onward.settings.schema import Settings
 
 Parameters = Mapping[str, nn.Parameter]
-Built = dict[str, torch.optim.Optimizer]  # by the name of its state in a checkpoint
+
+MAIN = "optimizer"
+STATE_NAMES = (MAIN, *(name for name, kind in OPTIMIZERS.items() if kind.hidden_only))
 
 
 def _groups(parameters: Parameters, settings: Settings) -> list[dict[str, Any]]:
@@ -24,37 +27,26 @@ def _is_norm_or_bias(name: str) -> bool:
     return name.endswith(("bias", "norm.weight"))
 
 
-def _adamw(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
-    betas = (settings.adam_beta1, settings.adam_beta2)
-    return {
-        "optimizer": torch.optim.AdamW(
-            _groups(parameters, settings), betas=betas, eps=settings.adam_epsilon, fused=True
-        )
-    }
-
-
-def _sgd(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
-    return {"optimizer": torch.optim.SGD(_groups(parameters, settings), fused=True)}
-
-
-def _muon(parameters: Parameters, hidden: Set[str], settings: Settings) -> Built:
-    """Its updates are scaled to the size of AdamW's, so that one rate serves both."""
-    matrices = [parameter for name, parameter in parameters.items() if name in hidden]
-    rest = {name: parameter for name, parameter in parameters.items() if name not in hidden}
-    built = _adamw(rest, hidden, settings) if rest else {}
-    if matrices:
-        built["muon"] = torch.optim.Muon(matrices, weight_decay=settings.weight_decay, adjust_lr_fn="match_rms_adamw")
-    return built
-
-
-OPTIMIZERS: dict[str, Callable[[Parameters, Set[str], Settings], Built]] = {"adamw": _adamw, "sgd": _sgd, "muon": _muon}
+def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings) -> torch.optim.Optimizer:
+    options = kind.options(settings)
+    if kind.fused != "never":
+        options["fused"] = kind.fused == "always" or not any(map(is_sharded, parameters.values()))
+    optimizer: torch.optim.Optimizer = getattr(torch.optim, kind.torch_name)(_groups(parameters, settings), **options)
+    return optimizer
 
 
 class Optimizers:
     """One optimizer, or several that share the weights between them. `hidden` names the blocks' matrices."""
 
     def __init__(self, parameters: Parameters, hidden: Set[str], settings: Settings) -> None:
-        self.by_name = OPTIMIZERS[settings.optimizer](parameters, hidden, settings)
+        kind = settings.optimizer_kind
+        matrices = {name: weight for name, weight in parameters.items() if kind.hidden_only and name in hidden}
+        rest = {name: weight for name, weight in parameters.items() if name not in matrices}
+        self.by_name: dict[str, torch.optim.Optimizer] = {}  # by the name of its state in a checkpoint
+        if rest:
+            self.by_name[MAIN] = _make(OPTIMIZERS[DEFAULT] if kind.hidden_only else kind, rest, settings)
+        if matrices:
+            self.by_name[settings.optimizer] = _make(kind, matrices, settings)
         self._configured = {name: [dict(group) for group in o.param_groups] for name, o in self.by_name.items()}
 
     def reconfigure(self) -> None:

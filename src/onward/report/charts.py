@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onward.console import format_bytes
-from onward.logs.record import Curve, RunLog
+from onward.logs.record import Curve, RunLog, family
 from onward.report.parts import AreaChart, Line, LineChart, Mark
 from onward.report.series import against, current_loss, evaluation_losses, throughput
 from onward.report.summary import Summary
@@ -94,7 +94,7 @@ class Charts:
             ]
             yield LineChart("Live memory", "sample", unit, lines, marks, from_zero=True)
         for _, name, run in self._traces:
-            total, kinds = run.curve("memory"), run.family("memory")
+            total, kinds = run.curve("memory"), family(run, "memory")
             if kinds or len(totals) == 1:
                 layers = {kind: curve.values / size for kind, curve in (kinds or {"": total}).items()}
                 title = f"Live memory: {name}" if self._several else "Live memory"

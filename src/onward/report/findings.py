@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.console import format_bytes, format_duration
 from onward.logs.formats import run_folder
-from onward.logs.record import Mask, Restart, RunLog
+from onward.logs.record import Mask, Restart, RunLog, family
 from onward.report.finding import Finding
 from onward.report.learning import learning_findings
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
@@ -52,7 +52,7 @@ def _non_finite(run: RunLog) -> Iterator[Finding]:
         if len(bad := curve.steps[~np.isfinite(curve.values)]):
             share = f"{len(bad):,} of {len(curve):,} entries"
             yield Finding("non_finite", bad[0], f"{subject} is not finite in {share}, first at {place(run, bad[0])}.")
-    if others := run.family("non_finite"):
+    if others := family(run, "non_finite"):
         first = min(curve.steps[0] for curve in others.values())
         names = ", ".join(list(others)[:4]) + (f" and {len(others) - 4} more" if len(others) > 4 else "")
         yield Finding("non_finite", first, f"Values of {names} are not finite, first at {place(run, first)}.")

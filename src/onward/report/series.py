@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from onward.logs.record import Curve, Floats, Indices, RunLog
+from onward.logs.record import Curve, Floats, Indices, RunLog, family
 
 
 def noise_of(values: Floats) -> float:
@@ -56,7 +56,7 @@ def current_loss(run: RunLog) -> Curve:
 
 def evaluation_losses(run: RunLog) -> dict[str, Curve]:
     """By the name of the set; that of the only or overall one is empty."""
-    return ({"": run.curves["eval_loss"]} if "eval_loss" in run.curves else {}) | run.family("eval_loss")
+    return ({"": run.curves["eval_loss"]} if "eval_loss" in run.curves else {}) | family(run, "eval_loss")
 
 
 def throughput(run: RunLog) -> tuple[Curve, str]:

@@ -1,5 +1,7 @@
 """What to write in place of the keys that people know from Trainer, TRL and Axolotl."""
 
+from onward.settings.optimizers import OPTIMIZERS
+
 _BATCH = (
     "Write batch_size: the examples in one optimizer step over all ranks, which is the per-device size times the "
     "accumulation steps times the devices. onward splits a step into passes itself."
@@ -10,7 +12,7 @@ _ADVICE = {
     "Leave it out: evaluation runs in passes of micro_batch_tokens.": "per_device_eval_batch_size eval_batch_size "
     "eval_accumulation_steps",
     "Write max_length.": "sequence_len max_seq_length max_seq_len block_size cutoff_len",
-    "Write optimizer: adamw, sgd or muon.": "optim",
+    f"Write optimizer, which takes: {', '.join(OPTIMIZERS)}.": "optim",
     "Write precision: auto, fp32, bf16 or fp16.": "bf16 fp16 tf32 mixed_precision torch_dtype dtype",
     "Write model.": "base_model model_name_or_path model_name",
     "Write model_revision.": "revision revision_of_model",

@@ -1,10 +1,11 @@
 """Every setting, once. A class's docstring is its heading in `--help` and on the reference page."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from onward.schedules import ScheduleKind
+from onward.settings import optimizers
 from onward.settings.values import (
     AutoCount,
     AutoSwitch,
@@ -25,6 +26,11 @@ from onward.settings.values import (
     Text,
     Whole,
 )
+
+if TYPE_CHECKING:
+    OptimizerName = str
+else:
+    OptimizerName = Literal[*optimizers.OPTIMIZERS]
 
 LENGTH_KEYS = ("max_steps", "num_train_epochs", "max_train_tokens")
 BATCH_KEYS = ("batch_size", "batch_tokens")
@@ -72,9 +78,7 @@ class ResultSettings(_Group):
     num_train_epochs: Positive | None = _key(None, "The run's length in passes over the data. Default: 1.")
     max_train_tokens: Count | None = _key(None, "The run's length in input tokens, rounded up to a whole step.")
 
-    optimizer: Annotated[Literal["adamw", "sgd", "muon"], Lower] = _key(
-        "adamw", "`sgd` has no momentum. `muon` leaves what is no hidden matrix to AdamW."
-    )
+    optimizer: Annotated[OptimizerName, Lower] = _key(optimizers.DEFAULT, optimizers.REMARKS)
     learning_rate: NotNegative | None = _key(None, "The peak rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.")
     weight_decay: NotNegative = _key(0.0, "Decoupled decay. Norms and biases get none.")
     adam_beta1: BelowOne = _key(0.9, "AdamW's decay of the gradient's mean.")
@@ -152,6 +156,11 @@ class RecordSettings(_Group):
     run_name: Text | None = _key(None, "The name in reports and trackers. Default: the folder's.")
     allow_changes: Names = _key((), "The keys, comma-separated, whose change a resume accepts.")
 
+    @property
+    def best_metric(self) -> str:
+        """As the log names it. Like Trainer, the setting may leave `eval_` out."""
+        return f"eval_{self.metric_for_best_model.removeprefix('eval_')}"
+
 
 GROUPS = (ResultSettings, RoundingSettings, RecordSettings)
 
@@ -164,6 +173,10 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
         if self.learning_rate is not None:
             return self.learning_rate
         return 1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5
+
+    @property
+    def optimizer_kind(self) -> optimizers.OptimizerKind:
+        return optimizers.OPTIMIZERS[self.optimizer]
 
     @property
     def lora_scale_alpha(self) -> float:
