@@ -24,11 +24,12 @@ from pathlib import Path
 from speed_jobs import JOBS, LEARNING_RATE, Job
 
 WORKER = [sys.executable, str(Path(__file__).with_name("speed_peers.py"))]
-CONTESTANTS = "onward,compiled,tuned,usual,trl,leanest,budget=1,budget=0.9"
+CONTESTANTS = "onward,tuned,tuned_compiled,compiled,usual,trl,leanest,budget=1,budget=0.9"
 TITLES = {
     "onward": "onward",
     "compiled": "onward, compiled",
     "tuned": "Trainer, tuned",
+    "tuned_compiled": "Trainer, tuned and compiled",
     "usual": "Trainer, usual",
     "leanest": "Trainer, leanest",
     "trl": "TRL, packing",
@@ -40,7 +41,8 @@ class Turn:
     tokens_per_second: float
     peak_bytes: int
     first_step_seconds: float
-    held_out_loss: float | None
+    held_out_loss: float | None = None
+    gflops: float | None = None  # of large products, just after the turn
 
 
 def timed(command: list[str], first_step_mark: str) -> tuple[float, int]:
@@ -83,8 +85,9 @@ def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[
 
 def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, machine: dict, budget: int) -> Turn:
     job, run = JOBS[options.job], work / "run"
-    if name in ("tuned", "usual", "leanest", "trl"):
-        peer = {"tuned": options.tuned or job.tuned[machine["precision"]]}.get(name, name)
+    tuned = options.tuned or job.tuned[machine["precision"]]
+    if not title(name).startswith("onward"):
+        peer = {"tuned": tuned, "tuned_compiled": f"{tuned},compile"}.get(name, name)
         command = [*WORKER, "train", options.job, str(work), machine["precision"], peer, str(seed)]
     else:
         extra = (
@@ -98,9 +101,9 @@ def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, mac
     if machine["device"] == "cuda":
         entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
         peak = int(max(entry["memory/device_reserved (GiB)"] for entry in entries) * 2**30)
-    loss = ask_worker("score", work)["loss"] if options.job == "gsm8k" else None
+    scores = ask_worker("score", work, machine["precision"]) if options.job == "gsm8k" else {}
     shutil.rmtree(run)
-    return Turn((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, loss)
+    return Turn((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, **scores)
 
 
 def title(name: str) -> str:
@@ -111,7 +114,11 @@ def median(turns: list[Turn], field: str) -> float:
     return statistics.median(getattr(turn, field) for turn in turns)
 
 
-def print_table(results: dict[str, list[Turn]], ceiling: float | None) -> None:
+def print_table(results: dict[str, list[Turn]], gflop_per_token: float | None) -> None:
+    rates = [turn.gflops for turns in results.values() for turn in turns if turn.gflops]
+    ceiling = statistics.median(rates) / gflop_per_token if gflop_per_token else None
+    if ceiling:
+        print(f"Products ran at {min(rates):.0f} to {max(rates):.0f} GFLOP/s; at the median, {ceiling:.0f} tokens/s.")
     tuned = median(results["tuned"], "tokens_per_second") if "tuned" in results else None
     print("\n| Trainer | Tokens/s (each turn) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |")
     print("|---|---|---|---|---|---|---|")
@@ -158,11 +165,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--warm-steps", type=int, default=2, help="steps before tokens are counted")
     parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
-    parser.add_argument("--tuned", help="the tuned Trainer as micro-batch,attention[,compile], such as 4,eager")
+    parser.add_argument("--tuned", help="the tuned Trainer as micro-batch,attention, such as 4,eager")
     parser.add_argument("--tune", action="store_true", help="time the Trainer's choices instead")
     parser.add_argument("--plot", type=Path, help="write speed against memory as a picture")
     options = parser.parse_args()
-    names = (options.only or (CONTESTANTS if options.job == "gsm8k" else "onward,tuned,trl")).split(",")
+    names = (options.only or (CONTESTANTS if options.job == "gsm8k" else "onward,tuned,tuned_compiled,trl")).split(",")
     if not (data := options.data_dir / JOBS[options.job].file).is_file():
         parser.error(
             f"{data} does not exist. docs/benchmarks.md says where to get it; name its folder with --data-dir."
@@ -173,7 +180,8 @@ def main() -> None:
         machine = ask_worker("prepare", options.job, work, options.precision, data, options.steps)
         print(json.dumps(machine), flush=True)
         if options.tune:
-            subprocess.run([*WORKER, "tune", options.job, scratch, machine["precision"]], check=True)
+            for choice, speed in ask_worker("tune", options.job, work, machine["precision"]).items():
+                print(f"{choice}: {speed} tokens/s")
             return
         results: dict[str, list[Turn]] = {name: [] for name in names}
         for seed in range(options.turns):
@@ -182,7 +190,7 @@ def main() -> None:
                 budget = int(share * median(results["leanest"], "peak_bytes")) if share else 0
                 results[name].append(take_turn(name, options, work, seed, machine, budget))
                 print(title(name), results[name][-1], flush=True)
-    print_table(results, machine.get("ceiling"))
+    print_table(results, machine.get("gflop_per_token"))
     if options.plot:
         plot(results, machine, options.plot)
 

@@ -1,9 +1,11 @@
 """The parts of speed.py that need torch: the examples, the machine's ceiling, the peers and the held-out loss."""
 
+import itertools
 import json
 import random
 import sys
 import time
+from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
@@ -31,7 +33,6 @@ def read_rows(path: Path) -> list[dict]:
 def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> dict:
     """Writes the examples as token ids, so that every trainer gets the very same."""
     from onward.core.environment import describe_environment
-    from onward.models.fast.products import product
     from onward.plan.hardware import choose_precision
     from onward.recipe.inputs import load_inputs
     from onward.settings.load import load_settings
@@ -53,19 +54,21 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
     machine = describe_environment(DEVICE, 1) | {"precision": precision, "trl": metadata.version("trl")}
     if name != "gsm8k":
         return machine
-    size = 2048 if DEVICE.type == "cpu" else 8192
-    matrix = torch.randn(size, size, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, device=DEVICE)
-    rate = max(2 * size**3 / seconds(multiply, matrix, matrix) for multiply in (torch.mm, product) for _ in range(12))
     skeleton = inputs.blueprint.skeleton()
     head = skeleton.get_output_embeddings().weight.numel()
     blocks = sum(parameter.numel() for parameter in skeleton.model.layers.parameters())
     labels = [label for row in rows[:-HELD_OUT] for label in row["labels"]]
     flops = 6 * (blocks + head * sum(label != -100 for label in labels) / len(labels))
-    return machine | {
-        "gflops": round(rate / 1e9),
-        "gflop_per_token": round(flops / 1e9, 3),
-        "ceiling": round(rate / flops),
-    }
+    return machine | {"gflop_per_token": round(flops / 1e9, 3)}
+
+
+def product_gflops(precision: str) -> float:
+    """The best of a dozen large products through each library."""
+    from onward.models.fast.products import product
+
+    size = 2048 if DEVICE.type == "cpu" else 8192
+    matrix = torch.randn(size, size, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, device=DEVICE)
+    return max(2e-9 * size**3 / seconds(multiply, matrix, matrix) for multiply in (torch.mm, product) * 12)
 
 
 def seconds(work, *arguments) -> float:
@@ -198,26 +201,19 @@ def packing_trainer(job: Job, rows: list[dict], precision: str, shared: dict):
 
 
 def tune(name: str, folder: str, precision: str) -> dict:
-    """One choice at a time: the micro-batch, the attention, compiling. Grouping by length only takes padding away."""
-    job, speeds = JOBS[name], {}
+    """The choices take turns, so that they share the noise. Grouping by length only takes padding away."""
+    job, speeds = JOBS[name], defaultdict(float)
     rows = sorted(read_rows(Path(folder, "train.jsonl")), key=lambda row: len(row["labels"]))
-
-    def attempt(size: int, attention: str, *switches: str) -> None:
-        model = load_model(job, precision, attention).to(DEVICE).train()
-        if "compile" in switches:
-            compile_blocks(model)
+    models = {attention: load_model(job, precision, attention).to(DEVICE).train() for attention in ("sdpa", "eager")}
+    sizes = sorted({max(1, job.batch_size // parts) for parts in (8, 4, 2)})
+    for _, size, attention in itertools.product(range(3), sizes, models):
         batches = [padded(rows[start : start + size]) for start in range(0, len(rows), size)]
         real = sum(batch["attention_mask"].sum() for batch in batches) / sum(b["labels"].numel() for b in batches)
         middle = {key: value.to(DEVICE) for key, value in batches[len(batches) // 2].items()}
-        times = [seconds(forward_and_backward, model, middle, precision) for _ in range(3)]
-        speeds[size, attention, *switches] = speed = float(real) * middle["labels"].numel() / min(times)
-        print(f"--tuned {','.join(map(str, (size, attention, *switches)))}: {speed:.0f} tokens/s", flush=True)
-
-    for size in sorted({max(1, job.batch_size // parts) for parts in (8, 4, 2)}):
-        attempt(size, "sdpa")
-    attempt(max(speeds, key=speeds.get)[0], "eager")
-    attempt(*max(speeds, key=speeds.get), "compile")
-    return {}
+        taken = seconds(forward_and_backward, models[attention], middle, precision)
+        choice = f"--tuned {size},{attention}"
+        speeds[choice] = max(speeds[choice], round(float(real) * middle["labels"].numel() / taken))
+    return speeds
 
 
 def forward_and_backward(model, batch: dict, precision: str) -> None:
@@ -227,15 +223,15 @@ def forward_and_backward(model, batch: dict, precision: str) -> None:
 
 
 @torch.no_grad()
-def score(folder: str) -> dict:
-    """By stock transformers in fp32, whichever trainer made the model."""
+def score(folder: str, precision: str) -> dict:
+    """By stock transformers in fp32, for every trainer. A shared machine's rate drifts, so it is taken each time."""
     model = AutoModelForCausalLM.from_pretrained(Path(folder, "run", "final"), dtype=torch.float32).to(DEVICE)
     total = targets = 0
     for row in read_rows(Path(folder, "held_out.jsonl")):
         count = sum(label != -100 for label in row["labels"])
         total += count * model(**{key: torch.tensor([value], device=DEVICE) for key, value in row.items()}).loss.item()
         targets += count
-    return {"loss": total / targets}
+    return {"held_out_loss": total / targets, "gflops": product_gflops(precision)}
 
 
 if __name__ == "__main__":
