@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="GSM8K's training set, as JSON lines")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--turns", type=int, default=10)
+    parser.add_argument("--turns", type=int, default=7)
     options, job = parser.parse_args(), JOBS["gsm8k"]
     given = {"model": job.model, "data": options.data, "precision": options.precision, "max_samples": job.batch_size}
     inputs = load_inputs(load_settings(None, given))

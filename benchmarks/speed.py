@@ -10,6 +10,7 @@ It uses a GPU where there is one. This process imports no torch, so that it adds
 
 import argparse
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -86,7 +87,7 @@ def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[
 def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, machine: dict, budget: int) -> Turn:
     job, run = JOBS[options.job], work / "run"
     tuned = options.tuned or job.tuned[machine["precision"]]
-    if not title(name).startswith("onward"):
+    if not is_onward(name):
         peer = {"tuned": tuned, "tuned_compiled": f"{tuned},compile"}.get(name, name)
         command = [*WORKER, "train", options.job, str(work), machine["precision"], peer, str(seed)]
     else:
@@ -107,7 +108,11 @@ def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, mac
 
 
 def title(name: str) -> str:
-    return TITLES.get(name) or f"onward, in {name.partition('=')[2]} of the leanest's peak"
+    return TITLES.get(name) or f"onward, in {float(name.partition('=')[2]):.0%} of the leanest's peak"
+
+
+def is_onward(name: str) -> bool:
+    return title(name).startswith("onward")
 
 
 def median(turns: list[Turn], field: str) -> float:
@@ -139,18 +144,20 @@ def print_table(results: dict[str, list[Turn]], gflop_per_token: float | None) -
 def plot(results: dict[str, list[Turn]], machine: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, turns in results.items():
-        point = (max(turn.peak_bytes for turn in turns) / 2**30, median(turns, "tokens_per_second"))
-        axes.scatter(*point, color="tab:blue" if title(name).startswith("onward") else "tab:orange")
-        axes.annotate(title(name), point, xytext=(6, -3), textcoords="offset points", fontsize=8)
+    for (name, turns), marker in zip(results.items(), itertools.cycle("osD^vP*Xp")):
+        peak, colour = max(turn.peak_bytes for turn in turns) / 2**30, "C0" if is_onward(name) else "C1"
+        speeds = [turn.tokens_per_second for turn in turns]
+        axes.vlines(peak, min(speeds), max(speeds), color=colour, linewidth=1)
+        axes.scatter(peak, statistics.median(speeds), color=colour, marker=marker, label=title(name))
+    axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(
         xlabel="Peak memory (GiB)",
-        ylabel="Real tokens a second",
+        ylabel="Real tokens a second (median and range)",
         title=f"{machine['processor']}, {machine['precision']}",
     )
-    axes.set(xlim=(0, axes.get_xlim()[1] * 1.15), ylim=(0, axes.get_ylim()[1] * 1.05))
+    axes.set(xlim=(0, axes.get_xlim()[1]), ylim=(0, axes.get_ylim()[1] * 1.05))
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=130)
 

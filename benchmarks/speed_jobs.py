@@ -9,7 +9,7 @@ LEARNING_RATE = 1e-4
 class Job:
     file: str
     batch_size: int
-    tuned: dict[str, str]  # by precision: the Trainer's fastest micro-batch and attention, as --tune found them
+    tuned: dict[str, str]  # by precision: the Trainer's micro-batch and attention; --tune finds another machine's
     model: str = "HuggingFaceTB/SmolLM2-135M"
     cut_at: int | None = None  # tokens, give or take a quarter
     lora_rank: int = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward.store.checkpoints import FORMAT_VERSION
+from onward.logs.writers import FORMAT_VERSION
 from support import tiny
 
 STORED = Path(__file__).with_name("stored_runs")

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from onward.core.rehearsal import VARIABLE
-from onward.store.checkpoints import FORMAT_VERSION
+from onward.logs.writers import FORMAT_VERSION
 from support import tiny
 
 JOB = {"model": "model", "data": "rows.jsonl", "batch_size": 4, "max_steps": 4, "learning_rate": 1e-2}

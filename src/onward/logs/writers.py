@@ -8,6 +8,7 @@ from typing import Any
 
 from onward.logs.entry import LogEntry
 
+FORMAT_VERSION = 1  # of the whole folder; it stands here since reports read it too
 TRAINER_STATE = "trainer_state.json"
 TRAINING_LOG = "training_log.csv"
 

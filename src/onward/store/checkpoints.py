@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, OnwardError
+from onward.logs.writers import FORMAT_VERSION
 from onward.store import files
 from onward.store.checksums import checksum_of_files, new_checksum
 from onward.store.files import FileEntry
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from onward.logs.writers import FORMAT_VERSION
 from onward.store import files
-from onward.store.checkpoints import FORMAT_VERSION, refuse_newer_format
+from onward.store.checkpoints import refuse_newer_format
 
 RECORD = "run.json"
 

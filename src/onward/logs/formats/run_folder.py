@@ -13,10 +13,9 @@ from onward.logs.formats.json_logs import count_in, history_rows, parse_document
 from onward.logs.formats.tables import find_table
 from onward.logs.record import Curve, Restart, RunLog
 from onward.logs.source import Source
-from onward.logs.writers import TRAINER_STATE, TRAINING_LOG
+from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
 
 FORMAT = "onward"
-_NEWEST_VERSION = 1
 _IN_SECONDS = ("walltime", "gputime")
 _ENVIRONMENT_DETAILS = ("ranks", "device", "processor")
 
@@ -31,7 +30,7 @@ def is_run_folder(folder: Path) -> bool:
 
 def read(folder: Path, name: str) -> RunLog:
     record = _mapping(parse_document(Source(folder / "run.json", name))[0])
-    if (count_in(record, "format_version") or 0) > _NEWEST_VERSION:
+    if (count_in(record, "format_version") or 0) > FORMAT_VERSION:
         raise InputError(
             f"{folder} was written by a newer onward (format {record['format_version']}).", "Upgrade onward."
         )
