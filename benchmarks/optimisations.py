@@ -2,16 +2,14 @@
 
     python benchmarks/optimisations.py --data gsm8k_train.jsonl
 
-The model is a fifth of the benchmark job's, in blocks and in vocabulary, so that the variants can take many short
-turns and share the machine's noise. Each pass, and the update, counts with its fastest turn.
+A shared machine changes its speed within seconds. So the model is a fifteenth of the benchmark job's, in blocks and in
+vocabulary, a variant and the unchanged model take steps in turn, and the figure is the median of their ratios.
 """
 
 import argparse
 import contextlib
 import dataclasses
-import random
 import time
-from collections import defaultdict
 from typing import Any
 from unittest import mock
 
@@ -23,7 +21,7 @@ from onward.core.examples import IGNORED, Example
 from onward.core.protocols import Loss
 from onward.core.split import ByTokens
 from onward.core.world import World
-from onward.memory.allocator import set_allocator
+from onward.memory.allocator import Allocator, set_allocator
 from onward.models.fast import attention, loss, objective, pointwise, products, regions
 from onward.models.fast.layout import Layout
 from onward.plan.hardware import choose_precision
@@ -34,7 +32,7 @@ from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 from speed_jobs import JOBS
 
-SHRINK = 5
+SHRINK = 15
 
 
 @dataclasses.dataclass
@@ -56,8 +54,7 @@ def all_logits(self, batch, scale):
 def variants(precision: str) -> dict[str, Variant]:
     model = objective.FastLanguageModel
     every = {
-        "as it is": Variant(),
-        "as it is, again": Variant(),
+        "nothing changed": Variant(),
         "padded in fours of like length": Variant(pads=True),
         "attention over the whole pass": Variant((objective, "Layout", lambda ls, on: Layout((sum(ls),), on))),
         "all logits, and autograd's loss": Variant((model, "forward", all_logits)),
@@ -91,7 +88,7 @@ def padded(examples: list[Example]) -> list[Example]:
 
 
 def stepper(variant: Variant, inputs, base, examples: list[Example]):
-    """A function that takes one step, and gives the seconds of its parts."""
+    """A function that takes one step, and gives its seconds."""
     choices, examples = dataclasses.replace(base, **variant.choices), padded(examples) if variant.pads else examples
     patched = mock.patch.object(*variant.patch) if variant.patch else contextlib.nullcontext()
     with patched:
@@ -99,24 +96,36 @@ def stepper(variant: Variant, inputs, base, examples: list[Example]):
     split = ByTokens(choices.micro_batch_tokens, np.array([len(example.labels) for example in examples]))
     batches = [learner.objective.collate([examples[i] for i in group]) for (group,) in split(range(len(examples)), 1)]
 
-    def step() -> np.ndarray:
+    def step() -> float:
         with patched:
-            times = [time.perf_counter()]
+            began = time.perf_counter()
             for batch in batches:
                 learner.method.accumulate(batch, 1 / batch.target_count, 1)
-                times.append(time.perf_counter())
             learner.method.apply(learner.optimizers, 1e-5, 0.5 / learner.method.reduce(1), 1)
             learner.method.clear()
-            return np.diff([*times, time.perf_counter()])
+            return time.perf_counter() - began
 
+    step()
     return step
+
+
+def under(allocator: Allocator, step) -> float:
+    """The first step after a change of allocator only fills the heap again."""
+    set_allocator(allocator)
+    step()
+    return step()
+
+
+def report(name: str, ratios: list[float]) -> None:
+    low, middle, high = np.percentile(ratios, (25, 50, 75)) - 1
+    print(f"{name:36} {middle:+7.1%}   (quartiles {low:+.1%} and {high:+.1%})", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="GSM8K's training set, as JSON lines")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=13)
     options, job = parser.parse_args(), JOBS["gsm8k"]
     given = {"model": job.model, "data": options.data, "precision": options.precision, "max_samples": job.batch_size}
     inputs = load_inputs(load_settings(None, given))
@@ -130,17 +139,12 @@ def main() -> None:
     base = first_choices(inputs.settings, "cpu", precision, fast_path=True, compiled=False)
 
     set_allocator("keep")
-    steps = {name: stepper(variant, inputs, base, examples) for name, variant in variants(precision).items()}
-    turns = defaultdict(list)
-    for turn in range(options.turns):
-        for name in random.Random(turn).sample(list(steps), len(steps)):
-            turns[name].append(steps[name]())
-    set_allocator("system")  # last, since it gives the heap back
-    turns["malloc as it comes"] = [steps["as it is"]() for _ in range(options.turns)]
-    seconds = {name: np.min(turns[name], axis=0).sum() for name in (*steps, "malloc as it comes")}
     print(f"{precision}, {sum(len(example.labels) for example in examples):,} tokens a step")
-    for name, taken in seconds.items():
-        print(f"{name:36} {taken:6.2f} s {taken / seconds['as it is'] - 1:+7.1%}")
+    unchanged, turns = stepper(Variant(), inputs, base, examples), range(options.turns)
+    for name, variant in variants(precision).items():
+        step = stepper(variant, inputs, base, examples)
+        report(name, [step() / unchanged() for _ in turns])
+    report("malloc as it comes", [under("system", unchanged) / under("keep", unchanged) for _ in turns])
 
 
 if __name__ == "__main__":

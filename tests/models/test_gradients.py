@@ -166,7 +166,9 @@ def test_documents_of_middling_length_in_blocks_below_the_diagonal(model_type):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 8e-2), (torch.float16, 1e-2)])
 def test_each_weights_gradient_behind_norms_that_have_learnt(model_type, dtype, tolerance):
     """A new model's norms are all ones, and their gradients vanish in the whole one's length."""
-    model, rows = random_model(model_type), random_rows()
+    model, rows = random_model(model_type), random_rows((500, 500, 500))
+    for row in rows:  # with few distinct tokens the terms agree in sign, and a sum in 16 bits would stall
+        row |= {key: [token % 8 + 3 if token >= 0 else token for token in tokens] for key, tokens in row.items()}
     for name, weight in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
@@ -186,6 +188,11 @@ def test_a_packed_document_does_not_feel_its_neighbour(dtype):
     alone, _ = fast_gradient(random_model("llama"), [second], dtype)
     assert results[0][0] == results[1][0] == pytest.approx(alone, rel=1e-6 if dtype == torch.float32 else 1e-2)
     assert relative_error(results[0][1], results[1][1]) == 0
+
+
+def test_an_overflow_at_the_padding_token_does_not_reach_its_row():
+    _, ours = fast_gradient(random_model("gemma"), random_rows((300, 61)), torch.float16)
+    assert all(gradient.isfinite().all() for gradient in ours.values())
 
 
 def test_bf16_leaves_the_rotary_frequencies_in_fp32():
@@ -220,7 +227,7 @@ def test_memory_grows_with_a_documents_length_and_not_with_its_square(dtype):
     from onward.memory.tracer import MemoryTracer
 
     peaks = []
-    for length in (1024, 2048, 4096):
+    for length in (2048, 4096, 8192):
         model = AutoModelForCausalLM.from_config(tiny.tiny_config(num_hidden_layers=1))
         with MemoryTracer() as tracer:
             fast_gradient(model, random_rows((length,)), dtype)

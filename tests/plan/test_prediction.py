@@ -64,6 +64,21 @@ def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, cha
     assert predicted == pytest.approx(real, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"text": "a" * length} for length in [480] * 9 + [20] * 300 + [1500] * 6],
+        [{"input_ids": [5] * length, "labels": [5] * length} for length in [480] * 3 + [700] * 60],
+    ],
+    ids=["packed", "mostly longer"],
+)
+def test_the_worst_case_covers_the_documents_whose_attention_is_kept(inputs_for, tmp_path, rows):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    sizer, choices = sized(inputs_for("llama", DEEP | {"max_position_embeddings": 2048}, data=data, max_length=1536))
+    worst, kept = sizer.passes.fullest(1536), (PassShape((480, 480, 480), 1.0),)
+    assert sizer.footprint(choices, worst).peak(0) >= sizer.footprint(choices, kept).peak(0)
+
+
 def test_a_classifier_is_sized(inputs_for, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a" * n, "label": n % 2} for n in range(5, 30)])
     sizer, predicted, real = predicted_and_real(inputs_for("bert", DEEP, task="classify", data=rows), fast_path=False)

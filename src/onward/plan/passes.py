@@ -81,9 +81,17 @@ class Passes:
         long = _cut(lengths, max(room, lengths[0]))
         usual = math.ceil(np.median([length for example in self._sample for length in example.document_lengths]))
         ordinary = _cut([usual] * math.ceil(room / usual), room)
-        kept = int(self._lengths.max(initial=0, where=self._lengths <= WHOLE_LENGTH))
-        middling = _cut([kept] * math.ceil(room / kept), room) if usual < kept < lengths[0] else ordinary
-        return self._distinct(long, *((ordinary, middling) if 2 * room > sum(long) else ()))
+        shapes = (long, ordinary) if 2 * room > sum(long) else (long,)
+        return self._distinct(*shapes, self._middling(room, long) if lengths[0] > WHOLE_LENGTH else long)
+
+    def _middling(self, room: int, long: tuple[int, ...]) -> tuple[int, ...]:
+        """Packed text may have such documents within any example."""
+        if any(len(example.document_lengths) > 1 for example in self._sample):
+            length, room = WHOLE_LENGTH, sum(long)
+        else:
+            length = int(self._lengths.max(initial=0, where=self._lengths <= WHOLE_LENGTH))
+            room = max(room, length)
+        return _cut([length] * math.ceil(room / length), room) if length else long
 
     def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
         return tuple(PassShape(lengths, self._most_supervised) for lengths in dict.fromkeys(shapes))

@@ -24,7 +24,7 @@ class _Embedding(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         rows = gradient.reshape(len(ctx.ids), -1).float()
         if ctx.padding_index is not None:
-            rows = rows * (ctx.ids != ctx.padding_index)[:, None]
+            rows = rows.masked_fill((ctx.ids == ctx.padding_index)[:, None], 0)
         total = gradient_sum_of(ctx.weight)
         assert total is not None
         total.index_add_(0, ctx.ids, rows)

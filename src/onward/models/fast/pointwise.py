@@ -25,14 +25,16 @@ class _RootMeanSquareNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        hidden, weight, factor = ctx.saved_tensors
+        dtype = gradient.dtype
+        # In 16 bits, the kernel below would sum the weight's gradient over the tokens in 16 bits too.
+        gradient, hidden, weight, factor = (tensor.float() for tensor in (gradient, *ctx.saved_tensors))
         # torch has a fused CPU kernel for LayerNorm alone. Given a mean of 0, it is off by one number a token.
         wanted, mean = [True, ctx.needs_input_grad[1], False], torch.zeros_like(factor)
         for_hidden, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, hidden, weight.shape, mean, factor, weight.float(), None, wanted
+            gradient, hidden, weight.shape, mean, factor, weight, None, wanted
         )
         shift = (gradient @ weight)[..., None] * factor.div(len(weight))
-        return for_hidden.add_(shift.to(hidden.dtype)), for_weight, None
+        return for_hidden.add_(shift).to(dtype), for_weight, None
 
 
 def _normalise(norm: Any, hidden: torch.Tensor) -> Any:
