@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def counted(count: float, noun: str) -> str:
+    number = f"{count:,.0f}" if count % 1 == 0 else f"{count:.4g}"
+    return f"{number} {noun}{'' if count == 1 else 's'}"
+
+
 @contextlib.contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
     """Drop notes and warnings, as every rank but the first does. Errors still show."""

@@ -38,7 +38,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise InputError(
-            f"{purpose} needs the package {module.partition('.')[0]}, which could not be imported ({error}).",
-            f'Install it from the onward checkout with: pip install ".[{extra}]"',
+            f"{purpose} needs the package {package}, which could not be imported ({error}).",
+            f'Install it with: pip install {package} (or, in a clone of onward: pip install ".[{extra}]")',
         ) from error

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -54,3 +55,9 @@ def test_it_leaves_the_process_as_it_found_it(job, tmp_path):
         before = process_state()
         assert onward.train(**job, output_dir=tmp_path / "run").status == "complete"
         assert process_state() == before
+
+
+def test_a_loaded_model_is_refused_with_the_way_round(job, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"])
+    with pytest.raises(onward.InputError, match="save_pretrained"):
+        onward.train(**job | {"model": model}, output_dir=tmp_path / "run")

@@ -37,7 +37,7 @@ def own_rank():
 def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving=None):
     """`onward train`. The last rank may get other settings, signal itself in a pass, or die in a save."""
     is_last = own_rank() == int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]) - 1
-    job.write_report = lambda *_: None  # its charts take longer than these runs
+    job.write_report = lambda *_: []  # its charts take longer than these runs
     if stop_at:
         os.environ[rehearsal.VARIABLE] = json.dumps({"folder": str(settings["output_dir"]), "stop_at": stop_at})
     if signal_at and is_last:
@@ -49,7 +49,7 @@ def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving
 
 def launcher(settings, *, killed_at=None):
     """`onward train` with ranks of its own, which are forked to save their imports."""
-    job.write_report = lambda *_: None
+    job.write_report = lambda *_: []
     supervisor.start_processes = functools.partial(supervisor.start_processes, start_method="fork")
     if killed_at:
         os.register_at_fork(after_in_child=lambda: (settings["output_dir"] / f"{os.getpid()}.pid").touch())

@@ -20,6 +20,20 @@ def smoothed(values):
     return np.convolve(values, np.ones(10) / 10, "valid")
 
 
+def test_a_blow_up_in_the_first_steps_is_a_divergence_with_its_evidence():
+    wild = np.random.default_rng(0).uniform(2e4, 2e5, 28)
+    values = {"loss": [5.6, 5.6, *wild], "grad_norm": [4.6, 4.5, *wild / 300], "learning_rate": [0, *[30] * 29]}
+    run = RunLog("run", "table", {key: Curve(np.arange(1.0, 31), np.array(own, float)) for key, own in values.items()})
+    (found,) = summarise([run])[0].findings
+    assert (found.kind, found.step) == ("divergence", 3)
+    assert "gradient norm rose from about 4.6" in found.message and "peak of 30" in found.message
+
+
+def test_a_gradient_that_died_is_found():
+    loss, norms = np.array([5.63, 5.62, *[5.553] * 28]), np.array([4.0, 4.0, *[0.0] * 28])
+    assert findings(loss=loss, grad_norm=norms) == [("no_learning", 3)]
+
+
 HEALTHY = {
     "pretraining": lambda along, noise: (2.5 + 8 / (1 + 80 * along)) * (1 + 0.02 * noise),
     "fine-tuning on small batches": lambda along, noise: (1 + 0.4 * np.exp(-8 * along)) * np.exp(0.25 * noise),

@@ -319,3 +319,11 @@ def test_a_change_beside_the_same_labels_is_seen(content):
     for wrap in (lambda dataset: dataset, lambda dataset: Subset(dataset, [0])):
         first, same, other = (describe_dataset(wrap(Labelled(last))) for last in (4, 4, 5))
         assert first == same != other
+
+
+def test_the_step_can_be_read_after_the_block(tmp_path):
+    with onward.Run(tmp_path / "run") as run:
+        run.track(model=nn.Linear(4, 1))
+        for _ in run.batches(TensorDataset(POINTS), batch_size=4):
+            pass
+    assert run.step == 3

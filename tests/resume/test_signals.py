@@ -35,7 +35,7 @@ def sabotaged(folder, code):
         from onward.store import files
         from onward.trainer.trainer import Trainer
         from onward.launch import job
-        job.write_report = lambda *arguments, **options: None
+        job.write_report = lambda *arguments, **options: []
 
         def on_call(owner, name, nth, *kinds, where=lambda *arguments: True):
             original, calls = getattr(owner, name), itertools.count(1)

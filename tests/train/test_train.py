@@ -283,3 +283,14 @@ def test_bad_input_exits_2_before_the_first_step(cli, job, tmp_path, monkeypatch
     result = cli("train", *flags(**job, tokenizer="bytes", output_dir="run"), *arguments)
     assert result.returncode == 2 and named in result.stderr
     assert not (tmp_path / "run").exists() and (tmp_path / "bare/config.json").exists()
+
+
+def test_a_run_of_one_step_is_not_spent_on_warming_up(job, tmp_path):
+    onward.train(**job | {"max_steps": 1, "learning_rate": 1e-3, "warmup_steps": 0.03}, output_dir=tmp_path / "run")
+    assert tiny.losses(tmp_path / "run", "learning_rate") == [1e-3]
+
+
+def test_a_run_that_diverged_says_so_at_its_end(cli, job, tmp_path):
+    wild = job | {"max_steps": 12, "learning_rate": 30, "max_grad_norm": 0}
+    result = cli("train", *flags(**wild, output_dir=tmp_path / "run"))
+    assert result.returncode == 0 and "stayed up" in result.stderr and "peak of 30" in result.stderr

@@ -69,6 +69,7 @@ class Run:
             self._config["config.seed"] = self._config["seed"]
         self._exits = contextlib.ExitStack()
         self._open_loop: Loop | None = None
+        self._last_step: int | None = None
         self._passes: Iterator[MicroBatch] = iter(())
 
     def __enter__(self) -> "Run":
@@ -104,6 +105,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         loop, self._open_loop = self._loop, None
+        self._last_step = loop.clock.step
         if error is not None:
             self._exits.__exit__(kind, error, trace)
             return
@@ -126,8 +128,8 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The steps done, over all starts."""
-        return self._loop.clock.step
+        """The steps done, over all starts. It can still be read after the block."""
+        return self._last_step if self._open_loop is None and self._last_step is not None else self._loop.clock.step
 
     def track(self, **objects: Any) -> None:
         """Put these in every checkpoint and, on a resume, restore them at once.

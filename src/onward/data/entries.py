@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from onward.console import counted
 from onward.core.examples import Source
 from onward.data.build import build
 from onward.data.cache import CachedTokens, cached_tokens
@@ -91,10 +92,6 @@ class Entry:
 
     def first(self, finding: Finding) -> str:
         return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def load_entry(name: str, path: str, spec: EntrySpec, other_files: Sequence[Path]) -> Entry:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from onward.console import counted
 from onward.core.examples import Source
 from onward.core.seeds import derive_seed, shuffled
 from onward.data.counts import Counts, total
 from onward.data.encoder import Encoder
-from onward.data.entries import Entry, counted, load_entry
+from onward.data.entries import Entry, load_entry
 from onward.data.origins import GivenRows, find_origins, short_name
 from onward.data.reader import EntrySpec
 from onward.data.shapes.recognise import named_fields

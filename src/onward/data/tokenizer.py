@@ -80,7 +80,7 @@ def _load_template(name: str, settings: Settings) -> Any:
     if not os.path.isdir(path) and (path.suffix in (".jinja", ".j2") or not re.fullmatch(r"[\w.-]+/[\w.-]+", name)):
         raise InputError(
             f"chat_template: there is no file or folder {name}.",
-            "Give a Jinja file, or the folder or Hub name (owner/name) of a tokenizer with a template.",
+            "Leave it out for the model's own, or give a Jinja file or another tokenizer's folder or owner/name.",
         )
     template = _load(path if os.path.isdir(path) else name, name, settings).chat_template
     if not template:

@@ -36,6 +36,12 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> T
     for key in ("data", "eval_data"):
         if _holds_rows(settings.get(key)):
             rows[f"<{key}>"], settings[key] = settings[key], f"<{key}>"
+    for key in ("model", "tokenizer"):
+        if hasattr(settings.get(key), "save_pretrained"):
+            raise InputError(
+                f"{key} is a loaded object, which a restart could not load again.",
+                "Give its Hub name, or call its save_pretrained and give that folder.",
+            )
     loaded = load_settings(None if config is None else Path(config), settings)
     if loaded.nproc_per_node * loaded.nnodes > 1:
         raise InputError("onward.train starts no ranks.", "Use `onward train`, or run this script under torchrun.")

@@ -146,6 +146,10 @@ def _is_complete(keeper: Keeper, settings: Settings) -> bool:
 def _leave_report(keeper: Keeper) -> None:
     if keeper.has_begun and not keeper.is_hurried and keeper.world.is_first:
         try:
-            write_report([keeper.folder], keeper.folder / REPORT)
+            summaries = write_report([keeper.folder], keeper.folder / REPORT)
         except (OnwardError, OSError) as error:
             console.warn(f"{REPORT} was not written: {error}")
+            return
+        for finding in (finding for summary in summaries for finding in summary.findings):
+            if finding.kind == "divergence":
+                console.warn(finding.message)

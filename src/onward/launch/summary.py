@@ -1,6 +1,7 @@
 """The lines that say, at the start, what was chosen and why."""
 
 from onward import console
+from onward.console import counted
 from onward.core.environment import describe_environment
 from onward.plan.planner import Plan
 from onward.recipe.build import Learner
@@ -14,7 +15,8 @@ def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, r
     machine = describe_environment(choices.torch_device, ranks)
     trained = sum(master.numel() for master in learner.weights.masters.values())
     new = f"; new at random: {', '.join(learner.new_weights)}" if learner.new_weights else ""
-    threads = f", {machine['threads']} threads" if machine["threads"] else ""
+    threads = f", {counted(machine['threads'], 'thread')}" if machine["threads"] else ""
+    warmup = counted(schedule.warmup_steps, "step")
     lines = [
         (
             "Model",
@@ -31,7 +33,7 @@ def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, r
         ("Steps", _length(inputs, schedule)),
         (
             "Rate",
-            f"{settings.optimizer} at {schedule.peak:g}, {schedule.kind}, {schedule.warmup_steps} steps of warm-up",
+            f"{settings.optimizer} at {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up",
         ),
     ]
     for label, text in lines:
@@ -42,4 +44,4 @@ def _length(inputs: Inputs, schedule: Schedule) -> str:
     size, batch = len(inputs.data.source), step_examples(inputs.settings)
     seen = times_seen(inputs, schedule.total_steps)
     times = ", ".join(f"{part.name} {count:.3g} times" for part, count in seen)
-    return f"{schedule.total_steps:,} of {batch:,} examples, from {size:,}; that goes through {times}"
+    return f"{schedule.total_steps:,}, each with {batch:,} of the {size:,} examples; that goes through {times}"

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from onward.console import format_bytes, format_duration
+from onward.console import counted, format_bytes, format_duration
 from onward.report.rates import RecoveredSchedule
 from onward.report.summary import Summary
-from onward.report.wording import compact, counted, figure
+from onward.report.wording import compact, figure
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "last_loss": ("Last loss", figure),

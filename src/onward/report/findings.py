@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onward.console import format_bytes, format_duration
+from onward.console import counted, format_bytes, format_duration
 from onward.logs.formats import run_folder
 from onward.logs.record import Mask, Restart, RunLog, family
 from onward.report.finding import Finding
 from onward.report.learning import learning_findings
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
-from onward.report.wording import counted, figure, place
+from onward.report.wording import figure, place
 
 _MOST_OF_A_KIND = 6
 _MOST_OPENING_OVERFLOWS = 40  # Megatron halves a scale of 2**32

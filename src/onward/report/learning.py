@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from onward.console import counted
 from onward.logs.record import Curve, RunLog
+from onward.report.evidence import evidence_at
 from onward.report.finding import Finding
 from onward.report.series import current_loss, evaluation_losses, noise_of
 from onward.report.spikes import spikes
-from onward.report.wording import counted, figure, place
+from onward.report.wording import figure, place
 
 _FEWEST_POINTS = 10
 
@@ -19,12 +22,12 @@ def learning_findings(run: RunLog) -> Iterator[Finding]:
         return  # a policy-gradient loss hovers around zero, however well the run goes
     logged = current_loss(run)
     loss = logged.finite()
-    divergence = _rise_that_stays(run, loss) or _never_finite_again(run, logged) or _collapse(run, loss)
-    if divergence:
-        yield divergence
+    risen = _rise_that_stays(run, loss) or _blow_up(run, loss)
+    if divergence := risen or _never_finite_again(run, logged) or _collapse(run, loss):
+        yield replace(divergence, message=divergence.message + evidence_at(run, divergence.step or 0))
         loss = loss.where(loss.steps < (divergence.step or 0))
     else:
-        yield from _no_learning(run, loss)
+        yield from list(_dead_gradient(run, loss)) or _no_learning(run, loss)
         for name, evaluated in evaluation_losses(run).items():
             yield from _overfitting(run, loss, evaluated.finite(), name)
     yield from spikes(run, loss)
@@ -72,6 +75,27 @@ def _rise_that_stays(run: RunLog, loss: Curve) -> Finding | None:
     step = loss.steps[calm_row + size // 2 + np.argmax(loss.values[calm_row + size // 2 :] > best + needed / 2)]
     message = f"The loss rose from {place(run, step)} and stayed up: it ends near {figure(last)}, after {figure(best)}"
     return Finding("divergence", step, f"{message} at its best.")
+
+
+def _blow_up(run: RunLog, loss: Curve) -> Finding | None:
+    """For a rise so early that there is no calm stretch to take the noise from."""
+    highest_so_far = np.maximum.accumulate(np.abs(loss.values))[:-1]
+    lowest_to_come = np.minimum.accumulate(loss.values[::-1])[::-1][1:]
+    rows = np.flatnonzero(((lowest_to_come - 1) / 3 > highest_so_far)[:-2])
+    if not len(rows):
+        return None
+    step, before, last = loss.steps[rows[0] + 1], loss.values[rows[0]], loss.values[-1]
+    message = f"The loss blew up at {place(run, step)} and stayed up: it ends at {figure(last)}"
+    return Finding("divergence", step, f"{message}, after {figure(before)}.")
+
+
+def _dead_gradient(run: RunLog, loss: Curve) -> Iterator[Finding]:
+    norms = run.curve("grad_norm")
+    alive = np.flatnonzero(norms.values)
+    if len(alive) and len(norms) - alive[-1] > 5 and len(loss) and loss.values[-1] > 0.05:
+        step = norms.steps[alive[-1] + 1]
+        message = f"The gradient norm is exactly 0 from {place(run, step)} on, at a loss of {figure(loss.values[-1])}."
+        yield Finding("no_learning", step, message + evidence_at(run, step))
 
 
 def _no_learning(run: RunLog, loss: Curve) -> Iterator[Finding]:

@@ -17,9 +17,11 @@ from onward.report.sections import standard_sections
 from onward.report.summary import Summary, summarise
 
 
-def write_report(paths: Sequence[Path], to: Path, sections: Sequence[Section] = (), title: str = "") -> None:
+def write_report(paths: Sequence[Path], to: Path, sections: Sequence[Section] = (), title: str = "") -> list[Summary]:
     """Read the logs and write their page. `sections` of the caller's own follow the findings."""
-    write_summaries(summarise(run for path in paths for run in read_runs(path)), to, sections, title)
+    summaries = summarise(run for path in paths for run in read_runs(path))
+    write_summaries(summaries, to, sections, title)
+    return summaries
 
 
 def write_summaries(summaries: Sequence[Summary], to: Path, sections: Sequence[Section] = (), title: str = "") -> None:

@@ -26,10 +26,6 @@ def compact(value: float) -> str:
     return figure(value)
 
 
-def counted(count: float, noun: str) -> str:
-    return f"{figure(count)} {noun}{'' if count == 1 else 's'}"
-
-
 def place(run: RunLog, step: float) -> str:
     """Such as `step 1,200`, or `epoch 3` in a log that has no steps."""
     return f"{run.step_unit} {figure(step)}"

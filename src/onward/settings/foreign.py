@@ -13,18 +13,18 @@ _ADVICE = {
     "eval_accumulation_steps",
     "Write max_length.": "sequence_len max_seq_length max_seq_len block_size cutoff_len",
     f"Write optimizer, which takes: {', '.join(OPTIMIZERS)}.": "optim",
-    "Write precision: auto, fp32, bf16 or fp16.": "bf16 fp16 tf32 mixed_precision torch_dtype dtype",
+    "Leave it out, or write precision: fp32, bf16 or fp16.": "bf16 fp16 tf32 mixed_precision torch_dtype dtype",
     "Write model.": "base_model model_name_or_path model_name",
     "Write model_revision.": "revision revision_of_model",
     "Leave it out: the class comes from the model's config.": "model_type tokenizer_type",
     "Write tokenizer.": "tokenizer_name tokenizer_config",
-    "Write data: a path, or a list of paths or of mappings with a path.": "datasets dataset dataset_name train_file "
-    "train_dataset pretraining_dataset",
+    "Write data: a path or a list of paths, with no type, or in Python the rows themselves.": "datasets dataset "
+    "dataset_name train_file train_dataset pretraining_dataset",
     "Write eval_data.": "test_datasets validation_file eval_dataset",
     "Write eval_fraction.": "val_set_size val_size",
     "Write text_field.": "dataset_text_field",
     "Write max_samples.": "max_train_samples",
-    "Write num_train_epochs.": "num_epochs epochs",
+    "Write num_train_epochs, unless max_steps is set.": "num_epochs epochs",
     "Write learning_rate.": "lr",
     "Write lr_scheduler_type.": "lr_scheduler",
     "Write warmup_steps: a value below 1 is a fraction of the run.": "warmup_ratio",
@@ -38,7 +38,7 @@ _ADVICE = {
     "Write compile.": "torch_compile",
     "Write lora_rank; any rank above 0 turns LoRA on.": "adapter lora_r use_peft r",
     "Leave it out: every linear layer but the head is the default.": "lora_target_linear",
-    "Write load_in_4bit; there is no 8-bit mode.": "load_in_8bit",
+    "Leave it out: there is no 8-bit mode, only load_in_4bit.": "load_in_8bit",
     "Write train_on: responses, last_response or all.": "train_on_inputs completion_only_loss assistant_only_loss "
     "roles_to_train",
     "Write eos_token; no padding token is needed.": "special_tokens",
@@ -56,6 +56,14 @@ _ADVICE = {
     "Leave it out: the same command always carries on where it stopped.": "auto_resume_from_checkpoints",
     "Leave it out: tokens are cached by content, in the folder that ONWARD_CACHE names.": "dataset_prepared_path",
     "Write device: cpu.": "use_cpu no_cuda",
+    "Write messages_field.": "field_messages",
+    "Leave it out: onward has no preference tuning or RL, and trains by plain fine-tuning.": "rl dpo_beta trl",
+    "Leave it out, and upload final/ when the run is complete.": "push_to_hub hub_model_id hub_strategy",
+    "Leave it out: onward reads its own token cache.": "remove_unused_columns dataloader_num_workers "
+    "dataloader_pin_memory dataset_processes dataset_num_proc",
+    "Leave it out: onward has nothing like it.": "strict plugins neftune_noise_alpha early_stopping_patience "
+    "loss_watchdog_threshold loss_watchdog_patience label_smoothing_factor",
+    "Merge that adapter into its model, and give the result as model.": "lora_model_dir",
     "Write seed.": "data_seed",
     "Write deterministic.": "full_determinism",
 }

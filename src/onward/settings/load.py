@@ -46,7 +46,9 @@ def _validate(schema: type[Schema], values: Mapping[str, Any], origins: Mapping[
         # An empty key stands for its default, as in Axolotl's files.
         settings = schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
-        problems = (_explain(problem, origins.get(problem["loc"][0])) for problem in error.errors())
+        # A missing key comes last: it may only stand under another trainer's name.
+        found = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
+        problems = (_explain(problem, origins.get(problem["loc"][0])) for problem in found)
         raise InputError("\n".join(dict.fromkeys(problems))) from None
     _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
     return settings
@@ -71,7 +73,7 @@ def _explain(problem: ErrorDetails, config: str | Path | None) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     place = f"{config}: " if config else ""
     if problem["type"] == "missing":
-        return f"{key} is required." + ("" if "." in key else f" Give --{key}, or put it in a config file.")
+        return f"{key} is required." + ("" if "." in key else f" Give --{key}, or set it in a config file or the call.")
     if problem["type"] in ("extra_forbidden", "invalid_key"):
         if len(problem["loc"]) == 1:
             return f"{place}{key} is not a setting. {advice_for_unknown(key)}"
