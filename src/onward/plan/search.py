@@ -31,7 +31,7 @@ class Traits:
     holes: float  # between a pass's tensors in the allocator's pool, as a share of them
 
 
-_CPU = Traits(1536, 1024, 80, 2.0, 0.5)
+_CPU = Traits(1536, 1024, 80, 2.0, 0.4)
 _GPU = Traits(8192, 2048, 400, 1.15, 0.12)
 _RECOMPUTING_COST = 1 / 3  # a second forward pass
 _COMPILED_COST = 0.93
