@@ -327,3 +327,12 @@ def test_the_step_can_be_read_after_the_block(tmp_path):
         for _ in run.batches(TensorDataset(POINTS), batch_size=4):
             pass
     assert run.step == 3
+
+
+def test_the_step_after_the_block_counts_the_one_that_finished_the_run(tmp_path):
+    with onward.Run(tmp_path / "run") as run:
+        run.track(model=nn.Linear(4, 1))
+        for _ in run.batches(TensorDataset(POINTS), batch_size=4):
+            run.finish()
+            break
+    assert run.step == tiny.record(tmp_path / "run")["step"] == 1

@@ -24,7 +24,7 @@ from onward.core.loop import Loop
 from onward.core.order import Order
 from onward.core.seeds import derive_seed
 from onward.core.split import ByExamples
-from onward.core.stream import MicroBatch, Stream, check_map_style
+from onward.core.stream import Clock, MicroBatch, Stream, check_map_style
 from onward.core.world import World, join_ranks
 from onward.errors import InputError, Stopped
 from onward.logs.trackers import make_trackers
@@ -69,10 +69,11 @@ class Run:
             self._config["config.seed"] = self._config["seed"]
         self._exits = contextlib.ExitStack()
         self._open_loop: Loop | None = None
-        self._last_step: int | None = None
+        self._clock: Clock | None = None  # outlives the block
         self._passes: Iterator[MicroBatch] = iter(())
 
     def __enter__(self) -> "Run":
+        self._clock = None
         started, steered, options = time.monotonic(), rehearsal.current(), self._options
         if steered:
             options = steered.options(options)
@@ -105,7 +106,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         loop, self._open_loop = self._loop, None
-        self._last_step = loop.clock.step
+        self._clock = loop.clock
         if error is not None:
             self._exits.__exit__(kind, error, trace)
             return
@@ -129,7 +130,7 @@ class Run:
     @property
     def step(self) -> int:
         """The steps done, over all starts. It can still be read after the block."""
-        return self._last_step if self._open_loop is None and self._last_step is not None else self._loop.clock.step
+        return (self._clock or self._loop.clock).step
 
     def track(self, **objects: Any) -> None:
         """Put these in every checkpoint and, on a resume, restore them at once.

@@ -17,7 +17,7 @@ from onward.settings.compatibility import conflict_in
 
 COMPILER_BYTES = 200 * 2**20  # what compiling leaves resident in the process
 
-# In tokens times blocks times width. On two cores compiling takes 25 s and saves 2 to 6 ns for each in bf16.
+# In tokens times blocks times width. On two cores compiling takes 30 s and saves about 6 ns for each in bf16, or less.
 # The GPU's figure assumes a hundred times the speed, and has not been measured.
 _BREAK_EVEN_ACTIVATIONS = {"cpu": 1.2e10, "cuda": 1.2e12}
 
