@@ -25,6 +25,12 @@ class InputError(OnwardError):
     exit_code = EXIT_BAD_INPUT
 
 
+class TemporaryError(OnwardError):
+    """A fault outside the job, such as an outage or a rate limit. The same command may work later."""
+
+    exit_code = EXIT_STOPPED
+
+
 class Stopped(SystemExit):
     """The run saved and stopped early. As a `SystemExit`, it skips the code that expects a finished model."""
 

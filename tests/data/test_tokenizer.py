@@ -11,7 +11,9 @@ TEXT = "".join(map(chr, range(128))) + " café ☀ , isn't  \n"
 
 
 def load(folder, **keys):
-    return load_tokenizer(load_settings(overrides={"model": "tiny", "data": "rows.jsonl", **keys}), folder)
+    settings = load_settings(overrides={"model": "tiny", "data": "rows.jsonl", **keys})
+    template = Path(settings.chat_template or "absent")
+    return load_tokenizer(settings, folder, template if template.is_dir() else None)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "gpt2", "bert"])

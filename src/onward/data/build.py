@@ -15,7 +15,7 @@ from onward.data.counts import Tally, record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder
 from onward.data.reader import EntrySpec, Place, RecordReader
 from onward.data.rows import BadRow, LongText
-from onward.data.shapes.records import Classified, Kind, Marked, Record, Tokens
+from onward.data.shapes.records import Chat, Classified, Kind, Marked, Record, Tokens
 
 # The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
 _BATCH_CHARACTERS = 2**20
@@ -75,7 +75,7 @@ class _Builder:
     def write_supervised(self) -> None:
         limit = self._spec.max_length
         for batch in self._batches(self._reader.records(), _size):
-            marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked)])
+            marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked | Chat)])
             documents, targets = [], []
             for place, item in batch:
                 ids, labels = item if isinstance(item, Tokens) else next(marked)
@@ -128,11 +128,12 @@ class _Builder:
             for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
                 yield _Segment(place, part, repeated, number == 0, last)
 
-    def _tokenize_marked(self, items: list[Marked]) -> Iterator[Tokens]:
+    def _tokenize_marked(self, items: list[Marked | Chat]) -> Iterator[Tokens]:
         encoder = self._encoder
-        encoded = encoder.encode_marked([item.text for item in items], [item.spans for item in items])
+        marked = [item.documents[0] if isinstance(item, Chat) else item for item in items]
+        encoded = encoder.encode_marked([item.text for item in marked], [item.spans for item in marked])
         for item, (ids, learn) in zip(items, encoded, strict=True):
-            if not item.templated:
+            if isinstance(item, Marked):
                 # A row that spells out its start or end token gets no second one.
                 opening = [] if ids[: len(encoder.opening)] == encoder.opening else encoder.opening
                 ending = [] if ids[-1:] == [encoder.end_token] else [encoder.end_token]
@@ -178,5 +179,7 @@ class _Builder:
 def _size(placed: tuple[Place, Record]) -> int:
     """Every record of a whole example starts with its text or its token ids."""
     item = placed[1]
+    if isinstance(item, Chat):
+        return sum(len(document.text) for document in item.documents)
     assert isinstance(item, Marked | Tokens | Classified)
     return len(item[0])

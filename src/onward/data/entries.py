@@ -20,7 +20,7 @@ from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Document
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 _LISTED_FILES = 4
 
 

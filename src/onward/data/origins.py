@@ -4,8 +4,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,14 @@ class Origin:
     format: str
     checksum: str
     read: Callable[[Reading], Iterator[Row]]
+    path: Path | None = None  # of a file, or of a data set's local folder
+    commit: str | None = None  # of a data set on the Hub
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each ClassLabel column, in its order
 
 
-def find_origins(entry: DataEntry, given: GivenRows, *, held_out: bool) -> tuple[list[Origin], list[Path]]:
+def find_origins(
+    entry: DataEntry, given: GivenRows, *, held_out: bool, commit: str | None = None
+) -> tuple[list[Origin], list[Path]]:
     """The entry's origins in a fixed order, and the files in its folder or glob that are no data."""
     if entry.path.startswith(HUB_PREFIX):
         return [_from_objects(entry.path, load_data_set(entry, held_out=held_out))], []
@@ -90,7 +95,7 @@ def _from_file(path: Path) -> Origin:
         if _stamp(path) != before:  # or the cache would hold these tokens under the checksum of other content
             raise InputError(f"{path} changed while it was being read.", "Start again once it is fully written.")
 
-    return Origin(str(path), ending_of(path), checksum, read)
+    return Origin(str(path), ending_of(path), checksum, read, path)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -110,7 +115,9 @@ def _from_objects(name: str, records: Iterable[Any]) -> Origin:
     for row in read(Reading()):
         signals.leave_if_stopped()
         checksum.update(json.dumps(row.fields, default=_as_json, skipkeys=True).encode())
-    return Origin(name, "objects", checksum.hexdigest(), read)
+    classes = class_names(records) if hasattr(records, "features") else {}
+    names = {column: list(numbered.values()) for column, numbered in classes.items()}
+    return Origin(name, "objects", checksum.hexdigest(), read, class_names=names)
 
 
 def _data_set_rows(data_set: Any) -> Iterator[dict[str, Any]]:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -45,14 +46,24 @@ class PreparedData:
     counts: Counts  # of `data`, before a share is held out
     notes: tuple[str, ...]
     fingerprints: dict[str, str]  # of content alone, so that a moved file is no change
+    commits: dict[str, str]  # of the data sets from the Hub, by their entry's path
+    files: tuple[Path, ...]  # all that were read
+    system_prompt: str | None  # the setting's text
+    forms: tuple[str, ...]  # of the training examples, among: text, prompt, chat, ids, class, pair
 
 
 def prepare_data(
-    settings: Settings, tokenizer: PreTrainedTokenizerBase | None, *, vocab_size: int, rows: GivenRows | None = None
+    settings: Settings,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *,
+    vocab_size: int,
+    rows: GivenRows | None = None,
+    commits: Mapping[str, str] | None = None,
+    labels: Sequence[str] = (),
 ) -> PreparedData:
     """`settings.max_length` must be resolved. An entry whose path is a key of `rows` is read from there."""
     _check_settings(settings)
-    loader = _Loader(settings, None if tokenizer is None else Encoder(tokenizer), vocab_size, rows or {})
+    loader = _Loader(settings, None if tokenizer is None else Encoder(tokenizer), vocab_size, rows or {}, commits or {})
     training, held_out = loader.training(), loader.held_out()
     label_names = _label_names(training, held_out) if settings.task == "classify" else ()
 
@@ -76,6 +87,7 @@ def prepare_data(
         more = ", ..." if len(label_names) > _LISTED_CLASSES else ""
         notes.append(f"{len(label_names):,} classes: {', '.join(label_names[:_LISTED_CLASSES])}{more}")
 
+    origins = [origin for entry in (*training, *held_out) for origin in entry.spec.origins]
     return PreparedData(
         train=tuple(parts),
         source=parts[0].source if len(parts) == 1 else Concatenation([part.source for part in parts]),
@@ -85,6 +97,10 @@ def prepare_data(
         counts=total(counts),
         notes=tuple(notes),
         fingerprints=_fingerprints(settings, tokenizer, training, held_out),
+        commits={origin.name: origin.commit for origin in origins if origin.commit},
+        files=tuple(origin.path for origin in origins if origin.path),
+        system_prompt=None,
+        forms=(),
     )
 
 
@@ -94,6 +110,7 @@ class _Loader:
     encoder: Encoder | None
     vocab_size: int
     rows: GivenRows
+    commits: Mapping[str, str]
 
     def training(self) -> list[Entry]:
         """`max_samples` is shared evenly, and what a short entry leaves goes to those after it."""
@@ -119,7 +136,7 @@ class _Loader:
         settings = self.settings
         assert settings.max_length is not None
         named = named_fields(given, settings)
-        origins, other_files = find_origins(given, self.rows, held_out=held_out)
+        origins, other_files = find_origins(given, self.rows, held_out=held_out, commit=self.commits.get(given.path))
         spec = EntrySpec(origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows)
         return load_entry(name, given.path, spec, other_files)
 

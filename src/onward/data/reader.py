@@ -11,7 +11,7 @@ from onward.data.encoder import Encoder
 from onward.data.origins import Origin
 from onward.data.rows import BadRow, Reading, Row, SkipRow
 from onward.data.shapes.recognise import USUAL_FIELDS, Layout, Named, recognise
-from onward.data.shapes.records import Context, Kind, Marked, Record
+from onward.data.shapes.records import Chat, Context, Kind, Record
 from onward.data.sources import combined
 from onward.data.tokenizer import no_tokenizer
 from onward.errors import InputError
@@ -29,6 +29,7 @@ class EntrySpec:
     vocab_size: int
     max_length: int
     max_rows: int | None
+    system_prompt: str | None = None  # the setting's text
 
 
 class Place(NamedTuple):
@@ -51,7 +52,14 @@ class RecordReader:
         template = (
             ChatTemplate(spec.encoder.tokenizer) if spec.encoder and spec.encoder.tokenizer.chat_template else None
         )
-        context = Context(spec.settings.train_on, template, lambda what: record(tally.remarks, what, *self._place))
+        context = Context(
+            spec.settings.train_on,
+            template,
+            lambda what: record(tally.remarks, what, *self._place),
+            spec.system_prompt,
+            spec.settings.chat_template_kwargs,
+            spec.settings.prompt_separator,
+        )
         if template:
             tally.advice = template.advice  # filled once the first chat is seen
         for layout, row in self._rows():
@@ -62,8 +70,8 @@ class RecordReader:
             signals.leave_if_stopped()
             try:
                 converted = layout.convert(row.fields, context)
-                if template and template.varies and isinstance(converted, Marked) and converted.templated:
-                    tally.rendered = combined(tally.rendered, converted.text)
+                if template and template.varies and isinstance(converted, Chat):
+                    tally.rendered = combined(tally.rendered, *(document.text for document in converted.documents))
                 yield self._place, converted
             except SkipRow as reason:
                 record(tally.skipped, str(reason), *self._place)

@@ -16,7 +16,9 @@ BYTES = "bytes"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 
 
-def load_tokenizer(settings: Settings, folder: Path | None) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(
+    settings: Settings, folder: Path | None, template_folder: Path | None = None
+) -> PreTrainedTokenizerBase | None:
     """None where the model has no tokenizer and none is asked for, which rows of `input_ids` do not need."""
     if folder is None or settings.tokenizer == BYTES:
         tokenizer = byte_tokenizer()
@@ -29,7 +31,7 @@ def load_tokenizer(settings: Settings, folder: Path | None) -> PreTrainedTokeniz
     else:
         return None
     if settings.chat_template:
-        tokenizer.chat_template = _load_template(settings.chat_template, settings)
+        tokenizer.chat_template = _load_template(settings.chat_template, template_folder, settings)
     if settings.eos_token:
         _set_end_token(tokenizer, settings.eos_token)
     return tokenizer
@@ -70,19 +72,27 @@ def _load(location: Path | str, name: str, settings: Settings) -> PreTrainedToke
     return tokenizer
 
 
-def _load_template(name: str, settings: Settings) -> Any:
+def names_a_tokenizer(chat_template: str) -> bool:
+    """Whether the setting is another tokenizer's folder or Hub name, whose files `load_tokenizer` is then given."""
+    path = Path(os.path.expanduser(chat_template))
+    if os.path.exists(path):
+        return path.is_dir()
+    return path.suffix not in (".jinja", ".j2") and bool(re.fullmatch(r"[\w.-]+/[\w.-]+", chat_template))
+
+
+def _load_template(name: str, folder: Path | None, settings: Settings) -> Any:
     path = Path(os.path.expanduser(name))
     if "{%" in name or "{{" in name:
         raise InputError("chat_template holds a template's text.", "Save it as a file, and give the file's path.")
     if os.path.isfile(path):
         with open_text(path) as file:
             return file.read()
-    if not os.path.isdir(path) and (path.suffix in (".jinja", ".j2") or not re.fullmatch(r"[\w.-]+/[\w.-]+", name)):
+    if folder is None:
         raise InputError(
             f"chat_template: there is no file or folder {name}.",
             "Leave it out for the model's own, or give a Jinja file or another tokenizer's folder or owner/name.",
         )
-    template = _load(path if os.path.isdir(path) else name, name, settings).chat_template
+    template = _load(folder, name, settings).chat_template
     if not template:
         raise InputError(f"The tokenizer of {name} has no chat template.", "Give chat_template one that has.")
     return template

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.data.rows import BadRow, SkipRow, check_limits, too_deep
+from onward.data.rows import BadRow, check_limits, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PYTHON_REPR = re.compile(r"[\[{\s]+'")  # as pandas writes a list into a table's cell
-_WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0{1,2}")
-_SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes whole numbers
 
 
 def is_missing(value: Any) -> bool:
@@ -69,15 +67,3 @@ def as_ids(value: Any, what: str) -> NDArray[np.int64]:
         return np.array(items, dtype=np.int64)
     except OverflowError:
         raise BadRow(f"{what} holds a number far outside any vocabulary") from None
-
-
-def as_label(value: Any) -> str:
-    """One name for 1, 1.0 and "1", so that the format of a file does not change the classes."""
-    label = str(value) if isinstance(value, bool) else as_text(value, "the label").strip()
-    if not label:
-        raise SkipRow("no label")
-    if label.lower() in ("true", "false"):
-        return label.lower()
-    if _SCIENTIFIC.fullmatch(label):
-        label = str(float(label))
-    return whole[1] if (whole := _WHOLE_WITH_DECIMALS.fullmatch(label)) else label

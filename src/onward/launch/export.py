@@ -1,6 +1,5 @@
 """A checkpoint as a Hugging Face model or adapter: `final/`, and `onward export`."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,42 +14,38 @@ from onward.models import export
 from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers
 from onward.models.lora import add_lora
 from onward.models.weights import DTYPES
-from onward.recipe.inputs import ModelInputs, fit_config, load_model_inputs
+from onward.recipe.inputs import fit_config
+from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import Settings
 from onward.store import files
 from onward.store.checkpoints import Checkpoint
-from onward.store.folder import remove_model
-from onward.store.record import RunRecord, read_record
+from onward.store.model_folder import check_export_target, writing_model
+from onward.store.record import Origins, RunRecord, read_record
 
 MODEL = "model"  # the name of the weights in a checkpoint
 
 
 def write_model(
-    folder: Path, checkpoint: Checkpoint, model: ModelInputs, settings: Settings, *, merge: bool = False
+    target: Path, checkpoint: Checkpoint, model: ModelInputs, settings: Settings, *, merge: bool = False
 ) -> None:
-    """The config goes last, so that the folder loads whole or not at all."""
     blueprint, record = model.blueprint, read_record(checkpoint.path)
-    assert record is not None
+    assert record is not None and record.origins is not None
     tensors = _weights(checkpoint)
-    dtype, new_weights = _dtype(blueprint, settings), record.plan["origins"]["new_weights"]
-    with quiet_transformers(), files.writing(folder):
-        remove_model(folder)
-        folder.mkdir(parents=True)
+    dtype, origins = _dtype(blueprint, settings), record.origins
+    with quiet_transformers(), writing_model(target) as folder:
         if settings.lora_rank and not merge:
             with torch.device("meta"):
-                adapted = add_lora(blueprint.skeleton(), settings, new_weights)
+                adapted = add_lora(blueprint.skeleton(), settings, origins.new_weights, origins.trained)
             export.write_adapter_weights(folder, adapted, tensors, dtype)
             config_name, config = "adapter_config.json", export.adapter_config(adapted, blueprint)
         else:
-            whole = _merged(blueprint, settings, new_weights, tensors) if merge else blueprint.skeleton()
+            whole = _merged(blueprint, settings, origins, tensors) if merge else blueprint.skeleton()
             export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtype)
             config_name, config = "config.json", export.model_config(whole, dtype)
         export.write_companions(folder, blueprint, model.tokenizer, from_scratch=settings.from_scratch)
         card = model_card(record, checkpoint, is_adapter=config_name != "config.json")
         files.write_file(folder / "README.md", [card.encode()])
-        for path in (*folder.iterdir(), folder):
-            files.sync(path)
-        files.replace_file(folder / config_name, config)
+        files.write_file(folder / config_name, [config])
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
@@ -68,15 +63,13 @@ def _dtype(blueprint: Blueprint, settings: Settings) -> torch.dtype:
     )
 
 
-def _merged(
-    blueprint: Blueprint, settings: Settings, new_weights: list[str], tensors: Mapping[str, StoredTensor]
-) -> Any:
+def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
     """Under QLoRA the adapter has learnt beside the rounded weights, so it is merged into those."""
     base, _ = blueprint.pretrained(torch.float32, in_4bit_on=torch.device("cpu") if settings.load_in_4bit else None)
     if settings.load_in_4bit:
         base = base.dequantize()
     freeze_other_modalities(base)
-    adapted = add_lora(base, settings, new_weights)
+    adapted = add_lora(base, settings, origins.new_weights, origins.trained)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             tensors[name].read_into(parameter)
@@ -99,30 +92,28 @@ def export_checkpoint(
     checkpoint: Checkpoint, folder: Path, *, merge: bool, dtype: str | None, model: str | None
 ) -> None:
     record = read_record(checkpoint.path)
-    if record is None or "origins" not in record.plan:
+    if record is None or record.origins is None:
         raise InputError(
             f"{checkpoint.path} was written by one's own loop, so onward does not know its model.",
             "Run the script: run.track restores the model, which you can then save.",
         )
-    if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
-        raise InputError(f"{folder} exists and is not empty.", "Give --to a new folder, or remove that one.")
-    settings = _settings_of(record, dtype, model)
+    check_export_target(folder)
+    origins = record.origins
+    settings = _settings_of(record, origins, dtype, model)
     if merge and not settings.lora_rank:
         raise InputError("This run trained every weight, so there is no adapter to merge.", "Leave out --merge.")
-    origins = record.plan["origins"]
     try:
-        inputs = load_model_inputs(settings, {key: origins[f"{key}_commit"] for key in ("model", "tokenizer")})
+        inputs = load_model_inputs(settings, origins.commits)
     except InputError as error:
         raise InputError(error.cause, "If the model that the run started from has moved, give --model.") from None
     if merge and inputs.blueprint.files.checksum(with_weights=True) != record.fingerprints["model"]:
         raise InputError(f"{settings.model} is not the model that the adapter was trained on.", "Give that as --model.")
-    fit_config(inputs, settings, origins["labels"], pretokenized=origins["pretokenized"])
+    fit_config(inputs, settings, origins.labels, pretokenized=origins.pretokenized)
     write_model(folder, checkpoint, inputs, settings, merge=merge)
 
 
-def _settings_of(record: RunRecord, dtype: str | None, model: str | None) -> Settings:
-    origins = record.plan["origins"]
-    places = {"model": model or origins["model"], "chat_template": origins["chat_template"]}
+def _settings_of(record: RunRecord, origins: Origins, dtype: str | None, model: str | None) -> Settings:
+    places = {"model": model or origins.model, "chat_template": origins.chat_template}
     if record.settings["tokenizer"]:
-        places["tokenizer"] = origins["tokenizer"]
+        places["tokenizer"] = origins.tokenizer
     return Settings.model_validate(record.settings | places | ({"save_dtype": dtype} if dtype else {}))

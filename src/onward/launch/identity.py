@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from onward.core.keeper import Keeper
+from onward.data.tokenizer import BYTES
 from onward.errors import InputError, OnwardError
-from onward.recipe.inputs import TOKENS
+from onward.recipe.inputs import Inputs
 from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
 from onward.store.changes import differences
 from onward.store.checkpoints import read_manifest
-from onward.store.record import Change, RunRecord
+from onward.store.record import Change, Origins, RunRecord
 
+TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
 BRANCH = "resume_from_checkpoint"
 # These name files, which count by their content: moving one is no change.
 _PLACES = ("model", "model_revision", "tokenizer", "data", "eval_data", "chat_template", BRANCH)
@@ -24,20 +26,40 @@ _TOKEN_KEYS = {
 }
 
 
-def pinned_commits(settings: Settings, stored: RunRecord | None) -> dict[str, str | None]:
+def pinned_commits(settings: Settings, stored: RunRecord | None) -> dict[str, str]:
     """The Hub commits of the first start, for as long as the settings name the same things."""
-    if stored is None or "origins" not in stored.plan:
+    if stored is None or stored.origins is None:
         return {}
     same = {key: stored.settings[key] == getattr(settings, key) for key in ("model", "model_revision", "tokenizer")}
     same["model"] &= same["model_revision"]
-    return {key: stored.plan["origins"][f"{key}_commit"] for key in ("model", "tokenizer") if same[key]}
+    return {key: commit for key, commit in stored.origins.commits.items() if same.get(key, True)}
+
+
+def origins_of(inputs: Inputs, new_weights: list[str]) -> Origins:
+    template = inputs.settings.chat_template
+    return Origins(
+        model=inputs.blueprint.files.name,
+        tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
+        chat_template=str(Path(template).absolute()) if template and Path(template).exists() else template,
+        system_prompt=inputs.data.system_prompt,
+        commits=inputs.commits | inputs.data.commits,
+        labels=list(inputs.data.label_names),
+        pretokenized=inputs.data.pretokenized,
+        forms=list(inputs.data.forms),
+        new_weights=new_weights,
+    )
+
+
+def fingerprints_of(inputs: Inputs) -> dict[str, str]:
+    model = inputs.model_fingerprints(with_weights=not inputs.settings.from_scratch)
+    return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints}
 
 
 def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> None:
     """Leaves the keeper ready to start, to carry on, to branch or to replace; or refuses."""
     values = settings.model_dump(mode="json")
     if keeper.stored:
-        if keeper.stored.settings and "origins" not in keeper.stored.plan:
+        if keeper.stored.settings and keeper.stored.origins is None:
             raise InputError(f"{keeper.folder} holds a run of one's own loop.", "Choose another output_dir.")
         origin = keeper.stored.fingerprints.get(BRANCH)
         fingerprints[BRANCH] = _branch_point(settings) or origin
@@ -54,7 +76,7 @@ def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> N
         if settings.resume_from_checkpoint:
             keeper.branch_from(Path(settings.resume_from_checkpoint))
             assert keeper.stored is not None and keeper.checkpoint is not None
-            if "origins" not in keeper.stored.plan:
+            if keeper.stored.origins is None:
                 raise InputError(
                     f"{keeper.checkpoint.path} was written by one's own loop, so onward train cannot branch from it.",
                     "Pass resume_from_checkpoint to onward.Run in that script.",

@@ -73,7 +73,7 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
         # The fingerprints download the weights, which a first start that cannot fit should be spared.
         is_new = keeper.stored is None and not settings.resume_from_checkpoint
         plan = _plan(keeper, inputs) if is_new else None
-        identity.admit(keeper, inputs.settings, world.first(inputs.fingerprints))
+        identity.admit(keeper, inputs.settings, world.first(lambda: identity.fingerprints_of(inputs)))
         if _is_complete(keeper, inputs.settings):
             console.note(f"The run in {keeper.folder} is complete, at step {keeper.record.step}. Nothing to do.")
             yield None
@@ -107,7 +107,7 @@ def _under_plan(loop: Loop, inputs: Inputs, plan: Plan) -> Iterator[Job]:
         with using_allocator("release" if choices.device == "cpu" else "system"):
             with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
                 learner = build(inputs.blueprint, inputs.settings, choices, loop.world)
-            keeper.record.plan = {**plan.to_json(), "origins": inputs.origins() | {"new_weights": learner.new_weights}}
+            keeper.record.plan, keeper.record.origins = plan.to_json(), identity.origins_of(inputs, learner.new_weights)
             trainer = start_training(loop, inputs, plan, learner)
         with using_allocator(choices.allocator):
             yield Job(inputs, plan, learner, trainer)

@@ -18,17 +18,18 @@ _FIGURES = ("loss", "accuracy", "_tokens")
 
 def model_card(record: RunRecord, checkpoint: Checkpoint, *, is_adapter: bool) -> str:
     """It may be published, so it names files without their folders."""
-    settings, origins = record.settings, record.plan["origins"]
+    settings, origins = record.settings, record.origins
+    assert origins is not None
     is_lm = settings["task"] == "lm"
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation" if is_lm else "text-classification",
         "tags": ["onward"],
-        **({"base_model": origins["model"]} if origins["model_commit"] and not settings["from_scratch"] else {}),
+        **({"base_model": origins.model} if origins.commits.get("model") and not settings["from_scratch"] else {}),
     }
     facts = {
-        "from": origins["model"] if origins["model_commit"] else Path(origins["model"]).name,
-        **({"revision": origins["model_commit"]} if origins["model_commit"] else {}),
+        "from": origins.model if origins.commits.get("model") else Path(origins.model).name,
+        **({"revision": origins.commits.get("model")} if origins.commits.get("model") else {}),
         **({"adapter": "merged into the weights"} if settings["lora_rank"] and not is_adapter else {}),
         "data": [_public_name(entry["path"]) for entry in settings["data"]],
         "steps": checkpoint.step,
@@ -42,7 +43,7 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, *, is_adapter: bool) -
         if key in _ALWAYS_SHOWN or (key not in _PLACES and settings[key] not in (field.default, []))
     }
     loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{'CausalLM' if is_lm else 'SequenceClassification'}"
-    labels = f", id2label=dict(enumerate({json.dumps(origins['labels'])}))" if is_adapter and not is_lm else ""
+    labels = f", id2label=dict(enumerate({json.dumps(origins.labels)}))" if is_adapter and not is_lm else ""
     usage = (
         f"from {header['library_name']} import {loader}\nfrom transformers import AutoTokenizer\n\n"
         'folder = "."  # where this file is\n'

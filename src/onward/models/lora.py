@@ -21,7 +21,9 @@ def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
     return sorted({*settings.lora_modules_to_save, *(key.rpartition(".")[0] for key in new_weights)})
 
 
-def add_lora(model: Any, settings: Settings, new_weights: Sequence[str] = ()) -> Any:
+def add_lora(
+    model: Any, settings: Settings, new_weights: Sequence[str] = (), trained: Sequence[str] | None = None
+) -> Any:
     """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use."""
     # peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -3,77 +3,36 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from onward import console
 from onward.data.origins import GivenRows
 from onward.data.prepare import PreparedData, prepare_data
-from onward.data.tokenizer import BYTES, load_tokenizer
 from onward.errors import InputError
-from onward.models.files import ModelFiles, find_files
-from onward.models.loading import Blueprint, load_config, position_limit, quiet_transformers
+from onward.models.loading import position_limit
+from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import Settings
 
 DEFAULT_MAX_LENGTH = 2048
-TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
-
-
-@dataclass(frozen=True)
-class ModelInputs:
-    blueprint: Blueprint
-    tokenizer: Any
-    tokenizer_files: ModelFiles | None  # None for `bytes`
 
 
 @dataclass(frozen=True)
 class Inputs(ModelInputs):
     settings: Settings  # resolved
     data: PreparedData
+    trained: Sequence[str] | None = None  # the parameters that an earlier launch trained
 
     @property
     def longest_example(self) -> int:
         return max(int(source.lengths.max()) for source in (self.data.source, *self.data.evaluation.values()))
 
-    def origins(self) -> dict[str, Any]:
-        """What a later start or an export needs to make the same model, from any working directory."""
-        template = self.settings.chat_template
-        return {
-            "model": self.blueprint.files.name,
-            "model_commit": self.blueprint.files.commit,
-            "tokenizer": self.tokenizer_files.name if self.tokenizer_files else BYTES,
-            "tokenizer_commit": self.tokenizer_files.commit if self.tokenizer_files else None,
-            "chat_template": str(Path(template).absolute()) if template and Path(template).exists() else template,
-            "labels": list(self.data.label_names),
-            "pretokenized": self.data.pretokenized,
-        }
-
-    def fingerprints(self) -> dict[str, str]:
-        """Reads the weights' files through, and so downloads them."""
-        return {
-            "model": self.blueprint.files.checksum(with_weights=not self.settings.from_scratch),
-            "tokenizer": self.tokenizer_files.tokenizer_checksum() if self.tokenizer_files else BYTES,
-            TOKENS: self.data.source.fingerprint,
-            **self.data.fingerprints,
-        }
-
-
-def load_model_inputs(settings: Settings, commits: Mapping[str, str | None] | None = None) -> ModelInputs:
-    """`commits` pins the Hub's `model` and `tokenizer` to those of an earlier start."""
-    commits, with_code = commits or {}, settings.trust_remote_code
-    files = find_files("model", settings.model, commits.get("model") or settings.model_revision, with_code=with_code)
-    tokenizer_files: ModelFiles | None = None if settings.tokenizer == BYTES else files
-    if settings.tokenizer not in (None, BYTES, settings.model):
-        tokenizer_files = find_files("tokenizer", settings.tokenizer, commits.get("tokenizer"), with_code=with_code)
-    with quiet_transformers():
-        config = load_config(files, settings.task, trust_remote_code=with_code)
-        tokenizer = load_tokenizer(settings, tokenizer_files.folder if tokenizer_files else None)
-    return ModelInputs(Blueprint(files, config, settings.task, with_code), tokenizer, tokenizer_files)
-
 
 def load_inputs(
-    settings: Settings, rows: GivenRows | None = None, commits: Mapping[str, str | None] | None = None
+    settings: Settings,
+    rows: GivenRows | None = None,
+    commits: Mapping[str, str] | None = None,
+    labels: Sequence[str] = (),
 ) -> Inputs:
+    """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
     model = load_model_inputs(settings, commits)
     config, tokenizer = model.blueprint.config, model.tokenizer
     limit = position_limit(config)
@@ -83,10 +42,10 @@ def load_inputs(
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
         vocabulary = max(vocabulary, len(tokenizer))
-    data = prepare_data(settings, tokenizer, vocab_size=vocabulary, rows=rows)
+    data = prepare_data(settings, tokenizer, vocab_size=vocabulary, rows=rows, commits=commits, labels=labels)
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
-    inputs = Inputs(model.blueprint, tokenizer, model.tokenizer_files, settings, data)
+    inputs = Inputs(**vars(model), settings=settings, data=data)
     if limit and inputs.longest_example > limit:
         cause = (
             f"max_length lets in an example of {inputs.longest_example} tokens, and the model has {limit} positions."

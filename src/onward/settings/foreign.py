@@ -47,7 +47,7 @@ _ADVICE = {
     "Write save_steps (a number, a fraction of the run, or epoch) or save_minutes.": "save_strategy saves_per_epoch",
     "Write logging_steps.": "logging_strategy",
     "Leave it out: the best checkpoint is kept, and `onward export DIR --step best` writes it.": (
-        "load_best_model_at_end greater_is_better"
+        "load_best_model_at_end"
     ),
     "Write parallel: fsdp, with nproc_per_node.": "deepspeed fsdp fsdp_config",
     "Write report_to: wandb and run_name; W&B reads WANDB_PROJECT itself.": "wandb_project wandb_name wandb_entity "

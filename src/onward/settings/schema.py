@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from onward.schedules import ScheduleKind
 from onward.settings import optimizers
 from onward.settings.values import (
+    Arguments,
     AutoCount,
     AutoSwitch,
     BelowOne,
@@ -21,6 +22,7 @@ from onward.settings.values import (
     NotNegative,
     Positive,
     Ratio,
+    Separator,
     Size,
     Steps,
     Text,
@@ -66,11 +68,24 @@ class ResultSettings(_Group):
     messages_field: Text | None = _key(None, "The field of a chat's turns.")
     label_field: Text | None = _key(None, "The field of the class. Columns of a table with no header are 1, 2, 3.")
     chat_template: Text | None = _key(None, "A Jinja file, or a tokenizer whose template to use.")
+    chat_template_kwargs: Arguments | None = _key(
+        None, 'Arguments for the chat template, such as `{"enable_thinking": false}`. Those of a row win.'
+    )
+    system_prompt: Text | None = _key(
+        None, "Text, or a file that holds it: the system turn of every row that has none."
+    )
+    prompt_separator: Separator | None = _key(
+        None,
+        "What stands between a plain prompt and its completion. Default: nothing where either has white space at the "
+        "joint, and otherwise a newline.",
+    )
     eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.")
     train_on: Annotated[Literal["responses", "last_response", "all"], Lower] = _key(
         "responses", "The tokens of a prompt or a chat that the loss covers."
     )
-    max_length: Count | None = _key(None, "Tokens in one example. Default: 2048, or the model's limit if less.")
+    max_length: Count | None = _key(
+        None, "Tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit."
+    )
 
     batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.")
     batch_tokens: Count | None = _key(None, "For plain text: tokens in one step, a multiple of `max_length`.")
@@ -147,6 +162,9 @@ class RecordSettings(_Group):
     save_total_limit: Count = _key(3, "The newest checkpoints to keep.")
     keep_steps: Interval = _key(0, "Also save at every multiple of this step, and keep those for good.")
     metric_for_best_model: Text = _key("eval_loss", "The evaluation figure that picks the best checkpoint.")
+    greater_is_better: bool | None = _key(
+        None, "Whether that figure should rise. Required for one whose direction onward does not know."
+    )
     save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
         "auto", "The type of `final/`. `auto`: as the model came; fp32 from scratch and for adapters."
     )

@@ -1,11 +1,12 @@
 """The kinds of value that settings take. Each accepts a flag's text as well as YAML's own types."""
 
+import json
 import math
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
 
 from onward.settings.units import parse_duration, parse_size
 
@@ -73,6 +74,20 @@ def _checked_by(parse: Callable[[str], float]) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def _json_object(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise ValueError('write a JSON object, such as {"enable_thinking": false}') from None
+
+
+def _with_line_breaks(value: Any) -> Any:
+    """A shell passes a typed backslash and its letter as they are."""
+    return value.replace("\\n", "\n").replace("\\t", "\t") if isinstance(value, str) else value
+
+
 _STEP_ADVICE = "write a whole number of steps, or a fraction of the run below 1"
 
 Lower = BeforeValidator(_lower)
@@ -85,6 +100,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Columns = Annotated[str, BeforeValidator(lambda value: ",".join(_names(value))), Field(min_length=1)]
+Arguments = Annotated[dict[str, JsonValue], BeforeValidator(_json_object)]
+Separator = Annotated[str, BeforeValidator(_with_line_breaks)]
 Size = Annotated[str, _checked_by(parse_size)]
 Duration = Annotated[str, _checked_by(parse_duration)]
 AutoSwitch = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)]

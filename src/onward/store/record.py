@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from onward.logs.writers import FORMAT_VERSION
 from onward.store import files
 from onward.store.checkpoints import refuse_newer_format
+from onward.store.migration import migrate
 
 RECORD = "run.json"
 
@@ -39,6 +40,21 @@ class Start(BaseModel):
     working_directory: str = ""
 
 
+class Origins(BaseModel):
+    """What `onward train` resolved at the first launch, beyond its settings. It holds from any working directory."""
+
+    model: str  # a Hub name, or an absolute path
+    tokenizer: str
+    chat_template: str | None = None
+    system_prompt: str | None = None  # its text, also where the setting names a file
+    commits: dict[str, str] = {}  # on the Hub, by the key of the setting or by the path of an `hf:` entry
+    labels: list[str] = []  # in the order of the head's rows
+    pretokenized: bool = False
+    forms: list[str] = []  # as `PreparedData.forms`
+    new_weights: list[str] = []  # the parameters that the model's files lack
+    trained: list[str] | None = None  # the parameters that train
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     id: str
@@ -52,6 +68,7 @@ class RunRecord(BaseModel):
     settings: dict[str, Any] = {}
     fingerprints: dict[str, Any] = {}
     plan: dict[str, Any] = {}
+    origins: Origins | None = None  # none for one's own loop
     starts: list[Start] = []
 
     def to_bytes(self) -> bytes:
@@ -66,6 +83,6 @@ def read_record(folder: Path) -> RunRecord | None:
     try:
         document = json.loads((folder / RECORD).read_bytes())
         refuse_newer_format(document, folder / RECORD)
-        return RunRecord.model_validate(document) if "format_version" in document else None
+        return RunRecord.model_validate(migrate(document)) if "format_version" in document else None
     except (OSError, ValueError, TypeError, RecursionError):
         return None

@@ -7,7 +7,7 @@ that spells out a special token moves no span, and templates that rewrite earlie
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -60,8 +60,15 @@ class ChatTemplate:
         self.varies = any(map(still_varies, self._texts))
         self.advice: list[str] = []
 
-    def mark(self, turns: Sequence[Turn], tools: Tools, train_on: str, remark: Remark) -> tuple[str, list[Span]]:
-        """The chat as the template writes it, and the spans of it to learn."""
+    def mark(
+        self,
+        turns: Sequence[Turn],
+        tools: Tools,
+        train_on: str,
+        remark: Remark,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[tuple[str, list[Span]]]:
+        """The chat's documents as the template writes them, each with the spans of it to learn."""
         if not self._probed:
             self._probe()
         messages = [self._with_fitting_arguments(turn.message) for turn in turns]
@@ -74,7 +81,7 @@ class ChatTemplate:
             gaps = {i: self._locate(messages, i, tools, text, remark) for i in replies if not _is_empty(messages[i])}
             unwanted = [gap for index, gap in gaps.items() if gap and turns[index].learn is False]
             edges = [0, *(edge for gap in unwanted for edge in gap), len(text)]
-            return text, list(zip(edges[::2], edges[1::2], strict=True))
+            return [(text, list(zip(edges[::2], edges[1::2], strict=True)))]
 
         if any(turn.learn and turn.message["role"] != "assistant" for turn in turns):
             remark("chats with a weight of 1 on a turn that is not the assistant's, which only train_on: all learns")
@@ -87,7 +94,7 @@ class ChatTemplate:
             if any("tool_calls" in messages[index] for index in wanted):
                 raise SkipRow("only tool calls to learn, and the chat template drops tool calls")
             raise SkipRow("only replies that are empty, or that the chat template drops")
-        return text, spans
+        return [(text, spans)]
 
     def _render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         try:
@@ -282,3 +289,15 @@ def _whole_tags_shared(text: str, prompt: str) -> int:
     """A prompt that ends in <think> shares no "<t" with a reply that starts with <tool_call>."""
     length = shared_length(text, prompt)
     return length if length == len(prompt) else len(_UNFINISHED_TAG.sub("", prompt[:length]))
+
+
+def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens with which the tokenizer's template ends a reply or a tool call. Empty without a usable template."""
+    if not tokenizer.chat_template:
+        return []
+    template, added = ChatTemplate(tokenizer), tokenizer.get_added_vocab()
+    try:
+        template._probe()
+    except InputError:
+        return []
+    return [number for token, number in added.items() if any(ending.endswith(token) for ending in template._endings)]

@@ -1,30 +1,19 @@
 """The shapes of row that onward knows. To add one, write its conversion and list it in SHAPES."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from onward.core.examples import IGNORED
 from onward.data.chat.messages import Turn, read_tools, read_turns
 from onward.data.rows import BadRow, LongText, SkipRow
-from onward.data.shapes.records import Classified, Context, Marked, Record, Shape, Tokens
-from onward.data.values import as_ids, as_label, as_list, as_text
-
-Values = Mapping[str, Any]  # by role; "text" is a list, since several fields may be joined
-
-
-def _joined_text(values: Values) -> str:
-    text = "\n".join(filter(None, [as_text(value, "the text") for value in values["text"]]))
-    if not text or text.isspace():
-        raise SkipRow("no text")
-    return text
+from onward.data.shapes.classes import CLASS_SHAPES, joined_text
+from onward.data.shapes.records import Chat, Context, Marked, Record, Shape, Values
+from onward.data.shapes.token_ids import TOKEN_IDS
+from onward.data.values import as_list, as_text
 
 
 def _text(values: Values, context: Context) -> Record:
     first = values["text"][0]
     if not isinstance(first, LongText):
-        return _joined_text(values)
+        return joined_text(values)
     if all(block.isspace() for block in first.blocks()):
         raise SkipRow("no text")
     return first
@@ -52,7 +41,7 @@ def _untemplated(prompt: str, completion: str, context: Context) -> Marked:
     if not prompt[-1:].isspace():
         prompt += "\n"
     text = prompt + completion
-    return Marked(text, [(0 if context.train_on == "all" else len(prompt), len(text))], templated=False)
+    return Marked(text, [(0 if context.train_on == "all" else len(prompt), len(text))])
 
 
 def _alpaca(values: Values, context: Context) -> Record:
@@ -76,7 +65,7 @@ def _chat(values: Values, context: Context) -> Record:
     return _templated(read_turns(as_list(values["messages"], "the messages")), values, context)
 
 
-def _templated(turns: list[Turn], values: Values, context: Context) -> Marked:
+def _templated(turns: list[Turn], values: Values, context: Context) -> Chat:
     if context.template is None:
         raise BadRow(
             "the row is a chat, and the tokenizer has no chat template",
@@ -87,45 +76,15 @@ def _templated(turns: list[Turn], values: Values, context: Context) -> Marked:
         turns = [*read_turns([{"role": "system", "content": system}]), *turns]
     elif system and turns and turns[0].message["content"] != system:
         context.remark("system fields left out, since the chat has a system turn of its own")
-    text, spans = context.template.mark(turns, read_tools(values.get("tools")), context.train_on, context.remark)
-    return Marked(as_text(text, "the chat"), spans, templated=True)
-
-
-def _token_ids(values: Values, context: Context) -> Tokens:
-    ids = as_ids(values["input_ids"], "input_ids")
-    lists = {role: as_ids(values[role], role) for role in ("labels", "attention_mask") if values.get(role) is not None}
-    for role, items in lists.items():
-        if len(items) != len(ids):
-            raise BadRow(f"there are {len(ids)} input_ids but {len(items)} of {role}", "Give one for each token.")
-    labels = lists.get("labels", ids)
-    if "attention_mask" in lists and not (real := lists["attention_mask"] != 0).all():
-        context.remark("rows whose padding (attention_mask 0) is removed")
-        ids, labels = ids[real], labels[real]
-    return Tokens(ids, np.concatenate([np.full(min(1, len(ids)), IGNORED), labels[1:]]))
-
-
-def _labelled_text(values: Values, context: Context) -> Record:
-    return Classified(_joined_text(values), as_label(values["label"]))
-
-
-def _labelled_ids(values: Values, context: Context) -> Record:
-    return Classified(_token_ids(values, context).input_ids, as_label(values["label"]))
+    tools, kwargs = read_tools(values.get("tools")), context.chat_template_kwargs
+    documents = context.template.mark(turns, tools, context.train_on, context.remark, kwargs)
+    return Chat([Marked(as_text(text, "the chat"), spans) for text, spans in documents])
 
 
 _CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_MASK = {"attention_mask": ("attention_mask",)}
-_LABEL = ("label", "labels", "class", "category", "target", "sentiment", "intent", "topic")
 
 SHAPES = (
-    Shape(
-        "token ids",
-        "supervised",
-        _token_ids,
-        required={"input_ids": ("input_ids",)},
-        optional={"labels": ("labels",), **_MASK},
-        outranks=("chat", "Alpaca", "prompt and completion", "text"),
-        pretokenized=True,
-    ),
+    TOKEN_IDS,
     Shape(
         "chat",
         "supervised",
@@ -152,20 +111,5 @@ SHAPES = (
         optional=_CHAT_EXTRAS,
     ),
     Shape("text", "text", _text, required={"text": ("text",)}, optional={}),
-    Shape(
-        "token ids with a class",
-        "classes",
-        _labelled_ids,
-        required={"input_ids": ("input_ids",), "label": _LABEL},
-        optional=_MASK,
-        outranks=("text with a class",),
-        pretokenized=True,
-    ),
-    Shape(
-        "text with a class",
-        "classes",
-        _labelled_text,
-        required={"text": ("text", "sentence", "review", "content"), "label": _LABEL},
-        optional={},
-    ),
+    *CLASS_SHAPES,
 )

@@ -12,14 +12,20 @@ from onward.data.encoder import Span
 from onward.data.rows import LongText
 
 Kind = Literal["text", "supervised", "classes"]
+Values = Mapping[str, Any]  # a row's, by role; "text" is a list, since several fields may be joined
 
 
 class Marked(NamedTuple):
-    """Text with the spans to learn. A template writes its own start and end tokens; other text is given them."""
+    """Text with the spans to learn. As a record of its own it is a plain prompt, and is given start and end tokens."""
 
     text: str
     spans: Sequence[Span]
-    templated: bool
+
+
+class Chat(NamedTuple):
+    """What a template wrote, with its own start and end tokens. It is one example, of one document or of several."""
+
+    documents: Sequence[Marked]
 
 
 class Tokens(NamedTuple):
@@ -32,7 +38,7 @@ class Classified(NamedTuple):
     label: str
 
 
-Record = str | LongText | Marked | Tokens | Classified
+Record = str | LongText | Marked | Chat | Tokens | Classified
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Context:
     train_on: str
     template: ChatTemplate | None
     remark: Callable[[str], None]
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    prompt_separator: str | None = None
 
 
 @dataclass(frozen=True)
