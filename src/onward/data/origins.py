@@ -39,7 +39,7 @@ class Origin:
 
 
 def find_origins(
-    entry: DataEntry, given: GivenRows, *, held_out: bool, commit: str | None = None
+    entry: DataEntry, given: GivenRows, *, held_out: bool, commit: str | None = None, output_dir: Path | None = None
 ) -> tuple[list[Origin], list[Path]]:
     """The entry's origins in a fixed order, and the files in its folder or glob that are no data."""
     if entry.path.startswith(HUB_PREFIX):
