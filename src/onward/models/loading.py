@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -77,6 +77,7 @@ class Blueprint:
     config: Any
     task: Task
     trust_remote_code: bool = False
+    new_head: bool = False  # the classifier in the files was trained on other labels
 
     def _options(self) -> dict[str, Any]:
         # SDPA would drop a cap on the attention scores in silence.
@@ -102,6 +103,7 @@ class Blueprint:
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                use_kernels=False,  # or every train() and eval() would put the Hub's kernels in place of onward's
                 **options,
             )
         except (OSError, SafetensorError) as error:
@@ -112,7 +114,18 @@ class Blueprint:
                 module.support_avx512bf16_for_cpu = False
         new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         self.check_new_weights(model, new)
-        return model, new
+        discarded = [name for name in self.discarded_weights() if name not in new]
+        _initialise(model, discarded)
+        return model, sorted([*new, *discarded])
+
+    def discarded_weights(self) -> list[str]:
+        """Those that start at random although the files hold them: under `new_head`, all with a row for each label."""
+        if not self.new_head:
+            return []
+        config = copy.deepcopy(self.config)
+        config.num_labels += 1
+        wider = replace(self, config=config).skeleton().state_dict()
+        return [name for name, weight in self.skeleton().named_parameters() if weight.shape != wider[name].shape]
 
     def require_weights(self) -> None:
         if not self.files.weights():
@@ -130,6 +143,15 @@ class Blueprint:
                 f"shape, such as {odd[0]}.",
                 "Use the config that came with them, or set from_scratch.",
             )
+
+
+def _initialise(model: Any, names: list[str]) -> None:
+    """As `from_pretrained` does for the weights that the files lack."""
+    for name in names:
+        module = model.get_submodule(name.rpartition(".")[0])
+        module._is_hf_initialized = model.get_parameter(name)._is_hf_initialized = False
+    if names:
+        model.initialize_weights()
 
 
 def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -42,6 +42,8 @@ class StreamedModel:
             raise InputError(
                 f"Cannot read the weights of {blueprint.files.name}: {error}", "Copy them again."
             ) from None
+        for name in blueprint.discarded_weights():
+            sources.pop(name, None)
         live = self.model.state_dict(keep_vars=True)
         fitting = {name: source for name, source in sources.items() if source.shape == live[name].shape}
         found = _by_tensor(fitting, live)

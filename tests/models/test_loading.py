@@ -1,0 +1,50 @@
+"""What loading does to a pretrained model."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from onward.models.fast.objective import FastLanguageModel
+from onward.models.files import find_files
+from onward.models.loading import Blueprint, load_config
+from onward.models.streaming import StreamedModel
+
+SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def blueprint_of(folder, task="lm", **options):
+    files = find_files("model", str(folder))
+    return Blueprint(files, load_config(files, task, trust_remote_code=False), task, **options)
+
+
+def test_a_pretrained_models_norms_stay_onwards_in_both_modes(tiny_model):
+    model, _ = blueprint_of(tiny_model).pretrained(torch.float32)
+    objective = FastLanguageModel(model, loss_chunk_tokens=8)
+    norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    for switch in (objective.train, objective.eval, objective.train):
+        switch()
+        assert {norm.forward.func.__module__ for norm in norms} == {"onward.models.fast.regions"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "head"),
+    [("llama", ["score.weight"]), ("roberta", ["classifier.out_proj.bias", "classifier.out_proj.weight"])],
+)
+def test_a_new_head_starts_at_random_whether_loaded_or_streamed(kind, head, tmp_path):
+    trained = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(kind, **SIZES, num_labels=3))
+    for parameter in trained.parameters():
+        parameter.data.uniform_(1, 2)
+    trained.save_pretrained(tmp_path)
+    assert blueprint_of(tmp_path, "classify").pretrained(torch.float32)[1] == []
+
+    blueprint = blueprint_of(tmp_path, "classify", new_head=True)
+    torch.manual_seed(0)
+    loaded, new = blueprint.pretrained(torch.float32)
+    torch.manual_seed(0)
+    streamed = StreamedModel(blueprint, torch.float32, lambda rows: slice(0, rows))
+    streamed.fill(streamed.model.parameters())
+
+    assert new == streamed.new_weights == head
+    torch.testing.assert_close(streamed.model.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+    for name, weight in loaded.named_parameters():
+        assert weight.abs().max() < 0.5 if name in head else torch.equal(weight, trained.get_parameter(name))
