@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from onward.logs import limits
+from onward.text_files import BYTE_ORDER_MARK, decoded
 
 _BLOCK = 2**18
 _HEAD_LINES = 300
@@ -70,12 +71,13 @@ class Source:
             yield whole
 
     def _open(self) -> TextIO:
-        return self.path.open(encoding="utf-8-sig", errors="replace")
+        # A log is worth reading in spite of a stray byte, which in data would be learnt.
+        return decoded(self.path.open("rb"), errors="replace")
 
 
 def _clean(text: str) -> str:
     # A crash on a shared file system leaves runs of NUL in a file that is being appended to.
-    text = text.replace("\0", "")
+    text = text.replace("\0", "").replace(BYTE_ORDER_MARK, "")
     return _COPIED_COLOUR.sub("", _ESCAPE.sub("", text).replace("^[[", "["))
 
 

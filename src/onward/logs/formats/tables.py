@@ -1,6 +1,5 @@
 """Tables with a header: Lightning, Keras, W&B, TensorBoard and MLflow exports, and anything laid out like them."""
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +13,9 @@ from onward.logs.columns import Rows
 from onward.logs.names import field_of, is_measure
 from onward.logs.record import RunLog
 from onward.logs.source import Source
+from onward.tables import SEPARATORS, Dialect, TableError, read_records, split_line
 
-_SEPARATORS = (",", "\t", ";", "|", " ")
+_SEPARATORS = (*SEPARATORS, " ")
 _RULE = re.compile(r"[-=+:|,;\s\"]*")  # an empty row, or the line under a Markdown header
 _RUN_AND_NAME = " - "  # as W&B joins them
 _NAME_COLUMNS = ("tag", "key", "metric", "name")
@@ -32,10 +32,10 @@ class Table:
         """The line number and the cells of each row below the header."""
         lines = self.source.lines()
         above = next((count for count, line in enumerate(lines, 1) if line == self.header_line), 0)
-        reader, width, first = _reader(lines, self.separator), len(self.header), self.header[0]
+        width, first = len(self.header), self.header[0]
         too_wide = []
         try:
-            for line, cells in enumerate(reader, above + 1):
+            for line, cells in _numbered_rows(lines, self.separator, above + 1):
                 if not cells:
                     continue
                 if len(cells) != width:
@@ -46,10 +46,10 @@ class Table:
                 # A restart may write the header again.
                 if any(cells) and (cells[0].strip() != first or _names(cells) != self.header):
                     yield line, cells
-        except csv.Error as error:
+        except TableError as error:
             raise InputError(
                 f"{self.source.path} cannot be read as a table: {error}.",
-                f"Look below line {above} for a quotation mark that is not closed.",
+                f"Look at line {error.line} for a quotation mark that is not closed.",
             ) from None
         if too_wide:
             self.source.warnings.append(
@@ -72,19 +72,17 @@ def find_table(source: Source, is_header: Callable[[tuple[str, ...]], bool]) -> 
     return None
 
 
-def _reader(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+def _numbered_rows(lines: Iterable[str], separator: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
     if separator == " ":
-        return map(str.split, lines)
+        return enumerate(map(str.split, lines), first_line)
     if separator == "|":
-        lines = (line for line in lines if not _RULE.fullmatch(line))
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        lines = ("" if _RULE.fullmatch(line) else line for line in lines)
+    records = read_records(lines, Dialect(separator, spaced=True), first_line=first_line)
+    return ((record.line, record.cells) for record in records)
 
 
 def _split(line: str, separator: str) -> list[str]:
-    try:
-        return next(_reader([line], separator), [])
-    except csv.Error:
-        return []
+    return line.split() if separator == " " else split_line(line, Dialect(separator, spaced=True))
 
 
 def _names(cells: list[str]) -> tuple[str, ...]:
