@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import onward
-from onward.store import files
+from onward import atomic_io
 from onward.store.checkpoints import Checkpoint, list_checkpoints
 from resume import loop
 from resume.faults import failing
@@ -138,7 +138,7 @@ def test_a_checkpoint_without_the_optimizers_state_is_refused(tmp_path, at_step_
     """Pitfall 3: also where its checksums hold."""
     checkpoint = Checkpoint.at(shutil.copytree(at_step_2, tmp_path / "run"), 2)
     rest = {name: value for name, value in checkpoint.read_json(file).items() if not name.endswith(key)}
-    entry = files.write_file(checkpoint.path / file, [files.json_bytes(rest)])
+    entry = atomic_io.write_file(checkpoint.path / file, [atomic_io.json_bytes(rest)])
     checkpoint.commit(checkpoint.manifest()["files"] | {file: entry}, ranks=1)
     with pytest.raises(onward.InputError, match="optimizer"):
         loop.train(tmp_path / "run")
@@ -167,7 +167,7 @@ def test_a_read_only_folder_is_refused_before_any_work(tmp_path, at_step_2, monk
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     with monkeypatch.context() as patch, pytest.raises(onward.InputError, match="Read-only file system"):
-        patch.setattr(files, "write_file", refuse)
+        patch.setattr(atomic_io, "write_file", refuse)
         loop.train(run, seen=seen)
     assert not seen and steps_held(run) == [2]
     loop.train(run)

@@ -8,13 +8,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from onward import console
+from onward import atomic_io, console
 from onward.core.environment import typed_command
 from onward.core.places import branch_point, check_shared, newest_whole
 from onward.core.world import World
 from onward.errors import InputError, OnwardError, Stopped
 from onward.settings.schema import LENGTH_KEYS
-from onward.store import changes, files
+from onward.store import changes
 from onward.store.checkpoints import Checkpoint, list_folders
 from onward.store.folder import HeldFolder, clear_run
 from onward.store.record import Change, RunRecord, Start, Status, now, read_record
@@ -168,10 +168,10 @@ class Keeper:
     def _first_write(self) -> None:
         if self._replacing:
             console.note(f"Replacing the run of other settings in {self.folder}.")
-            with files.writing(self.folder):
+            with atomic_io.writing(self.folder):
                 clear_run(self.folder)
         self.write_record()
 
     def write_record(self) -> None:
-        with files.writing(self.folder):
+        with atomic_io.writing(self.folder):
             self.record.write(self.folder)

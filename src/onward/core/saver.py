@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onward import console
+from onward import atomic_io, console
 from onward.core.cadence import logging_interval
 from onward.core.journal import Journal
 from onward.core.keeper import Keeper
@@ -18,7 +18,6 @@ from onward.logs import writers
 from onward.logs.entry import LogEntry
 from onward.schedules import count_of_steps
 from onward.settings.schema import RecordSettings
-from onward.store import files
 from onward.store.checkpoints import Checkpoint, list_checkpoints, prune
 from onward.store.record import RECORD
 
@@ -77,11 +76,11 @@ class Saver:
             return checkpoint
 
         def begin() -> None:
-            with files.writing(checkpoint.path):
+            with atomic_io.writing(checkpoint.path):
                 checkpoint.begin()
 
         def write() -> RankFiles:
-            with files.writing(checkpoint.path):
+            with atomic_io.writing(checkpoint.path):
                 return write_rank(checkpoint.path, keeper.world.rank, states)
 
         try:
@@ -107,12 +106,14 @@ class Saver:
         )
         entries = {name: entry for rank in written for name, entry in rank.files.items()}
         shared = {
-            TENSOR_TABLE: files.json_bytes(tensor_table(written)),
+            TENSOR_TABLE: atomic_io.json_bytes(tensor_table(written)),
             LOG_HISTORY: json.dumps(self._journal.history()).encode(),  # indenting is ten times slower
             RECORD: record.to_bytes(),
         }
-        with files.writing(checkpoint.path):
-            entries |= {name: files.write_file(checkpoint.path / name, [content]) for name, content in shared.items()}
+        with atomic_io.writing(checkpoint.path):
+            entries |= {
+                name: atomic_io.write_file(checkpoint.path / name, [content]) for name, content in shared.items()
+            }
             checkpoint.commit(entries, keeper.world.size)
         keeper.record = record
         self._steps_held = self._prune(checkpoint)
@@ -125,7 +126,7 @@ class Saver:
         keeper, limit = self._keeper, self._options.save_total_limit
         protected = {keeper.record.best_step, *keeper.record.kept_steps}
         damaged, keeper.damaged = keeper.damaged - {newest}, set()
-        with files.writing(newest.path):
+        with atomic_io.writing(newest.path):
             prune(keeper.folder, newest, limit, lambda held: not held.passes and held.step in protected, damaged)
         return {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
 
@@ -140,9 +141,9 @@ class Saver:
             keeper.record.best_step = summary["best_global_step"] = best.step
             summary["best_metric"] = best.values[self._options.best_metric]
             summary["best_model_checkpoint"] = str(Checkpoint.at(keeper.folder, best.step).path)
-        with files.writing(keeper.folder):
-            files.replace_file(keeper.folder / writers.TRAINER_STATE, writers.trainer_state(entries, summary))
-            files.replace_file(keeper.folder / writers.TRAINING_LOG, writers.training_log(entries))
+        with atomic_io.writing(keeper.folder):
+            atomic_io.replace_file(keeper.folder / writers.TRAINER_STATE, writers.trainer_state(entries, summary))
+            atomic_io.replace_file(keeper.folder / writers.TRAINING_LOG, writers.training_log(entries))
         keeper.write_record()
         ended = time.perf_counter()
         self._logs_due = ended + max(_LOG_PAUSE_SECONDS, (ended - began) / _LOG_SHARE_OF_TIME)

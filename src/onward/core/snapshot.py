@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.atomic_io import FileEntry, json_bytes, write_file
+from onward.checksums import new_checksum
 from onward.core.codec import Encoder, decode
 from onward.core.tensor_files import (
     DTYPE_CODES,
@@ -17,8 +19,6 @@ from onward.core.tensor_files import (
     write_safetensors,
 )
 from onward.store.checkpoints import Checkpoint
-from onward.store.checksums import new_checksum
-from onward.store.files import FileEntry, json_bytes, write_file
 
 TENSOR_TABLE = "tensors.json"
 

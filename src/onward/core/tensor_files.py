@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from onward.store.files import FileEntry, write_file
+from onward.atomic_io import FileEntry, write_file
 
 SHARD_BYTES = 4 * 2**30
 _BLOCK_BYTES = 2**20  # stays in the cache from the checksum to the write

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from onward import atomic_io
 from onward.console import format_bytes
 from onward.core.keeper import Keeper
 from onward.errors import OnwardError
 from onward.plan.planner import Plan, Shortage
 from onward.settings.schema import Settings
-from onward.store import files
 
 # Hidden, so that a folder with nothing else still counts as empty. One for each rank, as any may run out.
 _NOTE = ".out-of-memory-{rank}.json"
@@ -41,9 +41,9 @@ def noting_shortage(keeper: Keeper, plan: Plan, settings: Settings) -> Iterator[
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(s in str(error) for s in _SIGNS):
             raise
         job = settings.model_dump(mode="json", include=_SIZE_KEYS)
-        note = files.json_bytes({"job": job, "shortage": dataclasses.asdict(Shortage.under(plan))})
-        with files.writing(keeper.folder):
-            files.replace_file(keeper.folder / _NOTE.format(rank=keeper.world.rank), note)
+        note = atomic_io.json_bytes({"job": job, "shortage": dataclasses.asdict(Shortage.under(plan))})
+        with atomic_io.writing(keeper.folder):
+            atomic_io.replace_file(keeper.folder / _NOTE.format(rank=keeper.world.rank), note)
         last = keeper.record.last_checkpoint
         kept = f"The checkpoint {last} is whole." if last else "There is no checkpoint yet."
         raise OnwardError(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward import atomic_io
+from onward.atomic_io import FileEntry
+from onward.checksums import checksum_of_files, new_checksum
 from onward.errors import InputError, OnwardError
 from onward.logs.writers import FORMAT_VERSION
-from onward.store import files
-from onward.store.checksums import checksum_of_files, new_checksum
-from onward.store.files import FileEntry
 
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
@@ -66,14 +66,14 @@ class Checkpoint:
             "ranks": ranks,
             "files": dict(sorted(entries.items())),
         }
-        files.sync(self.path)
-        files.replace_file(self.path / MANIFEST, _sealed(manifest))
-        files.sync(self.path.parent)
+        atomic_io.sync(self.path)
+        atomic_io.replace_file(self.path / MANIFEST, _sealed(manifest))
+        atomic_io.sync(self.path.parent)
 
     def remove(self) -> None:
         if self.committed:
             (self.path / MANIFEST).unlink()
-            files.sync(self.path)
+            atomic_io.sync(self.path)
         shutil.rmtree(self.path)
 
     def manifest(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Checkpoint:
 
 def _sealed(manifest: Mapping[str, Any]) -> bytes:
     body = {key: value for key, value in manifest.items() if key != "checksum"}
-    return files.json_bytes({**body, "checksum": new_checksum(files.json_bytes(body)).hexdigest()})
+    return atomic_io.json_bytes({**body, "checksum": new_checksum(atomic_io.json_bytes(body)).hexdigest()})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

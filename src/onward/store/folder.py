@@ -6,10 +6,9 @@ import shutil
 import time
 from pathlib import Path
 
-from onward import console
+from onward import atomic_io, console
 from onward.errors import InputError
 from onward.logs.writers import TRAINER_STATE, TRAINING_LOG
-from onward.store import files
 from onward.store.checkpoints import CHECKPOINTS, Checkpoint, list_checkpoints, list_folders
 from onward.store.lock import LOCK, FolderLock, is_locked
 from onward.store.record import RECORD, RunRecord, read_record
@@ -74,9 +73,9 @@ def _try_commit_protocol(probe: Path) -> float:
     probe.mkdir(exist_ok=True)
     try:
         began = time.perf_counter()
-        files.write_file(probe / "data", [bytes(_PROBE_BYTES)])
+        atomic_io.write_file(probe / "data", [bytes(_PROBE_BYTES)])
         rate = _PROBE_BYTES / (time.perf_counter() - began)
-        files.replace_file(probe / "data", b"replaced")
+        atomic_io.replace_file(probe / "data", b"replaced")
         return rate
     finally:
         shutil.rmtree(probe, ignore_errors=True)

@@ -5,24 +5,24 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from onward import atomic_io
 from onward.errors import InputError
-from onward.store import files
 from onward.store.folder import MODEL_CONFIGS, remove_model
 
 
 @contextlib.contextmanager
 def writing_model(folder: Path) -> Iterator[Path]:
     """Gives an empty folder to fill. When the block ends, its files become the model in `folder`."""
-    with files.writing(folder):
+    with atomic_io.writing(folder):
         remove_model(folder)
         staging = folder / ".onward-partial"
         staging.mkdir(parents=True)
         yield staging
         for path in sorted(staging.iterdir(), key=lambda path: path.name in MODEL_CONFIGS):
-            files.sync(path)
+            atomic_io.sync(path)
             path.rename(folder / path.name)
         staging.rmdir()
-        files.sync(folder)
+        atomic_io.sync(folder)
 
 
 def check_export_target(folder: Path) -> None:

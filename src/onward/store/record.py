@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from onward import atomic_io
 from onward.logs.writers import FORMAT_VERSION
-from onward.store import files
 from onward.store.checkpoints import refuse_newer_format
 from onward.store.migration import migrate
 
@@ -72,10 +72,10 @@ class RunRecord(BaseModel):
     starts: list[Start] = []
 
     def to_bytes(self) -> bytes:
-        return files.json_bytes(self.model_dump(mode="json"))
+        return atomic_io.json_bytes(self.model_dump(mode="json"))
 
     def write(self, folder: Path) -> None:
-        files.replace_file(folder / RECORD, self.to_bytes())
+        atomic_io.replace_file(folder / RECORD, self.to_bytes())
 
 
 def read_record(folder: Path) -> RunRecord | None:
