@@ -1,5 +1,6 @@
 """`onward data`."""
 
+import itertools
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -36,20 +37,21 @@ def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool)
 
 
 def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
-    from onward.data.preview import histogram, stretches
+    from onward.data.preview import documents, histogram, stretches
 
     data = inputs.data
     shown = []
     for part in data.train:
         for index in range(min(show, len(part.source))):
             example = part.source[index]
-            spans = stretches(example, inputs.tokenizer, classify=bool(data.label_names))
+            spans = [stretches(one, inputs.tokenizer, classify=bool(data.label_names)) for one in documents(example)]
             shown.append(
                 {
                     "source": part.name,
                     "tokens": len(example.input_ids),
+                    "document_spans": [len(one) for one in spans],  # how many of the spans each has
                     "label": data.label_names[example.labels[0]] if data.label_names else None,
-                    "spans": [span._asdict() for span in spans],
+                    "spans": [span._asdict() for one in spans for span in one],
                 }
             )
     return {
@@ -84,11 +86,18 @@ def _print_examples(examples: list[dict[str, Any]]) -> None:
         target = f"supervised text is within {_OPEN} {_CLOSE}"
         if example["label"] is not None:
             target = f"class {example['label']}"
-        click.secho(printable(f"\nFrom {example['source']}: {example['tokens']:,} tokens, {target}"), bold=True)
-        for span in example["spans"]:
-            text = printable(_shortened(span["text"]))
-            click.echo(click.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if span["supervised"] else text, nl=False)
-        click.echo()
+        size = f"{example['tokens']:,} tokens"
+        if (count := len(example["document_spans"])) > 1:
+            size += f" in {count:,} documents that do not attend to each other"
+        click.secho(printable(f"\nFrom {example['source']}: {size}, {target}"), bold=True)
+        spans = iter(example["spans"])
+        for number, span_count in enumerate(example["document_spans"], 1):
+            if count > 1:
+                click.secho(f"Document {number}", bold=True)
+            for span in itertools.islice(spans, span_count):
+                text = printable(_shortened(span["text"]))
+                click.echo(click.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if span["supervised"] else text, nl=False)
+            click.echo()
 
 
 def _shortened(text: str) -> str:

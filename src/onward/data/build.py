@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,12 +15,14 @@ from onward.data.counts import Tally, record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder
 from onward.data.reader import EntrySpec, Place, RecordReader
 from onward.data.rows import BadRow, LongText
-from onward.data.shapes.records import Chat, Classified, Kind, Marked, Record, Tokens
+from onward.data.shapes.records import Chat, Classified, Kind, Marked, Record, TokenRow, Tokens
+from onward.data.sources import NEXT_DOCUMENT
 
 # The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
 _BATCH_CHARACTERS = 2**20
 _BATCH_ITEMS = 4096
 _PROGRESS_SECONDS = 10
+_FORMS: dict[type, str] = {Marked: "prompt", Chat: "chat", TokenRow: "ids"}
 
 _Item = TypeVar("_Item")
 
@@ -52,6 +54,7 @@ class _Builder:
 
     def write_text(self) -> None:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
+        self._count_form("text")
         for batch in self._batches(self._segments(), lambda segment: len(segment.text)):
             pieces, ends, count = [], [], 0
             for segment, ids in zip(batch, self._encoder.encode([segment.text for segment in batch]), strict=True):
@@ -73,25 +76,44 @@ class _Builder:
             self._writer.write(tokens, ends)
 
     def write_supervised(self) -> None:
-        limit = self._spec.max_length
         for batch in self._batches(self._reader.records(), _size):
             marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked | Chat)])
-            documents, targets = [], []
+            examples = []
             for place, item in batch:
-                ids, labels = item if isinstance(item, Tokens) else next(marked)
-                self._check_vocabulary(ids, place)
-                self._check_vocabulary(labels[labels != IGNORED], place, "label")
-                if count := int(np.count_nonzero(labels[:limit] != IGNORED)):
-                    self._count_truncation(len(ids), place)
-                    self.tally.targets += count
-                    documents.append(ids[:limit])
-                    targets.append(labels[:limit])
-                elif (labels != IGNORED).any():
-                    record(self.tally.skipped, f"nothing to supervise within max_length ({limit} tokens)", *place)
-                else:
-                    record(self.tally.skipped, "no token to supervise", *place)
-            if documents:
-                self._write_documents(documents, np.concatenate(targets))
+                documents = item.documents if isinstance(item, TokenRow) else next(marked)
+                if kept := self._within_limit(documents, place):
+                    self._count_form(_FORMS[type(item)])
+                    examples.append(self._joined(kept))
+            if examples:
+                ids, labels = zip(*examples, strict=True)
+                self._write_examples(ids, np.concatenate(labels))
+
+    def _within_limit(self, documents: Sequence[Tokens], place: Place) -> list[Tokens]:
+        """Each document cut at max_length. One with nothing to supervise is dropped, since no other attends to it."""
+        limit = self._spec.max_length
+        for ids, labels in documents:
+            self._check_vocabulary(ids, place)
+            self._check_vocabulary(labels[labels != IGNORED], place, "label")
+        supervised = [one for one in documents if (one.labels != IGNORED).any()]
+        cut = [Tokens(ids[:limit], labels[:limit]) for ids, labels in supervised]
+        kept = [one for one in cut if (one.labels != IGNORED).any()]
+        if kept:
+            self._count_truncation(max(len(one.input_ids) for one in supervised), place)
+        elif supervised:
+            record(self.tally.skipped, f"nothing to supervise within max_length ({limit} tokens)", *place)
+        else:
+            record(self.tally.skipped, "no token to supervise", *place)
+        return kept
+
+    def _joined(self, documents: list[Tokens]) -> Tokens:
+        lengths = [len(one.input_ids) for one in documents]
+        ids, labels = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
+        self.tally.targets += int(np.count_nonzero(labels != IGNORED))
+        self.tally.longest = max(self.tally.longest, *lengths)
+        if len(documents) > 1:
+            self.tally.several_documents = True
+            labels[np.cumsum(lengths[:-1])] = NEXT_DOCUMENT
+        return Tokens(ids, labels)
 
     def write_classes(self) -> None:
         numbers: dict[str, int] = {}
@@ -112,11 +134,13 @@ class _Builder:
                 if self._count_truncation(len(ids), place):  # an encoder expects its closing token in any case
                     ids = np.concatenate([ids[: self._spec.max_length - len(closing)], ids[len(ids) - len(closing) :]])
                 record(self.tally.classes, label, *place, bounded=False)
+                self._count_form("class")
+                self.tally.longest = max(self.tally.longest, len(ids))
                 documents.append(ids)
                 classes.append(numbers.setdefault(label, len(numbers)))
             self.tally.targets += len(classes)
             if documents:
-                self._write_documents(documents, np.array(classes))
+                self._write_examples(documents, np.array(classes))
 
     def _segments(self) -> Iterator[_Segment]:
         for place, text in self._reader.records():
@@ -128,23 +152,32 @@ class _Builder:
             for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
                 yield _Segment(place, part, repeated, number == 0, last)
 
-    def _tokenize_marked(self, items: list[Marked | Chat]) -> Iterator[Tokens]:
-        encoder = self._encoder
-        marked = [item.documents[0] if isinstance(item, Chat) else item for item in items]
-        encoded = encoder.encode_marked([item.text for item in marked], [item.spans for item in marked])
-        for item, (ids, learn) in zip(items, encoded, strict=True):
-            if isinstance(item, Marked):
-                # A row that spells out its start or end token gets no second one.
-                opening = [] if ids[: len(encoder.opening)] == encoder.opening else encoder.opening
-                ending = [] if ids[-1:] == [encoder.end_token] else [encoder.end_token]
-                ids = opening + ids + ending
-                learn = np.concatenate([np.zeros(len(opening), bool), learn, np.ones(len(ending), bool)])
-            learn[:1] = False
-            tokens = np.array(ids, dtype=np.int64)
-            yield Tokens(tokens, np.where(learn, tokens, IGNORED))
+    def _tokenize_marked(self, items: list[Marked | Chat]) -> Iterator[list[Tokens]]:
+        """The documents of each item."""
+        groups = [item.documents if isinstance(item, Chat) else [item] for item in items]
+        marked = [document for group in groups for document in group]
+        encoded = self._encoder.encode_marked([one.text for one in marked], [one.spans for one in marked])
+        for item, group in zip(items, groups, strict=True):
+            yield [self._labelled(*next(encoded), framed=isinstance(item, Chat)) for _ in group]
 
-    def _write_documents(self, documents: list[NDArray[np.int64]], labels: NDArray[Any]) -> None:
-        self._writer.write(np.concatenate(documents), np.cumsum([len(ids) for ids in documents]), labels)
+    def _labelled(self, ids: list[int], learn: NDArray[np.bool_], *, framed: bool) -> Tokens:
+        encoder = self._encoder
+        if not framed:
+            # A row that spells out its start or end token gets no second one.
+            opening = [] if ids[: len(encoder.opening)] == encoder.opening else encoder.opening
+            ending = [] if ids[-1:] == [encoder.end_token] else [encoder.end_token]
+            ids = opening + ids + ending
+            learn = np.concatenate([np.zeros(len(opening), bool), learn, np.ones(len(ending), bool)])
+        learn[:1] = False
+        tokens = np.array(ids, dtype=np.int64)
+        return Tokens(tokens, np.where(learn, tokens, IGNORED))
+
+    def _write_examples(self, examples: Sequence[NDArray[np.int64]], labels: NDArray[Any]) -> None:
+        self._writer.write(np.concatenate(examples), np.cumsum([len(ids) for ids in examples]), labels)
+
+    def _count_form(self, form: str) -> None:
+        if form not in self.tally.forms:
+            self.tally.forms.append(form)
 
     def _count_truncation(self, length: int, place: Place) -> bool:
         if too_long := length > self._spec.max_length:
@@ -177,9 +210,8 @@ class _Builder:
 
 
 def _size(placed: tuple[Place, Record]) -> int:
-    """Every record of a whole example starts with its text or its token ids."""
     item = placed[1]
-    if isinstance(item, Chat):
-        return sum(len(document.text) for document in item.documents)
-    assert isinstance(item, Marked | Tokens | Classified)
+    if isinstance(item, Chat | TokenRow):
+        return sum(len(document[0]) for document in item.documents)
+    assert isinstance(item, Marked | Classified)
     return len(item[0])

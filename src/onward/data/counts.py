@@ -25,6 +25,9 @@ class Tally(BaseModel):
     cut_short: bool = False
     pretokenized: bool = False
     targets: int = 0
+    longest: int = 0  # the tokens of the longest document, other than plain text
+    several_documents: bool = False  # in some example
+    forms: list[str] = []  # among: text, prompt, chat, ids, class, pair
     rendered: str = ""  # a checksum of the chats' text, where more than the rows and the template decide it
     shapes: list[str] = []
     advice: list[str] = []

@@ -20,7 +20,7 @@ from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Document
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
-_RULES_VERSION = 3
+_RULES_VERSION = 4
 _LISTED_FILES = 4
 
 
@@ -48,6 +48,13 @@ class Entry:
     def samples(self) -> int:
         """What the entry takes of `max_samples`."""
         return max(self.cached.tally.rows, len(self.source(())) if self._has_text_files else 0)
+
+    @property
+    def longest_document(self) -> int:
+        """Plain text counts as if each example were one document."""
+        if self.kind == "text":
+            return min(self.spec.max_length, len(self.cached.tokens))
+        return self.cached.tally.longest
 
     @property
     def _has_text_files(self) -> bool:
@@ -110,10 +117,12 @@ def load_entry(name: str, path: str, spec: EntrySpec, other_files: Sequence[Path
 
 def _key(spec: EntrySpec, kind: Kind) -> str:
     # Plain text is cut when it is read, so one entry serves every max_length.
-    cutting = None if kind == "text" else (spec.max_length, spec.settings.train_on)
+    settings = spec.settings
+    cutting = None if kind == "text" else (spec.max_length, settings.train_on)
+    prompting = (spec.system_prompt, json.dumps(settings.chat_template_kwargs), settings.prompt_separator)
     content = [(origin.format, origin.checksum) for origin in spec.origins]
     tokenizer = spec.encoder.fingerprint if spec.encoder else None
-    parts = [_RULES_VERSION, content, tokenizer, spec.vocab_size, spec.named, kind, cutting, spec.max_rows]
+    parts = [_RULES_VERSION, content, tokenizer, spec.vocab_size, spec.named, kind, cutting, prompting, spec.max_rows]
     return combined(json.dumps(parts, sort_keys=True))
 
 

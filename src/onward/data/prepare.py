@@ -19,6 +19,7 @@ from onward.data.origins import GivenRows, find_origins, short_name
 from onward.data.reader import EntrySpec
 from onward.data.shapes.recognise import named_fields
 from onward.data.sources import Concatenation, Selection, combined
+from onward.data.system_prompt import read_system_prompt
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
@@ -50,6 +51,7 @@ class PreparedData:
     files: tuple[Path, ...]  # all that were read
     system_prompt: str | None  # the setting's text
     forms: tuple[str, ...]  # of the training examples, among: text, prompt, chat, ids, class, pair
+    longest_document: int  # in tokens, held-out data included
 
 
 def prepare_data(
@@ -63,7 +65,9 @@ def prepare_data(
 ) -> PreparedData:
     """`settings.max_length` must be resolved. An entry whose path is a key of `rows` is read from there."""
     _check_settings(settings)
-    loader = _Loader(settings, None if tokenizer is None else Encoder(tokenizer), vocab_size, rows or {}, commits or {})
+    system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
+    encoder = None if tokenizer is None else Encoder(tokenizer)
+    loader = _Loader(settings, encoder, vocab_size, rows or {}, commits or {}, system_prompt)
     training, held_out = loader.training(), loader.held_out()
     label_names = _label_names(training, held_out) if settings.task == "classify" else ()
 
@@ -98,9 +102,10 @@ def prepare_data(
         notes=tuple(notes),
         fingerprints=_fingerprints(settings, tokenizer, training, held_out),
         commits={origin.name: origin.commit for origin in origins if origin.commit},
-        files=tuple(origin.path for origin in origins if origin.path),
-        system_prompt=None,
-        forms=(),
+        files=tuple(filter(None, [*(origin.path for origin in origins), prompt_file])),
+        system_prompt=system_prompt,
+        forms=tuple(dict.fromkeys(form for entry in training for form in entry.cached.tally.forms)),
+        longest_document=max(entry.longest_document for entry in (*training, *held_out)),
     )
 
 
@@ -111,6 +116,7 @@ class _Loader:
     vocab_size: int
     rows: GivenRows
     commits: Mapping[str, str]
+    system_prompt: str | None
 
     def training(self) -> list[Entry]:
         """`max_samples` is shared evenly, and what a short entry leaves goes to those after it."""
@@ -136,8 +142,16 @@ class _Loader:
         settings = self.settings
         assert settings.max_length is not None
         named = named_fields(given, settings)
-        origins, other_files = find_origins(given, self.rows, held_out=held_out, commit=self.commits.get(given.path))
-        spec = EntrySpec(origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows)
+        origins, other_files = find_origins(
+            given,
+            self.rows,
+            held_out=held_out,
+            commit=self.commits.get(given.path),
+            output_dir=Path(settings.output_dir),
+        )
+        spec = EntrySpec(
+            origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows, self.system_prompt
+        )
         return load_entry(name, given.path, spec, other_files)
 
 
@@ -217,4 +231,6 @@ def _fingerprints(
     fingerprints = {key: combined(*(entry.checksum for entry in group)) for key, group in groups.items() if group}
     if settings.chat_template and tokenizer is not None:
         fingerprints["chat_template"] = combined(json.dumps(tokenizer.chat_template, sort_keys=True))
+    if system_prompt := training[0].spec.system_prompt:
+        fingerprints["system_prompt"] = combined(system_prompt)
     return fingerprints

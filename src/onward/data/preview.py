@@ -31,6 +31,13 @@ def histogram(lengths: NDArray[np.int64]) -> list[Bin]:
     return [Bin(start, min(start + width - 1, longest), int(n)) for start, n in zip(starts, counts, strict=True)]
 
 
+def documents(example: Example) -> list[Example]:
+    """Each of the example's documents as an example of its own."""
+    starts = np.cumsum(example.document_lengths[:-1], dtype=np.int64)
+    parts = zip(np.split(example.input_ids, starts), np.split(example.labels, starts), strict=True)
+    return [Example(ids, labels, (len(ids),)) for ids, labels in parts]
+
+
 def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[Stretch]:
     """The example's text, cut where supervision starts or stops. Without a tokenizer for it, its ids."""
     ids = example.input_ids.tolist()

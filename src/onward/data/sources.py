@@ -14,6 +14,8 @@ from onward.store.checksums import new_checksum
 
 # With fewer, an example could hold only the last token of one document and the first of the next: no target.
 MIN_PACKED_LENGTH = 4
+# In the cache, the label of a token that starts a further document of its example. No first token is supervised.
+NEXT_DOCUMENT = -101
 
 
 def combined(*parts: object) -> str:
@@ -41,15 +43,18 @@ class _Cut:
 
 
 class Documents(_Cut):
-    """One document an example, with a label for each token."""
+    """Examples of one document or of several, with a label for each token."""
 
     def __init__(self, cached: CachedTokens) -> None:
         super().__init__(cached, cached.ends)
 
     def __getitem__(self, index: int) -> Example:
         start, end = self._bounds(index)
-        tokens, labels = self._cached.tokens[start:end], self._cached.labels[start:end]
-        return Example(tokens.astype(np.int64), labels.astype(np.int64), (end - start,))
+        labels = self._cached.labels[start:end].astype(np.int64)
+        starts = np.flatnonzero(labels == NEXT_DOCUMENT)
+        labels[starts] = IGNORED
+        lengths = np.diff(starts, prepend=0, append=end - start)
+        return Example(self._cached.tokens[start:end].astype(np.int64), labels, tuple(lengths.tolist()))
 
 
 class ClassifiedDocuments(_Cut):

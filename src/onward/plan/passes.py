@@ -94,7 +94,14 @@ class Passes:
         return _cut([length] * math.ceil(room / length), room) if length else long
 
     def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
-        return tuple(PassShape(lengths, self._most_supervised) for lengths in dict.fromkeys(shapes))
+        return tuple(PassShape(self._documents(lengths), self._most_supervised) for lengths in dict.fromkeys(shapes))
+
+    def _documents(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
+        """An example that is longer than any document has several, which are taken to be as long as can be."""
+        most = max(2, self._inputs.data.longest_document)
+        if self._pads:
+            return lengths
+        return tuple(part for length in lengths for part in _cut([most] * math.ceil(length / most), length))
 
     def _expected(self, most_tokens: int) -> PassShape:
         """The fullest pass of this very run. A long run is taken to meet the fullest possible."""
@@ -133,7 +140,8 @@ class Passes:
             return None
         longest = max(int(source.lengths.max()) for source in sets)
         room = max(longest, min(most_tokens, max(int(source.lengths.sum()) for source in sets)))
-        return PassShape((longest,) * math.ceil(room / longest) if self._pads else _cut([longest] * room, room), 1.0)
+        lengths = (longest,) * math.ceil(room / longest) if self._pads else _cut([longest] * room, room)
+        return PassShape(self._documents(lengths), 1.0)
 
     def ordinary(self) -> PassShape:
         """Documents whose arithmetic for a token is that of the data as a whole."""

@@ -23,7 +23,8 @@ class Inputs(ModelInputs):
 
     @property
     def longest_example(self) -> int:
-        return max(int(source.lengths.max()) for source in (self.data.source, *self.data.evaluation.values()))
+        """In tokens. An example of several documents counts by its longest, since positions restart in each."""
+        return self.data.longest_document
 
 
 def load_inputs(

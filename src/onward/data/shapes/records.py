@@ -29,8 +29,16 @@ class Chat(NamedTuple):
 
 
 class Tokens(NamedTuple):
+    """One document, with a label for each token."""
+
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
+
+
+class TokenRow(NamedTuple):
+    """A row of token ids: one document, or those that a packer put into it."""
+
+    documents: Sequence[Tokens]
 
 
 class Classified(NamedTuple):
@@ -38,7 +46,7 @@ class Classified(NamedTuple):
     label: str
 
 
-Record = str | LongText | Marked | Chat | Tokens | Classified
+Record = str | LongText | Marked | Chat | TokenRow | Classified
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from onward.core.examples import IGNORED
 from onward.data.rows import BadRow
-from onward.data.shapes.records import Context, Shape, Tokens, Values
+from onward.data.shapes.records import Context, Shape, TokenRow, Tokens, Values
 from onward.data.values import as_ids
 
 
@@ -26,7 +26,7 @@ MASK = {"attention_mask": ("attention_mask",)}
 TOKEN_IDS = Shape(
     "token ids",
     "supervised",
-    read_token_ids,
+    lambda values, context: TokenRow([read_token_ids(values, context)]),
     required={"input_ids": ("input_ids",)},
     optional={"labels": ("labels",), **MASK},
     outranks=("chat", "Alpaca", "prompt and completion", "text"),
