@@ -16,17 +16,25 @@ import torch
 
 from onward import __version__
 
-_LIBRARIES = ("transformers", "peft", "numpy", "bitsandbytes")
+# Those that can change a token or a bit. transformers uses the last four's kernels wherever they are installed.
+_LIBRARIES = (
+    *("transformers", "tokenizers", "peft", "numpy", "bitsandbytes", "triton"),
+    *("flash-linear-attention", "fla-core", "causal-conv1d", "mamba-ssm"),
+)
 
 
 @functools.cache
-def processor_name() -> str:
-    """With its family and model, since a cloud's processors of different generations share one name."""
-    cpuinfo = Path("/proc/cpuinfo")
+def processor_name(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
+    """With its model's numbers, since a cloud's processors of different generations share one name."""
     text = cpuinfo.read_text() if cpuinfo.exists() else ""
-    name, family, model = (re.search(rf"^{key}\s*: (.*)", text, re.M) for key in ("model name", "cpu family", "model"))
-    if name and family and model:
-        return f"{name[1]} (family {family[1]}, model {model[1]})"
+
+    def values(key: str) -> str:
+        return "/".join(sorted(set(re.findall(rf"^{key}\s*: (.*)", text, re.M))))
+
+    if values("model name") and values("cpu family"):
+        return f"{values('model name')} (family {values('cpu family')}, model {values('model')})"
+    if values("CPU part"):  # ARM, whose cores may be of several kinds
+        return f"{platform.machine()} (implementer {values('CPU implementer')}, part {values('CPU part')})"
     return platform.processor() or platform.machine()
 
 
@@ -69,19 +77,19 @@ def typed_command() -> list[str]:
     return [sys.executable, *sys.orig_argv[1:]]
 
 
-def peak_resident_bytes() -> int:
-    if sys.platform == "linux":
-        # getrusage would also count what the parent held when it started this process.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_resident_bytes(status: Path = Path("/proc/self/status")) -> int:
+    # getrusage also counts what the parent held when it started this process, but macOS and gVisor have no VmHWM.
+    peak = re.search(rb"^VmHWM:\s*(\d+)", status.read_bytes(), re.M) if status.exists() else None
+    if peak:
+        return int(peak[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def memory_readings(device: torch.device) -> dict[str, float]:
-    """Under Axolotl's keys. On CUDA the peaks are since the last reading; on a CPU, since the process began."""
+    """Under Axolotl's keys. The peaks are since the process began: a reset would spoil a script's own readings."""
     if device.type == "cuda":
         stats = torch.cuda.memory_stats(device)
         active, allocated, reserved = (stats[f"{kind}_bytes.all.peak"] for kind in ("active", "allocated", "reserved"))
-        torch.cuda.reset_peak_memory_stats(device)
     elif device.type == "mps":
         active = allocated = torch.mps.current_allocated_memory()
         reserved = torch.mps.driver_allocated_memory()

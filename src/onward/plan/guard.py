@@ -83,12 +83,13 @@ def _unmap_pages(folder: str) -> None:
 def guarding(device: str, predicted: int, budget: int, mapped: Path) -> Iterator[None]:
     """`mapped` is the folder of the token cache."""
     if device == "cuda":
+        before = torch.cuda.get_per_process_memory_fraction()
         # At this share, torch frees its cached blocks before it reserves more.
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info()[1]))
         try:
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
+            torch.cuda.set_per_process_memory_fraction(before)
     elif device == "cpu" and allocator.is_adjustable():
         with ResidentGuard(predicted, budget, mapped):
             yield
