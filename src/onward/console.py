@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterator
 
+from onward.streams import Forgiving
+
 # Control characters and direction overrides, with which a user's text could drive the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _silent = False
@@ -49,8 +51,8 @@ def error(message: str) -> None:
 
 def _write(message: str) -> None:
     # A closed terminal or a log file on a full disk must not cost the run its checkpoint.
-    with contextlib.suppress(OSError):
-        print(printable(message), file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        print(printable(message), file=Forgiving(sys.stderr), flush=True)
 
 
 def format_bytes(count: float) -> str:

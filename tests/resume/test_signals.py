@@ -50,9 +50,10 @@ def sabotaged(folder, code):
     return folder / "sabotaged.py"
 
 
-@pytest.mark.parametrize("kind", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda kind: kind.name)
-def test_a_signal_to_the_whole_group_saves_within_the_step(tmp_path, ends_the_same, kind):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP", "SIGUSR2", "SIGXCPU"])
+def test_a_signal_to_the_whole_group_saves_within_the_step(tmp_path, ends_the_same, name):
     """With random augmentation in loader workers, whose number then changes."""
+    kind = signal.Signals[name]
     first = run_python(loop.__file__, tmp_path, options(signal_at=[kind, 5, 1], batches={"num_workers": 2}))
     assert first.returncode == 75, first.stdout
     assert "after the loop" not in first.stdout and "Traceback" not in first.stdout

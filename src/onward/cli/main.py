@@ -1,5 +1,6 @@
 """The `onward` command."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from onward import __version__, console
+from onward import __version__, console, signals, streams
 from onward.errors import OnwardError
 
 EXIT_INTERRUPTED = 130
@@ -32,19 +33,36 @@ class _Commands(click.Group):
 def onward() -> None:
     """Train language models: stop anywhere, carry on bit for bit, stay inside a memory budget.
 
-    Exit codes: 0 done; 1 failed, or a check found a fault; 2 bad input or settings; 75 stopped early and saved.
+    Exit codes: 0 done; 1 failed, or a check found a fault; 2 bad input or settings; 75 stopped early and saved,
+    or met a fault that a retry may mend.
     """
 
 
+@onward.result_callback()
+@click.pass_context
+def _check_output(ctx: click.Context, code: int | None) -> int | None:
+    """A command whose results did not reach their file has failed. The results of `train` are in its folder."""
+    lost = streams.lost_output()
+    if lost and not code and ctx.invoked_subcommand != "train":
+        raise OnwardError(f"Cannot write the results to stdout: {lost.strerror}.", "Send them to another file.")
+    return code
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Without `arguments`, this is the whole process."""
+    with signals.owning_process() if arguments is None else contextlib.nullcontext(), streams.forgiving():
+        sys.exit(_exit_code(arguments))
+
+
+def _exit_code(arguments: Sequence[str] | None) -> int:
     try:
-        sys.exit(onward.main(arguments, prog_name="onward", standalone_mode=False))
+        return onward.main(arguments, prog_name="onward", standalone_mode=False) or 0
     except OnwardError as error:
         console.error(str(error))
-        sys.exit(error.exit_code)
+        return error.exit_code
     except click.ClickException as error:
         error.show()
-        sys.exit(error.exit_code)
-    except click.Abort:
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
         console.error("Interrupted.")
-        sys.exit(EXIT_INTERRUPTED)
+        return EXIT_INTERRUPTED

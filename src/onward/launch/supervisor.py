@@ -24,7 +24,7 @@ import psutil
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from onward import console, signals
+from onward import console, signals, streams
 from onward.errors import EXIT_FAILED, InputError
 from onward.launch.meeting import Meeting
 from onward.launch.outcome import CARRY_ON, Outcome, of_the_job
@@ -85,7 +85,8 @@ def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) 
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "",  # torch's handlers raise, and would lose a stop that came just now
     }
-    resource_tracker.ensure_running()  # whose start would undo the deferral
+    with signals.deferred():  # on its own, since its start ends the deferral
+        resource_tracker.ensure_running()
     with signals.deferred(), _environment(variables):
         return start_processes(
             name="onward",
@@ -125,9 +126,7 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
             outcome_path.with_suffix(".part").replace(outcome_path)
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     signals.ignore()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    streams.flush()
     os._exit(0)  # an orderly exit may wait for ranks that have failed
 
 
