@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -13,10 +14,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from onward.errors import InputError, import_extra
-from onward.models.files import ModelFiles
+from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 
 Task = Literal["lm", "classify"]
 _AUTO: dict[Task, Any] = {"lm": AutoModelForCausalLM, "classify": AutoModelForSequenceClassification}
+FOUR_BITS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -36,8 +38,8 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load_config(files: ModelFiles, task: Task, *, trust_remote_code: bool) -> Any:
-    if not (files.folder / "config.json").is_file():
-        is_adapter = (files.folder / "adapter_config.json").is_file()
+    if not (files.folder / CONFIG).is_file():
+        is_adapter = (files.folder / ADAPTER_CONFIG).is_file()
         remedy = (
             "Merge the adapter first, with `onward export --merge`." if is_adapter else "Give a transformers model."
         )
@@ -59,9 +61,44 @@ def load_config(files: ModelFiles, task: Task, *, trust_remote_code: bool) -> An
             f"{files.name} is an encoder: it sees the tokens that task: lm would have it predict.",
             "Use task: classify, or a causal model.",
         )
-    if getattr(config, "quantization_config", None):
+    if any(getattr(part, "quantization_config", None) for part in config_parts(config)):
         raise InputError(f"{files.name} is already quantized.", "Use its unquantized original, with load_in_4bit.")
+    if not trust_remote_code:
+        _refuse_hub_kernels(files, config)
     return config
+
+
+def config_parts(config: Any) -> list[Any]:
+    """The config, and those within it, such as a text model's beside a vision model's."""
+    inner = (getattr(config, key, None) for key in config.sub_configs)
+    return [config, *(part for one in inner if hasattr(one, "sub_configs") for part in config_parts(one))]
+
+
+def _refuse_hub_kernels(files: ModelFiles, config: Any) -> None:
+    """transformers downloads and runs the kernel that a config names."""
+    for part in config_parts(config):
+        if "/" in str(part._attn_implementation):
+            raise InputError(
+                f"The config.json of {files.name} asks for attention code from the Hub: {part._attn_implementation}.",
+                "Set trust_remote_code if you trust that code, or take attn_implementation out of the config.",
+            )
+
+
+def refuse_embedded_adapter(files: ModelFiles) -> None:
+    """transformers would load it on top, and freeze every weight."""
+    if (files.folder / ADAPTER_CONFIG).is_file():
+        raise InputError(
+            f"model: {files.name} holds both a model and an adapter, so it is not clear which weights to start from.",
+            f"Merge the adapter with peft, or give a copy of the model without {ADAPTER_CONFIG}.",
+        )
+
+
+def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """As `from_pretrained` would choose it for this weight, since an architecture may keep some in fp32."""
+    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
 
 
 def position_limit(config: Any) -> int | None:
@@ -79,10 +116,14 @@ class Blueprint:
     trust_remote_code: bool = False
     new_head: bool = False  # the classifier in the files was trained on other labels
 
-    def _options(self) -> dict[str, Any]:
-        # SDPA would drop a cap on the attention scores in silence.
+    @property
+    def attention_options(self) -> dict[str, Any]:
+        """SDPA would drop a cap on the attention scores in silence."""
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        return {"trust_remote_code": self.trust_remote_code, **({"attn_implementation": "eager"} if capped else {})}
+        return {"attn_implementation": "eager"} if capped else {}
+
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, **self.attention_options}
 
     def random(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         return _AUTO[self.task].from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
@@ -103,6 +144,8 @@ class Blueprint:
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                weights_only=True,
+                generation_config=transformers.GenerationConfig(),  # training does not read the model's own
                 use_kernels=False,  # or every train() and eval() would put the Hub's kernels in place of onward's
                 **options,
             )
@@ -128,7 +171,7 @@ class Blueprint:
         return [name for name, weight in self.skeleton().named_parameters() if weight.shape != wider[name].shape]
 
     def require_weights(self) -> None:
-        if not self.files.weights():
+        if not self.files.headers:
             raise InputError(
                 f"model: {self.files.name} has a config but no weights.",
                 "Set from_scratch (--from-scratch) to start from random ones.",
@@ -156,9 +199,7 @@ def _initialise(model: Any, names: list[str]) -> None:
 
 def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     import_extra("bitsandbytes", "qlora", "load_in_4bit")
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
+    config = transformers.BitsAndBytesConfig(**FOUR_BITS, bnb_4bit_compute_dtype=dtype)
     return {"quantization_config": config, "device_map": {"": device}}
 
 

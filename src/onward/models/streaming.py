@@ -84,22 +84,33 @@ def _open(paths: Sequence[Path]) -> dict[str, Any]:
     return {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
 
-def _sources(model: Any, files: Mapping[str, Any]) -> dict[str, _Source]:
-    """By the model's names, which transformers may derive from several of the files', as for experts."""
+def module_names(model: Any, keys: Iterable[str]) -> dict[str, tuple[str, str | None]]:
+    """For each stored key that the model reads: its name there, and the pattern of its conversion, if it has one."""
     transforms, names = get_model_conversion_mapping(model), model.state_dict()
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    found = {}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)  # type: ignore[arg-type]
+        if name in names:
+            found[key] = (name, pattern)
+        elif key in names:
+            found[key] = (key, None)
+    return found
+
+
+def _sources(model: Any, files: Mapping[str, Any]) -> dict[str, _Source]:
+    """By the model's names, which transformers may derive from several of the files', as for experts."""
+    names = model.state_dict()
     sources: dict[str, _Source] = {}
     converted: dict[str, list[tuple[str, str]]] = {}
-    for key in sorted(files, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)  # type: ignore[arg-type]
-        if name not in names and key in names:
-            name, pattern = key, None
-        if name in names and pattern:
+    for key, (name, pattern) in module_names(model, files).items():
+        if pattern:
             converted.setdefault(name, []).append((key, pattern))
-        elif name in names:
+        else:
             shape = torch.Size(files[key].get_slice(key).get_shape())
             sources[name] = _Source(shape, functools.partial(_read_rows, files[key], key))
+    converters = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter)]
     for name, keys in converted.items():
         converter = next(converter for converter in converters if keys[0][1] in converter.source_patterns)
         convert = functools.partial(_convert, model, converter, name, keys)

@@ -1,30 +1,25 @@
 """How a model's files hold its weights, which decides what loading them takes."""
 
 import contextlib
-import math
-from collections import Counter
 
 import torch
-from safetensors import SafetensorError, safe_open
 
+from onward.errors import InputError
+from onward.models.dtypes import commonest_dtype
 from onward.recipe.build import frozen_dtype
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import Inputs
-
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def stored_dtype(inputs: Inputs) -> torch.dtype:
     """That of most weights. A config may be silent or wrong about it, but asking it spares a download."""
     files, config = inputs.blueprint.files, inputs.blueprint.config
-    counts: Counter[str] = Counter()
-    # Never the Hub's cache: a plan must not depend on what has been downloaded.
-    for path in () if files.commit else files.folder.glob("model*.safetensors"):
-        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading reports damage
-            for tensor in map(file.get_slice, file.keys()):
-                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    found = (_DTYPES[name] for name, _ in counts.most_common() if name in _DTYPES)
-    dtype = next(found, config.dtype or config.get_text_config().dtype)
+    found = None
+    if not files.commit:  # never the Hub's cache: a plan must not depend on what has been downloaded
+        with contextlib.suppress(InputError):  # loading reports damage
+            paths = [path for path in files.weights_in_folder() if path.suffix == ".safetensors"]
+            found = commonest_dtype(files.read_headers(paths).values())
+    dtype = found or config.dtype or config.get_text_config().dtype
     return dtype if isinstance(dtype, torch.dtype) else torch.float32
 
 

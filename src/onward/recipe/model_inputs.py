@@ -1,5 +1,6 @@
 """The model's config, tokenizer and chat template, as the settings name them. No weights are loaded."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from onward.data.tokenizer import BYTES, load_tokenizer, names_a_tokenizer
 from onward.models.files import ModelFiles, find_files
-from onward.models.loading import Blueprint, load_config, quiet_transformers
+from onward.models.loading import Blueprint, load_config, quiet_transformers, refuse_embedded_adapter
 from onward.settings.schema import Settings
 
 
@@ -41,19 +42,30 @@ class ModelInputs:
         }
 
 
+def find_model_files(settings: Settings, commits: Mapping[str, str]) -> dict[str, ModelFiles]:
+    """By the key of their setting. None of their code is run."""
+    find = functools.partial(find_files, with_code=settings.trust_remote_code)
+    has_own_tokenizer = settings.tokenizer in (None, settings.model)
+    revision = commits.get("model") or settings.model_revision
+    found = {"model": find("model", settings.model, revision, with_tokenizer=has_own_tokenizer)}
+    if has_own_tokenizer:
+        found["tokenizer"] = found["model"]
+    elif settings.tokenizer and settings.tokenizer != BYTES:
+        found["tokenizer"] = find("tokenizer", settings.tokenizer, commits.get("tokenizer"))
+    if settings.chat_template and names_a_tokenizer(settings.chat_template):
+        found["chat_template"] = find("chat_template", settings.chat_template, commits.get("chat_template"))
+    return found
+
+
 def load_model_inputs(settings: Settings, commits: Mapping[str, str] | None = None) -> ModelInputs:
     """`commits` pins the Hub's `model`, `tokenizer` and `chat_template` to those of an earlier launch."""
-    commits, with_code = commits or {}, settings.trust_remote_code
-    files = find_files("model", settings.model, commits.get("model") or settings.model_revision, with_code=with_code)
-    tokenizer_files: ModelFiles | None = None if settings.tokenizer == BYTES else files
-    if settings.tokenizer not in (None, BYTES, settings.model):
-        tokenizer_files = find_files("tokenizer", settings.tokenizer, commits.get("tokenizer"), with_code=with_code)
-    template_files = None
-    if settings.chat_template and names_a_tokenizer(settings.chat_template):
-        pinned = commits.get("chat_template")
-        template_files = find_files("chat_template", settings.chat_template, pinned, with_code=with_code)
+    found = find_model_files(settings, commits or {})
+    files, tokenizer_files, template_files = found["model"], found.get("tokenizer"), found.get("chat_template")
     with quiet_transformers():
-        config = load_config(files, settings.task, trust_remote_code=with_code)
+        config = load_config(files, settings.task, trust_remote_code=settings.trust_remote_code)
+        if not settings.from_scratch:
+            refuse_embedded_adapter(files)
         folder, template_folder = (one.folder if one else None for one in (tokenizer_files, template_files))
         tokenizer = load_tokenizer(settings, folder, template_folder)
-    return ModelInputs(Blueprint(files, config, settings.task, with_code), tokenizer, tokenizer_files, template_files)
+    blueprint = Blueprint(files, config, settings.task, settings.trust_remote_code)
+    return ModelInputs(blueprint, tokenizer, tokenizer_files, template_files)

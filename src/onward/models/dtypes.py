@@ -1,0 +1,47 @@
+"""The dtypes in which a trained model's weights are written."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from onward.models.loading import loaded_dtype
+from onward.models.streaming import module_names
+
+_KEPT = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def commonest_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            counts[tensor.dtype] += tensor.numel()
+    return counts.most_common(1)[0][0] if counts else None
+
+
+@dataclass(frozen=True)
+class SavedDtypes:
+    main: torch.dtype  # that of most weights, which the config names
+    by_name: Mapping[str, torch.dtype] = field(default_factory=dict)
+
+    @classmethod
+    def as_stored(cls, model: Any, headers: Mapping[str, torch.Tensor]) -> "SavedDtypes":
+        """Each weight as the base's files hold it. One that they lack goes with the rest."""
+        tensors = model.state_dict(keep_vars=True)
+        stored = {key: tensors[name] for key, (name, _) in module_names(model, headers).items()}
+        by_tensor: dict[torch.Tensor, torch.dtype] = {}  # since a tied weight may be stored under its other name
+        for key, tensor in stored.items():
+            dtype = _kept(headers[key].dtype)
+            by_tensor[tensor] = torch.promote_types(dtype, by_tensor.get(tensor, dtype))
+        by_name = {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}
+        return cls(_kept(commonest_dtype(headers[key] for key in stored)), by_name)
+
+    def of(self, model: Any, name: str) -> torch.dtype:
+        return loaded_dtype(model, name, self.by_name.get(name, self.main))
+
+
+def _kept(dtype: torch.dtype | None) -> torch.dtype:
+    """No other dtype holds more of an fp32 master."""
+    return dtype if dtype in _KEPT else torch.float32

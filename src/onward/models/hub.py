@@ -1,0 +1,66 @@
+"""Downloads from the Hub, and tells a fault that will pass from one that will not."""
+
+import contextlib
+import errno
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from onward.errors import InputError, OnwardError, TemporaryError
+
+_CACHE_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+
+
+def download(key: str, name: str, revision: str | None, patterns: Sequence[str], ignored: Sequence[str] = ()) -> Path:
+    """The snapshot's folder, which is named after its commit. What is cached of a commit needs no network."""
+    # Asking for the config as well spares the warning that no file matched.
+    allowed = [*patterns, "config.json"]
+    with _explaining(key, name):
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=allowed, ignore_patterns=[*ignored]))
+
+
+def download_quietly(
+    key: str, name: str, revision: str | None, patterns: Sequence[str], ignored: Sequence[str] = ()
+) -> Path:
+    with disable_progress_bars():
+        return download(key, name, revision, patterns, ignored)
+
+
+def require_answer(key: str, name: str, commit: str) -> None:
+    """Without the Hub, `download` may give whatever is cached, so a file's absence then proves nothing."""
+    with _explaining(key, name):
+        hub.list_repo_files(name, revision=commit)
+
+
+@contextlib.contextmanager
+def _explaining(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library, its HTTP client and its Rust downloader share no base class
+        raise _explained(key, name, error) from None
+
+
+def _explained(key: str, name: str, error: BaseException) -> OnwardError:
+    if isinstance(error, hub.errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    if hub.is_offline_mode():
+        return InputError(
+            f"{key}: {name} is not a local folder, HF_HUB_OFFLINE is set, and the cache lacks files of it.",
+            f"Check the name and the revision, or run `hf download {name}` where the Hub can be reached.",
+        )
+    if isinstance(error, OSError) and error.errno in _CACHE_FAULTS:
+        return InputError(
+            f"{key}: {name} cannot be written to the Hub's cache ({detail}).",
+            "Make room there, or set HF_HOME to a folder that you can write to.",
+        )
+    cause = f"{key}: {name} is not a local folder, and the Hub did not give it ({detail})."
+    status = error.response.status_code if isinstance(error, hub.errors.HfHubHTTPError) else 0
+    is_refused = 400 <= status < 500 and status not in (408, 429)
+    if is_refused or isinstance(error, hub.errors.HFValidationError | hub.errors.FileMetadataError):
+        return InputError(
+            cause, "Check the name and the revision. For a gated or private model, run `hf auth login` first."
+        )
+    return TemporaryError(cause, "Run the same command again later, or set HF_HUB_OFFLINE=1 to use what is cached.")
