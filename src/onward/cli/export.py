@@ -15,12 +15,24 @@ from onward.store.folder import inspect_run
 @click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its model.")
 @click.option("--save-dtype", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), help="Default: the run's.")
 @click.option("--model", help="Where the model that the run started from is now, if it has moved.")
-def command(folder: Path, to: Path, step: str, merge: bool, save_dtype: str | None, model: str | None) -> None:
+@click.option("--tokenizer", help="Where the run's tokenizer is now, if it has moved.")
+@click.option("--chat-template", help="Where the run's chat template is now, if it has moved.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
+def command(
+    folder: Path,
+    to: Path,
+    step: str,
+    merge: bool,
+    save_dtype: str | None,
+    trust_remote_code: bool,
+    **places: str | None,
+) -> None:
     """Write a checkpoint as a Hugging Face model. DIR is a run, or one of its checkpoints."""
     checkpoint = _choose(folder, step)
-    from onward.launch.export import export_checkpoint
+    from onward.launch.stored_export import export_checkpoint
 
-    export_checkpoint(checkpoint, to, merge=merge, dtype=save_dtype, model=model)
+    moved = {key: place for key, place in places.items() if place}
+    export_checkpoint(checkpoint, to, merge=merge, dtype=save_dtype, moved=moved, trust_remote_code=trust_remote_code)
     console.note(f"Wrote step {checkpoint.step} of {folder} to {to}.")
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint as a Hugging Face model or adapter: `final/`, and `onward export`."""
+"""Writes a checkpoint as a Hugging Face model or adapter, for `final/` and for `onward export`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,45 +6,58 @@ from typing import Any
 
 import torch
 
+from onward import console
 from onward.core.snapshot import Snapshot
 from onward.core.tensor_files import StoredTensor
-from onward.errors import InputError
+from onward.data.chat.template import end_of_turn_tokens
 from onward.launch.model_card import model_card
-from onward.models import export
+from onward.launch.usage import Usage
+from onward.models import companions, export
+from onward.models.dtypes import SavedDtypes
+from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers
 from onward.models.lora import add_lora
 from onward.models.weights import DTYPES
-from onward.recipe.inputs import fit_config
-from onward.recipe.model_inputs import ModelInputs, load_model_inputs
+from onward.recipe.model_inputs import ModelInputs
 from onward.settings.schema import Settings
 from onward.store import files
 from onward.store.checkpoints import Checkpoint
-from onward.store.model_folder import check_export_target, writing_model
+from onward.store.model_folder import writing_model
 from onward.store.record import Origins, RunRecord, read_record
 
 MODEL = "model"  # the name of the weights in a checkpoint
 
 
 def write_model(
-    target: Path, checkpoint: Checkpoint, model: ModelInputs, settings: Settings, *, merge: bool = False
+    target: Path,
+    checkpoint: Checkpoint,
+    model: ModelInputs,
+    settings: Settings,
+    *,
+    merge: bool = False,
+    typed_model: str | None = None,
 ) -> None:
+    """`typed_model` is the base's name as the user gave it, where `settings.model` is not."""
     blueprint, record = model.blueprint, read_record(checkpoint.path)
     assert record is not None and record.origins is not None
+    origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
+    base = blueprint.files.name if blueprint.files.commit else typed_model or settings.model
     tensors = _weights(checkpoint)
-    dtype, origins = _dtype(blueprint, settings), record.origins
     with quiet_transformers(), writing_model(target) as folder:
-        if settings.lora_rank and not merge:
+        if is_adapter:
             with torch.device("meta"):
                 adapted = add_lora(blueprint.skeleton(), settings, origins.new_weights, origins.trained)
-            export.write_adapter_weights(folder, adapted, tensors, dtype)
-            config_name, config = "adapter_config.json", export.adapter_config(adapted, blueprint)
+            export.write_adapter_weights(folder, adapted, tensors, _dtypes(blueprint, settings, adapted).main)
+            config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, blueprint.files.commit)
         else:
             whole = _merged(blueprint, settings, origins, tensors) if merge else blueprint.skeleton()
-            export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtype)
-            config_name, config = "config.json", export.model_config(whole, dtype)
-        export.write_companions(folder, blueprint, model.tokenizer, from_scratch=settings.from_scratch)
-        card = model_card(record, checkpoint, is_adapter=config_name != "config.json")
-        files.write_file(folder / "README.md", [card.encode()])
+            dtypes = _dtypes(blueprint, settings, whole)
+            export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtypes)
+            config_name, config = CONFIG, export.model_config(whole, dtypes.main, with_code=blueprint.trust_remote_code)
+            companions.copy_code(folder, blueprint.files.code(CONFIG))
+        _write_companions(folder, model, settings, origins)
+        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, target)
+        files.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
         files.write_file(folder / config_name, [config])
 
 
@@ -54,13 +67,45 @@ def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _dtype(blueprint: Blueprint, settings: Settings) -> torch.dtype:
+def _precision(record: RunRecord) -> torch.dtype:
+    return DTYPES[record.plan["rounding"]["precision"]]
+
+
+def _dtypes(blueprint: Blueprint, settings: Settings, model: Any) -> SavedDtypes:
     if settings.save_dtype != "auto":
-        return DTYPES[settings.save_dtype]
-    came_in = blueprint.config.dtype or blueprint.config.get_text_config().dtype
-    return (
-        came_in if came_in in DTYPES.values() and not (settings.from_scratch or settings.lora_rank) else torch.float32
-    )
+        return SavedDtypes(DTYPES[settings.save_dtype])
+    if settings.from_scratch or settings.lora_rank:  # 16 bits would round away much of a merged adapter
+        return SavedDtypes(torch.float32)
+    if not blueprint.files.headers:
+        console.warn(f"{blueprint.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
+    return SavedDtypes.as_stored(model, blueprint.files.headers)
+
+
+def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
+    if settings.task == "lm":
+        companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
+        changes = {}
+    else:
+        files.write_file(folder / "labels.json", [files.json_bytes({"id2label": model.blueprint.config.id2label})])
+        # As in training, so that a pipeline or a plain call gives the evaluation's labels too.
+        changes = {"padding_side": "right", "truncation_side": "right", "model_max_length": settings.max_length}
+    if model.tokenizer is not None:
+        companions.write_tokenizer(folder, model.tokenizer, changes)
+    if model.tokenizer_files:
+        companions.copy_code(folder, model.tokenizer_files.code(TOKENIZER_CONFIG))
+
+
+def _generation_settings(model: ModelInputs, settings: Settings, origins: Origins) -> Any:
+    generation = companions.generation_settings(model.blueprint, from_scratch=settings.from_scratch)
+    tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
+    if tokenizer is not None:
+        learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer)]
+        if not origins.pretokenized:  # the base's numbers may be those of another tokenizer, and mean words here
+            special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
+            inherited = [token for token in inherited if token in special]
+            generation.pad_token_id = tokenizer.pad_token_id
+    companions.stop_at(generation, [token for token in (*learnt, *inherited) if token is not None])
+    return generation
 
 
 def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
@@ -86,34 +131,3 @@ def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors:
 def _untied(model: Any) -> dict[str, torch.Tensor]:
     named = dict(model.named_parameters()) | dict(model.named_buffers())
     return {name: tensor for name, tensor in model.state_dict().items() if name in named}
-
-
-def export_checkpoint(
-    checkpoint: Checkpoint, folder: Path, *, merge: bool, dtype: str | None, model: str | None
-) -> None:
-    record = read_record(checkpoint.path)
-    if record is None or record.origins is None:
-        raise InputError(
-            f"{checkpoint.path} was written by one's own loop, so onward does not know its model.",
-            "Run the script: run.track restores the model, which you can then save.",
-        )
-    check_export_target(folder)
-    origins = record.origins
-    settings = _settings_of(record, origins, dtype, model)
-    if merge and not settings.lora_rank:
-        raise InputError("This run trained every weight, so there is no adapter to merge.", "Leave out --merge.")
-    try:
-        inputs = load_model_inputs(settings, origins.commits)
-    except InputError as error:
-        raise InputError(error.cause, "If the model that the run started from has moved, give --model.") from None
-    if merge and inputs.blueprint.files.checksum(with_weights=True) != record.fingerprints["model"]:
-        raise InputError(f"{settings.model} is not the model that the adapter was trained on.", "Give that as --model.")
-    fit_config(inputs, settings, origins.labels, pretokenized=origins.pretokenized)
-    write_model(folder, checkpoint, inputs, settings, merge=merge)
-
-
-def _settings_of(record: RunRecord, origins: Origins, dtype: str | None, model: str | None) -> Settings:
-    places = {"model": model or origins.model, "chat_template": origins.chat_template}
-    if record.settings["tokenizer"]:
-        places["tokenizer"] = origins.tokenizer
-    return Settings.model_validate(record.settings | places | ({"save_dtype": dtype} if dtype else {}))

@@ -1,19 +1,19 @@
-"""Writes a model folder from a checkpoint's tensors, one tensor at a time."""
+"""Writes a model's weights and config from a checkpoint's tensors, one tensor at a time."""
 
 import functools
 import json
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from onward.core.tensor_files import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
 from onward.errors import InputError
-from onward.models.loading import Blueprint
+from onward.models.companions import without_paths
+from onward.models.dtypes import SavedDtypes
+from onward.models.loading import config_parts
 from onward.store import files
 
 
@@ -22,21 +22,21 @@ def _on_host(stored: StoredTensor) -> torch.Tensor:
 
 
 def write_weights(
-    folder: Path, skeleton: Any, tensors: Mapping[str, StoredTensor | torch.Tensor], dtype: torch.dtype
+    folder: Path, skeleton: Any, tensors: Mapping[str, StoredTensor | torch.Tensor], dtypes: SavedDtypes
 ) -> None:
     parameters = dict(skeleton.named_parameters())
     if missing := [name for name in parameters if name not in tensors]:
         raise InputError(f"The checkpoint has no {missing[0]}.", "Export it with the model that it was trained from.")
 
+    def dtype_of(name: str) -> torch.dtype:
+        return dtypes.of(skeleton, name) if name in parameters else tensors[name].dtype
+
     def read(name: str) -> torch.Tensor:
         tensor = tensors[name]
         whole = _on_host(tensor) if isinstance(tensor, StoredTensor) else tensor
-        return whole.to(dtype) if name in parameters else whole
+        return whole.to(dtype_of(name))
 
-    shapes = {
-        name: torch.empty(tensor.shape, dtype=dtype if name in parameters else tensor.dtype, device="meta")
-        for name, tensor in tensors.items()
-    }
+    shapes = {name: torch.empty(tensor.shape, dtype=dtype_of(name), device="meta") for name, tensor in tensors.items()}
     shards = into_shards(_as_published(skeleton, shapes, read))
     if len(shards) == 1:
         write_safetensors(folder / "model.safetensors", shards[0])
@@ -77,42 +77,18 @@ def write_adapter_weights(folder: Path, adapted: Any, tensors: Mapping[str, Stor
     write_safetensors(folder / "adapter_model.safetensors", {k: v for k, v in state.items() if not v.is_meta})
 
 
-def adapter_config(adapted: Any, blueprint: Blueprint) -> bytes:
+def adapter_config(adapted: Any, base: str, commit: str | None) -> bytes:
     config = adapted.peft_config["default"].to_dict()
-    config |= {
-        "base_model_name_or_path": blueprint.files.name,
-        "revision": blueprint.files.commit,
-        "inference_mode": True,
-    }
+    config |= {"base_model_name_or_path": base, "revision": commit, "inference_mode": True}
     return json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()
 
 
-def model_config(model: Any, dtype: torch.dtype) -> bytes:
-    config = model.config
-    config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, key) for key in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
-    text: str = config.to_json_string()
-    return text.encode()
-
-
-def write_companions(folder: Path, blueprint: Blueprint, tokenizer: Any, *, from_scratch: bool) -> None:
-    """The tokenizer, the generation settings and the model's own code."""
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    for code in blueprint.files.folder.glob("*.py") if blueprint.trust_remote_code else ():
-        shutil.copyfile(code, folder / code.name)
-    if blueprint.task != "lm":
-        files.write_file(folder / "labels.json", [files.json_bytes({"id2label": blueprint.config.id2label})])
-        return
-    if not from_scratch and (blueprint.files.folder / "generation_config.json").is_file():
-        generation = GenerationConfig.from_pretrained(blueprint.files.folder)
-    else:
-        generation = GenerationConfig.from_model_config(blueprint.config)
-    ends = generation.eos_token_id
-    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
-    if tokenizer is not None and tokenizer.eos_token_id not in (None, *ends):
-        generation.eos_token_id = [tokenizer.eos_token_id, *ends]  # or it would not stop where it has learnt to
-        generation._from_model_config = False
-    files.write_file(folder / "generation_config.json", [generation.to_json_string().encode()])
+def model_config(model: Any, dtype: torch.dtype, *, with_code: bool) -> bytes:
+    model.config.architectures = [type(model).__name__]
+    for part in config_parts(model.config):
+        part.dtype = dtype
+    config = without_paths(json.loads(model.config.to_json_string()))
+    config.pop("transformers_weights", None)  # the name of the base's file
+    if not with_code:  # transformers' own classes were trained, and the code is not copied
+        config.pop("auto_map", None)
+    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"

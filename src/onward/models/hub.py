@@ -31,7 +31,7 @@ def download_quietly(
 def require_answer(key: str, name: str, commit: str) -> None:
     """Without the Hub, `download` may give whatever is cached, so a file's absence then proves nothing."""
     with _explaining(key, name):
-        hub.list_repo_files(name, revision=commit)
+        hub.HfApi().list_repo_files(name, revision=commit)
 
 
 @contextlib.contextmanager

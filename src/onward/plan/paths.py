@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from onward.errors import InputError
+from onward.memory.allocator import trim
 from onward.models.fast import architectures, proof
 from onward.models.loading import quiet_transformers
 from onward.plan.hardware import is_present
@@ -30,12 +31,17 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
     if obstacle is None:
         try:
             with quiet_transformers():
-                error = proof.relative_error(inputs.blueprint)
+                error = proof.relative_error(inputs.blueprint, inputs.longest_example)
+            trim()  # what the check has freed must not count against the budget
         except Exception as failure:  # whatever goes wrong, the stock path is still right
             obstacle = f"its check on a shrunken model failed with {failure!r:.200}"
         else:
             if error < proof.TOLERANCE:
-                return True, f"on a shrunken model, loss and gradient match stock transformers within {error:.0e}"
+                longest = max(map(max, proof.micro_batches(inputs.longest_example)))
+                return True, (
+                    f"checked only on a shrunken model, uncompiled, in fp32 on the CPU, on up to {longest} tokens: "
+                    f"within {error:.0e} of stock transformers"
+                )
             obstacle = f"on a shrunken model it differs from stock transformers by {error:.0e}"
     if settings.fast_path is True:
         raise InputError(f"fast_path: true cannot hold: {obstacle}.", "Use fast_path: auto.")

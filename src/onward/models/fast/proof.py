@@ -9,6 +9,7 @@ import torch
 
 from onward.core import randomness
 from onward.core.examples import IGNORED, Example
+from onward.models.fast.attention import SHORT_LENGTH, WHOLE_LENGTH
 from onward.models.fast.objective import FastLanguageModel
 from onward.models.loading import Blueprint
 from onward.models.stock import StockLanguageModel
@@ -17,10 +18,11 @@ from onward.models.weights import TrainedWeights
 TOLERANCE = 1e-4
 
 _VOCABULARY = 96
-_DOCUMENT_LENGTHS = (13, 5, 14)
+_SHORT_DOCUMENTS, _SHORT_WINDOW = (13, 5, 14), 4
+_LONG_WINDOW = 100
 
 
-def shrunken(config: Any) -> Any:
+def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
     """Windows and caps shrink too, so that short documents and small scores still meet them."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
@@ -37,7 +39,7 @@ def shrunken(config: Any) -> Any:
         "num_attention_heads": 4,
         "num_key_value_heads": 2 if shares_keys else 4,
         "layer_types": (kinds * 2)[:layers],
-        "sliding_window": 4,
+        "sliding_window": window,
         "attn_logit_softcapping": 0.5,
         "final_logit_softcapping": 0.5,
         "pad_token_id": 1,
@@ -53,16 +55,37 @@ def shrunken(config: Any) -> Any:
     return config
 
 
-def relative_error(blueprint: Blueprint) -> float:
-    """The larger of the loss's and the gradient's, in fp32 and without dropout."""
-    small = dataclasses.replace(blueprint, config=shrunken(blueprint.config))
+def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
+    """Lengths for each way that attention takes in fp32 on a CPU, as far as the job's own documents reach it."""
+    batches: list[tuple[int, ...]] = [_SHORT_DOCUMENTS]
+    if longest_document > SHORT_LENGTH:
+        batches.append((min(longest_document, _LONG_WINDOW), SHORT_LENGTH + 1))
+    if longest_document > WHOLE_LENGTH:
+        batches.append((WHOLE_LENGTH + 1, SHORT_LENGTH + 1))
+    return batches
+
+
+def relative_error(blueprint: Blueprint, longest_document: int = 0) -> float:
+    """The largest of the losses' and the gradients': uncompiled, in fp32 on the CPU, and without dropout."""
+    short, *longer = micro_batches(longest_document)
+    window = getattr(blueprint.config.get_text_config(), "sliding_window", None) or 0
+    if window < longest_document:  # it cuts the job's documents, so it must cut the check's
+        window = _LONG_WINDOW
+    errors = [_error(blueprint, short, _SHORT_WINDOW), *(_error(blueprint, lengths, window) for lengths in longer)]
+    return float(np.max(errors))  # which, unlike max, never passes over a NaN
+
+
+def _error(blueprint: Blueprint, lengths: tuple[int, ...], window: int) -> float:
+    small = dataclasses.replace(blueprint, config=shrunken(blueprint.config, window))
     with randomness.preserved(host_only=True), torch.enable_grad():
         randomness.seed_host(0)
         model = small.random(attn_implementation="eager")
-        examples = [_example(length) for length in _DOCUMENT_LENGTHS]
-        fast_loss, fast = _loss_and_gradient(FastLanguageModel(copy.deepcopy(model), loss_chunk_tokens=8), examples)
-        stock_loss, stock = _loss_and_gradient(StockLanguageModel(model), examples)
-    return max(float((fast - stock).norm() / stock.norm()), abs(fast_loss / stock_loss - 1))
+        examples = [_example(length) for length in lengths]
+        fast = FastLanguageModel(copy.deepcopy(model), loss_chunk_tokens=sum(lengths) // 4)
+        fast_loss, fast_gradient = _loss_and_gradient(fast, examples)
+        stock_loss, stock_gradient = _loss_and_gradient(StockLanguageModel(model), examples)
+    gradient_error = float((fast_gradient - stock_gradient).norm() / stock_gradient.norm())
+    return max(gradient_error, abs(fast_loss / stock_loss - 1))
 
 
 def _example(length: int) -> Example:

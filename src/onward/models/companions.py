@@ -1,0 +1,67 @@
+"""What lies beside the weights of a finished model: the tokenizer, the generation settings and the model's code."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from onward import console
+from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG
+from onward.models.loading import Blueprint
+from onward.store import files
+
+
+def without_paths(document: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers notes in configs where their files were loaded from, and the folder may be published."""
+    kept = {}
+    for key, value in document.items():
+        is_path = key.endswith(("_file", "_path", "_dir")) and isinstance(value, str) and os.path.isabs(value)
+        if not is_path and key != "_name_or_path":
+            kept[key] = without_paths(value) if isinstance(value, dict) else value
+    return kept
+
+
+def write_tokenizer(folder: Path, tokenizer: Any, changes: Mapping[str, Any]) -> None:
+    tokenizer.save_pretrained(folder)
+    path = folder / TOKENIZER_CONFIG
+    config = without_paths(json.loads(path.read_bytes())) | dict(changes)
+    path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def copy_code(folder: Path, modules: Sequence[Path]) -> None:
+    for module in modules:
+        shutil.copyfile(module, folder / module.name)
+
+
+def generation_settings(blueprint: Blueprint, *, from_scratch: bool) -> Any:
+    """Those that the model came with."""
+    if (own := blueprint.files.generation_settings) and not from_scratch:
+        try:
+            return GenerationConfig.from_dict(dict(own))
+        except (ValueError, TypeError) as error:
+            console.warn(f"The {GENERATION_CONFIG} of {blueprint.files.name} is not valid, and is left out: {error}")
+    return GenerationConfig.from_model_config(blueprint.config)
+
+
+def end_tokens(generation: Any) -> list[int]:
+    ends = generation.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def stop_at(generation: Any, ends: Sequence[int]) -> None:
+    """Also takes out what would keep the model from writing these tokens."""
+    ends = list(dict.fromkeys(ends))
+    generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+    generation.min_length = generation.min_new_tokens = None
+    for key in ("suppress_tokens", "begin_suppress_tokens"):
+        setattr(generation, key, [token for token in getattr(generation, key) or () if token not in ends] or None)
+    generation.bad_words_ids = [ids for ids in generation.bad_words_ids or () if not set(ids) & set(ends)] or None
+
+
+def write_generation_settings(folder: Path, generation: Any) -> None:
+    generation._from_model_config = False
+    files.write_file(folder / GENERATION_CONFIG, [generation.to_json_string().encode()])
