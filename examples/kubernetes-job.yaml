@@ -19,12 +19,13 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 6 # a crash on one machine counts once for each pod
+  activeDeadlineSeconds: 1209600 # two weeks; it also ends the retries of an outage that never passes
   podReplacementPolicy: Failed # the old pod finishes its save before the new one starts
   podFailurePolicy:
     rules:
       - action: FailJob # bad input: trying again will not help
         onExitCodes: { containerName: onward, operator: In, values: [2] }
-      - action: Ignore # stopped and saved: start again, without counting a failure
+      - action: Ignore # stopped and saved, or an outage: start again, without counting a failure
         onExitCodes: { containerName: onward, operator: In, values: [75] }
       - action: Ignore # evicted before the save was done
         onPodConditions:
@@ -51,6 +52,7 @@ spec:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
             - { name: ONWARD_CACHE, value: /shared/token-cache }
+            - { name: HF_HOME, value: /shared/huggingface } # so that a new pod downloads nothing
           resources:
             limits:
               nvidia.com/gpu: 8

@@ -15,11 +15,17 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import onward
+from onward import signals
 from onward.cli.main import main
 from onward.core import rehearsal, saver
+from onward.core import world as world_module
 from onward.core.world import World, join_ranks
+from onward.errors import TemporaryError
 from onward.launch import job, supervisor
+from onward.launch import meeting as meeting_module
+from onward.launch.launcher import launch
 from onward.launch.meeting import Meeting
+from onward.launch.outcome import Outcome
 from onward.launch.ranks import check_own_gpus
 from onward.memory.allocator import using_allocator
 from onward.recipe.build import build
@@ -27,7 +33,7 @@ from onward.recipe.choices import Choices
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 from onward.trainer.trainer import Trainer
-from support.tiny import flags
+from support.tiny import flags, wait_until
 
 
 def own_rank():
@@ -203,11 +209,62 @@ def meet(endpoint, node_ranks):
     given = {"nnodes": len(node_ranks), "node_rank": node_ranks[own_rank()], "nproc_per_node": own_rank() + 2}
     meeting = Meeting(load_settings(None, {"model": "unused", "data": "unused", "rdzv_endpoint": endpoint, **given}))
     if meeting.node == len(node_ranks) - 1:
-        meeting.announce("Broken.")
-    while not (trouble := meeting.trouble_elsewhere()):
+        meeting.announce(Outcome("failed", "Broken."))
+    while not (failures := meeting.failures()):
         time.sleep(0.01)
-    print(trouble, *meeting.ranks)
+    print(failures[0].cause, *meeting.ranks)
     meeting.leave()
+
+
+def meet_with_a_replacement(endpoint, folder, node_ranks):
+    """Of four launchers for three places, the second dies while it waits. Only then do the last two come."""
+    given = {"nnodes": 3, "node_rank": node_ranks[own_rank()], "rdzv_endpoint": endpoint}
+    meeting_module._ROLL_CALL_SECONDS = 1
+
+    def die(meeting, me):
+        meeting._store.add(f"onward/waiting/{me.arrival}", 1)
+        (folder / "died").touch()
+        os._exit(0)
+
+    if own_rank() == 1:
+        Meeting._await_members = die
+    wait_until(lambda: own_rank() < 2 or (folder / "died").exists())
+    meeting = Meeting(load_settings(None, {"model": "unused", "data": "unused", **given}))
+    print(meeting.node)
+    meeting.leave()
+
+
+def launch_on_two_machines(endpoint, chore):
+    """As the command does, with forked ranks. This process stands for a machine."""
+    given = {"nnodes": 2, "node_rank": int(os.environ["NODE"]), "rdzv_endpoint": endpoint, "device": "cpu"}
+    supervisor.start_processes = functools.partial(supervisor.start_processes, start_method="fork")
+    supervisor._GRACE_SECONDS, supervisor._NEWS_SECONDS, meeting_module._SILENCE_SECONDS = 1, 1, 5
+    try:
+        launch(load_settings(None, {"model": "unused", "data": "unused", **given}), chore)
+    except onward.OnwardError as error:
+        print(error)
+        raise SystemExit(error.exit_code) from None
+
+
+def train_in_an_outage(settings):
+    """The last rank alone meets it."""
+
+    def load(*arguments, **options):
+        if own_rank() == 1:
+            raise TemporaryError("The Hub is down.", "Try again.")
+        return load_inputs(*arguments, **options)
+
+    job.load_inputs = load
+    command("train", *flags(**settings))
+
+
+def join_alone(send):
+    """The other rank never comes."""
+    world_module._QUIET_SECONDS = 0.1
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
+    with signals.catching():
+        signal.raise_signal(send)
+        join_ranks(use_cuda=False)
 
 
 def meet_again(endpoint):
@@ -215,7 +272,8 @@ def meet_again(endpoint):
     given = {"nnodes": 2, "node_rank": own_rank(), "rdzv_endpoint": endpoint}
     settings = load_settings(None, {"model": "unused", "data": "unused", **given})
     meeting = Meeting(settings)
-    while own_rank() == 0 and not meeting._store.check(["onward/arrival/2"]):
+    while own_rank() == 0 and meeting._calls(2) < 1:
         time.sleep(0.01)
+    time.sleep(1 - own_rank())  # for the second to read that it is not a member
     del meeting
     Meeting(settings).leave()

@@ -12,18 +12,32 @@ from onward.errors import EXIT_BAD_INPUT, EXIT_STOPPED
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("code", [0, 1, EXIT_BAD_INPUT, EXIT_STOPPED])
-def test_the_batch_script_requeues_only_after_a_stop(tmp_path, code):
-    commands = {"srun": f'echo "$@"; exit {code}', "scontrol": '[ "$1" = show ] && printf "a\\nb\\n" || echo "$@"'}
+def run_batch_script(folder, srun, **variables):
+    commands = {"srun": f'echo "$@"; {srun}', "scontrol": '[ "$1" = show ] && printf "a\\nb\\n" || echo "$@"'}
     for name, body in commands.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    variables |= {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
     script = ["bash", EXAMPLES / "slurm.sbatch", "job.yaml"]
-    result = subprocess.run(script, env=variables, capture_output=True, text=True)
+    return subprocess.run(script, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("code", [0, 1, EXIT_BAD_INPUT, EXIT_STOPPED])
+def test_the_batch_script_requeues_only_after_exit_75(tmp_path, code):
+    result = run_batch_script(tmp_path, f"exit {code}")
     assert result.returncode == code
     assert "onward train job.yaml --nnodes 2 --nproc-per-node 8 --rdzv-endpoint a:29400" in result.stdout
     assert ("requeue 7" in result.stdout) == (code == EXIT_STOPPED)
+
+
+def test_the_batch_script_outlives_scancel_and_does_not_requeue(tmp_path):
+    result = run_batch_script(tmp_path, "kill -TERM $PPID; exit 75")
+    assert result.returncode == 75 and "requeue 7" not in result.stdout
+
+
+def test_the_batch_script_does_not_requeue_for_ever(tmp_path):
+    result = run_batch_script(tmp_path, "exit 75", SLURM_RESTART_COUNT="50")
+    assert "requeue 7" not in result.stdout and "Not requeued" in result.stderr
 
 
 def test_the_kubernetes_job_follows_the_exit_codes_and_its_own_names():
@@ -31,6 +45,7 @@ def test_the_kubernetes_job_follows_the_exit_codes_and_its_own_names():
     rules, pod = job["spec"]["podFailurePolicy"]["rules"], job["spec"]["template"]["spec"]
     actions = {code: rule["action"] for rule in rules for code in rule.get("onExitCodes", {}).get("values", ())}
     assert actions == {EXIT_BAD_INPUT: "FailJob", EXIT_STOPPED: "Ignore"}
+    assert job["spec"]["activeDeadlineSeconds"] > 0  # the one bound on exits that are ignored
     flags = dict(argument.split("=") for argument in pod["containers"][0]["args"])
     assert int(flags["--nnodes"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert pod["subdomain"] == service["metadata"]["name"]

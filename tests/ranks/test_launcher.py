@@ -5,16 +5,17 @@ import multiprocessing
 import os
 import signal
 import socket
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from onward.errors import InputError, OnwardError, Stopped
+from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 from onward.launch import slurm, supervisor
 from onward.launch.launcher import launch
 from onward.settings.load import load_settings
 from ranks import chores, scenarios
-from ranks.harness import free_port, on_ranks
+from ranks.harness import free_port, on_ranks, torchrun_variables
 from support import tiny
 
 
@@ -73,14 +74,19 @@ def two_ranks():
 
 @pytest.mark.parametrize(
     ("chore", "kind", "message"),
-    [(chores.refuse, InputError, "^No good.\nMend it.$"), (chores.die_or_hang, OnwardError, "^Rank 1 was killed")],
-    ids=["bad input", "killed"],
+    [
+        (chores.refuse, InputError, "^No good.\nMend it.$"),
+        (chores.die_or_hang, OnwardError, "^Rank 1 was killed"),
+        (chores.meet_an_outage, TemporaryError, "^The Hub is down.\nTry again.$"),
+    ],
+    ids=["bad input", "killed", "outage"],
 )
 def test_one_failing_rank_ends_the_job(chore, kind, message, monkeypatch, forked_ranks):
     monkeypatch.setattr("onward.launch.supervisor._GRACE_SECONDS", 1)
     before = set(multiprocessing.active_children())
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match=message) as raised:
         launch(two_ranks(), chore)
+    assert raised.type is kind
     assert set(multiprocessing.active_children()) <= before
 
 
@@ -94,11 +100,67 @@ def test_ranks_share_the_cores_and_ctrl_c_counts_once(tmp_path, monkeypatch, for
     assert "OMP_NUM_THREADS" not in os.environ
 
 
-def test_a_taken_port_is_bad_input(cli, short_job):
+def test_the_launcher_passes_a_hang_up_on(forked_ranks):
+    with pytest.raises(Stopped) as stop:
+        launch(two_ranks(), chores.hang_up_the_launcher)
+    assert stop.value.reason == "SIGHUP"
+
+
+def two_machines(chore):
+    endpoint = f"127.0.0.1:{free_port()}"
+    return on_ranks(
+        2, scenarios.launch_on_two_machines, endpoint, chore, variables=lambda node, *_: {"NODE": str(node)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("chore", "code", "words"),
+    [
+        (chores.crash_and_break_the_connection, 1, "ZeroDivisionError"),
+        (chores.refuse, 2, "No good."),
+        (chores.meet_an_outage, 75, "The Hub is down."),
+    ],
+    ids=["crash", "bad input", "outage"],
+)
+def test_all_machines_exit_as_the_one_that_failed(chore, code, words):
+    assert all(words in output for output in two_machines(chore).expect(code).outputs)
+
+
+@pytest.mark.parametrize(("node", "words"), [(0, "The first machine"), (1, "has not answered")])
+def test_a_lost_machine_calls_for_a_retry(node, words):
+    ended = two_machines(functools.partial(chores.lose_a_machine, node))
+    assert ended.codes[1 - node] == 75 and words in ended.outputs[1 - node]
+
+
+def test_one_ranks_outage_is_every_ranks_exit_75_under_another_launcher(short_job, tmp_path):
+    ended = on_ranks(2, scenarios.train_in_an_outage, short_job | {"output_dir": tmp_path / "run"}).expect(75)
+    assert ended.output.count("The Hub is down.") == 1
+
+
+def test_a_rank_that_waits_for_others_says_so_and_can_be_stopped():
+    ended = on_ranks(
+        1, scenarios.join_alone, signal.SIGTERM, variables=lambda *_: torchrun_variables(1, 2, free_port())
+    )
+    assert "Waiting for 2 ranks" in ended.expect(75).output
+
+
+def test_machines_that_do_not_meet_call_for_a_retry(cli, short_job, monkeypatch):
+    monkeypatch.setattr("onward.launch.meeting._ARRIVAL_SECONDS", 0)
+    result = cli("train", *tiny.flags(**short_job, nnodes=2, node_rank=0, rdzv_endpoint=f"127.0.0.1:{free_port()}"))
+    assert result.returncode == 75 and "did not meet" in result.stderr
+
+
+@pytest.mark.parametrize("node_ranks", [[0, 1, 1, 2], [0, None, None, None]], ids=["numbered", "unnumbered"])
+def test_a_machine_that_is_replaced_while_they_wait_counts_once(tmp_path, node_ranks):
+    ended = on_ranks(4, scenarios.meet_with_a_replacement, f"127.0.0.1:{free_port()}", tmp_path, node_ranks).expect(0)
+    assert sorted(ended.outputs[place].split()[-1] for place in (0, 2, 3)) == ["0", "1", "2"]
+
+
+def test_a_taken_port_calls_for_a_retry(cli, short_job):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         endpoint = f"127.0.0.1:{taken.getsockname()[1]}"
         result = cli("train", *tiny.flags(**short_job, nnodes=2, node_rank=0, rdzv_endpoint=endpoint))
-    assert result.returncode == 2 and f"Cannot listen at {endpoint}" in result.stderr
+    assert result.returncode == 75 and f"Cannot listen at {endpoint}" in result.stderr
 
 
 def test_machines_number_their_ranks_and_hear_of_a_failure():
@@ -137,6 +199,49 @@ def test_a_batch_script_is_one_process_and_a_task_a_machine_is_a_launcher(monkey
     assert slurm.adopt(settings).node_rank is None
     monkeypatch.setenv("SLURM_STEP_ID", "0")
     assert slurm.adopt(settings).node_rank == 1 and "WORLD_SIZE" not in os.environ
+
+
+@pytest.fixture
+def slurm_step(monkeypatch):
+    """Sets a step's variables in a copy of the environment, which `adopt` adds to."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def enter(task, tasks, **more):
+        os.environ.update(srun_variables(task, tasks, 29400) | {f"SLURM_{name}": text for name, text in more.items()})
+        slurm.adopt(two_ranks().model_copy(update={"nproc_per_node": 1}))
+
+    return enter
+
+
+@pytest.mark.parametrize(
+    ("variables", "here"),
+    [
+        ({"STEP_TASKS_PER_NODE": "4(x2),2", "NODEID": "1"}, "4"),
+        ({"STEP_TASKS_PER_NODE": "4(x2),2", "NODEID": "2"}, "2"),
+        ({"TASKS_PER_NODE": "8(x2)", "STEP_NUM_NODES": "2"}, "5"),
+    ],
+)
+def test_a_task_knows_how_many_share_its_machine(slurm_step, variables, here):
+    slurm_step(7, 10, STEP_NODELIST="localhost", **variables)
+    assert os.environ["LOCAL_WORLD_SIZE"] == here
+
+
+@pytest.mark.parametrize(
+    ("ancestors", "terminal", "ranks"),
+    [
+        (["bash", "slurmstepd"], "/dev/pts/1", None),
+        (["bash", "tmux"], "/dev/pts/2", None),
+        (["slurmstepd"], "/dev/pts/1", "4"),
+        (["bash", "slurmstepd"], None, "4"),
+    ],
+    ids=["the shell", "tmux", "srun --pty onward", "a script under a later srun"],
+)
+def test_the_shell_of_srun_pty_is_one_process(slurm_step, monkeypatch, ancestors, terminal, ranks):
+    parents = [SimpleNamespace(name=lambda name=name: name) for name in ancestors]
+    monkeypatch.setattr(psutil.Process, "parents", lambda self: parents)
+    monkeypatch.setattr(psutil.Process, "terminal", lambda self: terminal)
+    slurm_step(0, 4, PTY_PORT="40000")
+    assert os.environ.get("WORLD_SIZE") == ranks
 
 
 @pytest.mark.parametrize(("hosts", "first"), [("a", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("x,r[1-2]n[3,5]", "x")])

@@ -13,7 +13,7 @@ from onward import console, signals
 from onward.audit.causes import why_not_repeated, why_not_resumed
 from onward.audit.traces import Case, Place, Trace, compare, place_of, unsteady_names
 from onward.core.rehearsal import VARIABLE, Rehearsal
-from onward.errors import EXIT_BAD_INPUT, InputError, OnwardError
+from onward.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, OnwardError, TemporaryError
 from onward.store.checkpoints import Checkpoint
 
 REPEAT, BOUNDARY, WITHIN = "repeat", "full_boundary", "full_mid_accumulation"
@@ -75,7 +75,7 @@ class Stretch:
                 "Give fewer --steps, or end the loop with run.finish().",
             )
         ending = "\n".join(output.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
-        kind = InputError if code == EXIT_BAD_INPUT else OnwardError
+        kind = {EXIT_BAD_INPUT: InputError, EXIT_STOPPED: TemporaryError}.get(code, OnwardError)
         return kind(f"{command} failed with exit code {code} in the audit. Its last lines:\n{ending}")
 
 

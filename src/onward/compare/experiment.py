@@ -15,7 +15,7 @@ from onward.compare.process import call_apart
 from onward.compare.results import Result, read_results, write_metrics
 from onward.compare.summary import Outcome, outcome_of, sentences_of
 from onward.compare.trials import Trial
-from onward.errors import InputError, OnwardError, Stopped
+from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 from onward.settings.units import parse_duration
 from onward.store.folder import REPORT
 from onward.store.lock import FolderLock
@@ -59,7 +59,7 @@ def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosin
                 comparison.stopped_by = stop.reason
                 if stop.reason != "stop_at_step":  # which every method is to reach
                     break
-            except InputError:
+            except (InputError, TemporaryError):  # which say nothing of the method
                 raise
             except OnwardError as error:  # such as a divergence, which is a result and leaves the others to run
                 console.error(f"{name}: {error}")

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from onward import signals
-from onward.errors import EXIT_FAILED, InputError, OnwardError, Stopped
+from onward.errors import EXIT_FAILED, InputError, OnwardError, Stopped, TemporaryError
 
 _POLL_SECONDS = 0.1
 _STDERR = 2
+_ERRORS = {kind.exit_code: kind for kind in (InputError, TemporaryError, OnwardError)}
 
 
 def call_apart(function: str, **arguments: Any) -> Any:
@@ -34,7 +35,7 @@ def call_apart(function: str, **arguments: Any) -> Any:
     if "stopped" in answer:
         raise Stopped(answer["stopped"])
     if "cause" in answer:
-        raise (InputError if answer["is_input"] else OnwardError)(answer["cause"], answer["remedy"])
+        raise _ERRORS[answer["exit_code"]](answer["cause"], answer["remedy"])
     return answer["result"]
 
 
@@ -65,7 +66,7 @@ def _serve(request: Path, reply: Path) -> None:
         except Stopped as stop:
             answer = {"stopped": stop.reason}
         except OnwardError as error:
-            answer = {"cause": error.cause, "remedy": error.remedy, "is_input": isinstance(error, InputError)}
+            answer = {"cause": error.cause, "remedy": error.remedy, "exit_code": error.exit_code}
         reply.write_text(json.dumps(answer))
 
 

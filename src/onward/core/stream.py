@@ -1,9 +1,12 @@
 """Loads a run's passes, and remembers how far it has come."""
 
 import contextlib
+import copy
+import functools
 import itertools
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass, field
@@ -77,20 +80,20 @@ class LoadedPass:
 
 
 @dataclass(frozen=True)
-class _PassLoader(Dataset[tuple[Pass, Any, float]]):
+class _PassLoader(Dataset[tuple[Pass, Any, Any]]):
     dataset: Any
     seed: int
     collate: Callable[[list[Any]], Any]
-    count: Callable[[Any], Any] | None
+    measure: Callable[[list[Any]], Any]  # gives the examples' targets, or what they are counted from later
 
-    def __getitem__(self, plan: Pass) -> tuple[Pass, Any, float]:
+    def __getitem__(self, plan: Pass) -> tuple[Pass, Any, Any]:
         examples = []
         with randomness.preserved(host_only=True):
             for epoch, index in plan.draws:
                 randomness.seed_host(derive_seed(self.seed, "example", epoch, index))
                 examples.append(self.dataset[index])
-            targets = sum(float(self.count(example)) for example in examples) if self.count else len(examples)
-            return plan, self.collate(examples), 0.0 if plan.idle else targets
+            measured = self.measure([] if plan.idle else examples)  # first, since collating may change them
+            return plan, self.collate(examples), measured
 
 
 @dataclass(frozen=True)
@@ -132,8 +135,10 @@ class Stream:
 
     @contextlib.contextmanager
     def _loading(self, plans: Iterator[Pass]) -> Iterator[Iterator[LoadedPass]]:
+        count = functools.partial(_count_targets, self.count)
+        counts_here = self.num_workers > 0 and not _reaches_workers(count)
         loader = DataLoader(
-            _PassLoader(self.dataset, self.order.seed, self.collate, self.count),
+            _PassLoader(self.dataset, self.order.seed, self.collate, copy.deepcopy if counts_here else count),
             sampler=plans,
             batch_size=None,
             collate_fn=_unchanged,
@@ -145,11 +150,26 @@ class Stream:
         with signals.deferred():
             iterator = iter(loader)
         try:
-            yield (LoadedPass(*item) for item in iterator)
+            yield (LoadedPass(plan, batch, count(sent) if counts_here else sent) for plan, batch, sent in iterator)
         finally:
             # At exit Python would end the workers by SIGTERM, which they ignore.
             if self.num_workers:
                 iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _count_targets(count: Callable[[Any], Any] | None, examples: list[Any]) -> float:
+    return sum(float(count(example)) for example in examples) if count else len(examples)
+
+
+def _reaches_workers(function: Callable[..., Any]) -> bool:
+    """Workers that are not forked, as on macOS and from Python 3.14 on, get it by pickle, which takes no lambda."""
+    if multiprocessing.get_start_method() == "fork":
+        return True
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
 
 
 def _up_to_last(items: Iterator[LoadedPass]) -> Iterator[LoadedPass]:

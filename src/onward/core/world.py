@@ -1,19 +1,23 @@
 """The ranks of a job and their few collectives. One process is a world of one, so callers need no branch."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from onward.errors import OnwardError, Stopped
+from onward import console, signals
+from onward.errors import OnwardError, Stopped, TemporaryError
 
 T = TypeVar("T")
 
 # A dead rank closes its connections, which ends the wait at once. This only has to outlast slow work on one rank.
 _PATIENCE = timedelta(hours=24)
+_QUIET_SECONDS = 10.0  # in which ranks that start together have met
 _BUCKET_BYTES = 8 * 2**20
 
 
@@ -104,5 +108,36 @@ def join_ranks(use_cuda: bool) -> bool:
         return False
     if use_cuda:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if use_cuda else "gloo")
+    store, rank, size = _meet()
+    backend = "cpu:gloo,cuda:nccl" if use_cuda else "gloo"
+    dist.init_process_group(backend, store=dist.PrefixStore("default_pg", store), rank=rank, world_size=size)
     return True
+
+
+def _meet() -> tuple[Any, int, int]:
+    """torch waits for the other ranks in native code, where it says nothing and no signal handler runs."""
+    meeting: Future[tuple[Any, int, int]] = Future()
+
+    def meet() -> None:
+        try:
+            meeting.set_result(next(dist.rendezvous("env://")))
+        except Exception as error:
+            meeting.set_exception(error)
+
+    ranks = f"{os.environ['WORLD_SIZE']} ranks"
+    place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    thread = threading.Thread(target=meet, name="onward-rendezvous", daemon=True)
+    thread.start()
+    thread.join(_QUIET_SECONDS)
+    if thread.is_alive():
+        console.note(f"Waiting for {ranks} to meet at {place}.")
+    while thread.is_alive():
+        signals.leave_if_stopped()
+        thread.join(0.1)
+    try:
+        return meeting.result()
+    except dist.DistError as error:
+        raise TemporaryError(
+            f"The {ranks} did not meet at {place}: {str(error).splitlines()[0]}",
+            "Check that all of them start and that the port is free, and run the same command.",
+        ) from None

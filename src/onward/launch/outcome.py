@@ -7,20 +7,21 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch.distributed as dist
 
-from onward.errors import InputError, OnwardError, Stopped
+from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 
-CARRY_ON = "Run the same command to carry on from the last checkpoint."
+CARRY_ON = "Run the same command to resume from the last checkpoint."
 
 _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*Broken pipe|remote process exited")
 _SAME_ERROR_SECONDS = 3.0
 
 # The first of these that any rank has is the job's: those after it may be its consequences.
-Kind = Literal["bad input", "failed", "killed", "lost", "exit", "stopped", "done"]
-_ORDER = ("bad input", "failed", "killed", "lost", "exit", "stopped", "done")
+Kind = Literal["bad input", "failed", "killed", "temporary", "lost", "exit", "stopped", "done"]
+_ORDER = get_args(Kind)
+_ERRORS: dict[Kind, type[OnwardError]] = {"bad input": InputError, "temporary": TemporaryError, "failed": OnwardError}
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Outcome:
     def of(cls, error: BaseException, rank: int) -> "Outcome":
         if isinstance(error, Stopped):
             return cls("stopped", error.reason)
-        if isinstance(error, OnwardError):
-            return cls("bad input" if isinstance(error, InputError) else "failed", error.cause, error.remedy)
+        for kind, error_type in _ERRORS.items():
+            if isinstance(error, error_type):
+                return cls(kind, error.cause, error.remedy)
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             return cls("exit", str(error.code)) if error.code else cls("done")
         if _is_lost_peer(error):
@@ -53,7 +55,7 @@ class Outcome:
         if self.kind == "exit":
             raise SystemExit(int(self.cause))
         if self.is_failure:
-            raise (InputError if self.kind == "bad input" else OnwardError)(self.cause, self.remedy) from None
+            raise _ERRORS.get(self.kind, OnwardError)(self.cause, self.remedy) from None
 
 
 def of_the_job(outcomes: Sequence[Outcome]) -> Outcome:

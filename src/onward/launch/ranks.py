@@ -10,7 +10,7 @@ import torch.distributed as dist
 from onward import console
 from onward.core.world import World, join_ranks
 from onward.errors import InputError
-from onward.launch.switches import prepare_cuda
+from onward.launch.switches import prepare_cuda, threads_within_quota
 from onward.plan.hardware import choose_device, require_present
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import Settings
@@ -32,7 +32,7 @@ def joined_world(settings: Settings) -> Iterator[World]:
         raise InputError("MPS has no collectives, so it runs one rank.", "Start one process, or set device: cpu.")
     if world.size > 1:
         check_own_gpus(world, str(torch.cuda.get_device_properties().uuid) if device == "cuda" else None)
-    with console.silenced(not world.is_first):
+    with console.silenced(not world.is_first), threads_within_quota():
         yield world
     if joined:  # after an error the other ranks may be gone, and this would wait for them
         dist.destroy_process_group()

@@ -1,8 +1,13 @@
 """Turns the tasks of an `srun` step into ranks, or into launchers where there is one to a machine."""
 
+import contextlib
+import math
 import os
 import re
 
+import psutil
+
+from onward import console
 from onward.errors import InputError
 from onward.launch.endpoint import Endpoint, loopback_variables
 from onward.settings.schema import Settings
@@ -17,6 +22,10 @@ def adopt(settings: Settings) -> Settings:
     if tasks == 1 or "WORLD_SIZE" in os.environ:
         return settings
     task = int(os.environ["SLURM_PROCID"])
+    if task == 0 and _is_in_interactive_shell():
+        console.note(f"This is the shell of srun --pty, so the step's other {tasks - 1} tasks are not taken as ranks.")
+        os.environ["SLURM_STEP_NUM_TASKS"] = "1"  # for the ranks that this process starts, and the run's record
+        return settings
     if settings.nnodes == tasks:
         return settings if settings.node_rank is not None else settings.model_copy(update={"node_rank": task})
     if settings.nproc_per_node * settings.nnodes not in (1, tasks):
@@ -30,6 +39,7 @@ def adopt(settings: Settings) -> Settings:
         RANK=str(task),
         WORLD_SIZE=str(tasks),
         LOCAL_RANK=os.environ.get("SLURM_LOCALID", "0"),
+        LOCAL_WORLD_SIZE=str(_tasks_here(tasks)),
         MASTER_ADDR=endpoint.host,
         MASTER_PORT=str(endpoint.port),
         **loopback_variables(endpoint),
@@ -43,6 +53,29 @@ def _tasks() -> int:
     if not 0 <= step < _FIRST_SPECIAL_STEP and "SLURM_STEP_NUM_TASKS" not in os.environ:
         return 1
     return int(os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS") or 1)
+
+
+def _is_in_interactive_shell() -> bool:
+    """`srun -n 4 --pty bash` counts four tasks, but only the first has a terminal, and the other shells have ended."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    process = psutil.Process()
+    with contextlib.suppress(psutil.Error):
+        ancestors = [parent.name() for parent in process.parents()]
+        if "slurmstepd" in ancestors:
+            # Not so for a task that is onward itself, nor for one of a later srun, which inherits the variable.
+            return ancestors[0] != "slurmstepd" and process.terminal() is not None
+    return True
+
+
+def _tasks_here(tasks: int) -> int:
+    """From a list with a count for each machine, such as `8(x2),4`."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
+    counts = [int(count) for count, machines in groups for _ in range(int(machines or 1))]
+    if sum(counts) == tasks:  # else the list is the allocation's, of which this step has a part
+        return counts[int(os.environ.get("SLURM_NODEID", "0"))]
+    return math.ceil(tasks / int(os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES") or 1))
 
 
 def _first_task() -> Endpoint:

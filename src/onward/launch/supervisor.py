@@ -28,11 +28,12 @@ from onward import console, signals, streams
 from onward.errors import EXIT_FAILED, InputError
 from onward.launch.meeting import Meeting
 from onward.launch.outcome import CARRY_ON, Outcome, of_the_job
-from onward.plan.hardware import choose_device, require_present
+from onward.plan.hardware import choose_device, require_present, usable_threads
 from onward.settings.schema import Settings
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # after a failure, for the other ranks to end by themselves and record it
+_NEWS_SECONDS = 3.0  # for another machine's launcher to announce why its ranks ended
 _TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
 
 
@@ -79,7 +80,7 @@ def _torch_silenced() -> Iterator[None]:
 
 
 def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
-    threads = max(1, torch.get_num_threads() // len(meeting.ranks))
+    threads = max(1, usable_threads() // len(meeting.ranks))
     variables = {
         # Here, because a rank has imported torch before it gets its own variables.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
@@ -152,23 +153,25 @@ def _count_ctrl_c_once() -> None:
 
 
 def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome:
+    """After a failure all machines end alike, since a scheduler would take one exit 75 as a call to start again."""
     processes = dict(zip(paths, map(psutil.Process, ranks.pids().values()), strict=True))
     outcomes: dict[int, Outcome] = {}
-    trouble, has_forwarded, deadline = None, False, float("inf")
+    failures: list[Outcome] = []
+    has_forwarded, deadline = False, float("inf")
     while time.monotonic() < deadline:
         alive = [rank for rank, process in processes.items() if _is_alive(process)]
-        for rank in paths.keys() - outcomes.keys():
+        for rank in sorted(paths.keys() - outcomes.keys()):
             if paths[rank].exists():
                 outcomes[rank] = Outcome(**json.loads(paths[rank].read_text()))
             elif rank not in alive:
                 outcomes[rank] = _killed(rank)
-        if trouble is None:
-            if failures := [outcomes[rank] for rank in sorted(outcomes) if outcomes[rank].is_failure]:
-                meeting.announce(trouble := of_the_job(failures).cause)
-            elif len(outcomes) < len(paths):
-                trouble = meeting.trouble_elsewhere()
-            if trouble or len(outcomes) == len(paths):
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if rank in outcomes and outcomes[rank].is_failure:
+                meeting.announce(outcomes[rank])
+        failures = [outcomes[rank] for rank in sorted(outcomes) if outcomes[rank].is_failure]
+        if failures or len(outcomes) < len(paths):
+            failures += meeting.failures()
+        if failures or len(outcomes) == len(paths):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if not alive:
             break
         if (name := signals.received()) and not has_forwarded:
@@ -177,7 +180,15 @@ def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome
                 with contextlib.suppress(psutil.NoSuchProcess):
                     processes[rank].send_signal(signal.Signals[name])
         time.sleep(_POLL_SECONDS)
-    return of_the_job([outcomes.get(rank) or Outcome("lost", trouble or "", CARRY_ON) for rank in paths])
+    outcome = of_the_job(failures or list(outcomes.values()))
+    return _explained(outcome, meeting) if outcome.kind == "lost" else outcome
+
+
+def _explained(loss: Outcome, meeting: Meeting) -> Outcome:
+    """A lost connection that no machine's failure explains is a fault of a machine or of the network."""
+    time.sleep(_NEWS_SECONDS)
+    outcome = of_the_job([loss, *meeting.failures()])
+    return dataclasses.replace(outcome, kind="temporary") if outcome.kind == "lost" else outcome
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import torch
 import torch.utils.deterministic
 
+from onward import console
 from onward.core import randomness
+from onward.plan.hardware import usable_threads
 from onward.recipe.choices import Choices
 
 
@@ -16,6 +18,17 @@ def prepare_cuda(*, deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+
+
+@contextlib.contextmanager
+def threads_within_quota() -> Iterator[None]:
+    before, threads = torch.get_num_threads(), usable_threads(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    with contextlib.ExitStack() as exits:
+        if threads < before:
+            console.note(f"Using {threads} of {before} threads, for the CPU quota. Set OMP_NUM_THREADS to choose.")
+            torch.set_num_threads(threads)
+            exits.callback(torch.set_num_threads, before)
+        yield
 
 
 @contextlib.contextmanager

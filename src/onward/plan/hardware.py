@@ -1,5 +1,6 @@
 """The device and the precision."""
 
+import os
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,14 @@ def choose_device(settings: Settings) -> tuple[Device, str]:
 def require_present(device: Device) -> None:
     if not is_present(device):
         raise InputError(f"device: {device} is not available to torch {torch.__version__}.", "Use device: auto.")
+
+
+def usable_threads(sharers: int = 1) -> int:
+    """torch counts the host's cores, and a container throttles the threads past its quota, which `sharers` divide."""
+    quota = limits.cpu_quota()
+    if quota is None or os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
+        return torch.get_num_threads()
+    return min(torch.get_num_threads(), max(1, quota // sharers))
 
 
 def cpu_has_bf16() -> bool:
