@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import signal
 import subprocess
@@ -12,7 +14,7 @@ from onward import signals
 from onward.data import entries
 from onward.data.cache import cache_folder, cached_tokens
 from onward.data.counts import Tally
-from onward.errors import Stopped
+from onward.errors import Stopped, TemporaryError
 
 KEY, OTHER_KEY = "a" * 32, "b" * 32
 TEXT = [{"text": "some text"}, {"text": "more"}]
@@ -109,11 +111,11 @@ def test_a_stop_signal_ends_the_wait(builder):
 
 def test_a_killed_build_does_no_harm_and_is_cleared_away(builder):
     cached_tokens(OTHER_KEY, 10, build_three)
-    assert entry_names() == [KEY, OTHER_KEY], "a build in progress is left alone"
+    assert len(entry_names()) == 2, "a build in progress is left alone"
     builder.kill()
     builder.wait()
     cached_tokens("c" * 32, 10, build_three)
-    assert KEY not in entry_names()
+    assert entry_names() == [OTHER_KEY, "c" * 32]
     assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
 
 
@@ -148,3 +150,70 @@ def test_the_default_folder_follows_xdg(monkeypatch):
     monkeypatch.delenv("ONWARD_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", "elsewhere")
     assert cache_folder() == Path("elsewhere/onward/tokens")
+
+
+def open_to_others():
+    return [path for path in (cache_folder(), *cache_folder().rglob("*")) if path.stat().st_mode & 0o077]
+
+
+def test_the_cache_is_its_owners_alone_whatever_the_umask():
+    before = os.umask(0)
+    try:
+        cached_tokens(KEY, 10, build_three)
+    finally:
+        os.umask(before)
+    assert open_to_others() == []
+
+
+def test_a_cache_that_others_can_read_is_tightened():
+    cached_tokens(KEY, 10, build_three)
+    for path in (cache_folder(), *cache_folder().rglob("*")):
+        path.chmod(0o755)
+    cached_tokens(KEY, 10, build_three)
+    assert open_to_others() == []
+
+
+def test_other_things_in_the_folder_are_left_alone(write):
+    names = [f"{KEY}/tokens.bin", f"{OTHER_KEY}/notes.txt", "building-site/tokens.bin", "building-site/builder.json"]
+    paths = [Path(write(cache_folder() / name, "mine")) for name in names]
+    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert [path.read_text() for path in paths] == ["mine"] * 4
+
+
+def test_a_build_on_another_machine_is_left_alone(builder, monkeypatch):
+    builder.kill()
+    builder.wait()
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    cached_tokens(OTHER_KEY, 10, build_three)
+    assert len(entry_names()) == 2
+
+
+def test_with_locks_that_hold_on_one_machine_two_builds_do_not_mix(builder, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    first = cached_tokens(KEY, 10, build_three)
+    builder.stdin.close()
+    assert builder.wait() == 0
+    assert first.tokens.tolist() == cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert entry_names() == [KEY]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524])
+def test_a_file_system_without_locks_holds_a_cache(number, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(number, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert "has no locks" in capsys.readouterr().err
+
+
+def test_a_build_is_verified_before_it_is_used():
+    def spoilt(writer):
+        tally = build_three(writer)
+        [tokens] = cache_folder().glob("*/tokens.bin")
+        tokens.write_bytes(bytes(6))
+        return tally
+
+    with pytest.raises(TemporaryError, match="does not read back"):
+        cached_tokens(KEY, 10, spoilt)
+    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]

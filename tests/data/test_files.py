@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from onward.data.formats import json_rows
+from onward.data.formats.opening import zstd
 from onward.data.rows import MAX_ROW_CHARACTERS
 
 ROWS = [
@@ -36,6 +37,19 @@ def parquet(rows):
     return sink.getvalue()
 
 
+def long_window(content):
+    """As `zstd --long=31` packs a stream: the frame asks for 2 GiB, however little it holds."""
+    header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])
+    return header + (len(content) << 3 | 1).to_bytes(3, "little") + content
+
+
+def arrow(new_writer):
+    sink, rows = io.BytesIO(), pyarrow.Table.from_pylist(ROWS)
+    with new_writer(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return sink.getvalue()
+
+
 SAME_ROWS = {
     "plain.jsonl": LINES,
     "WINDOWS.JSONL": as_windows_saves("\n" + LINES.replace("\n", "\n\n").rstrip()),
@@ -52,6 +66,13 @@ SAME_ROWS = {
     "padded.csv": table(";", before=[["Export", ""], ["", ""]]),
     "typed.csv": 'prompt, completion\n"Say ""hi"", please", hi; café\n"Two\nlines", "a\tb"\nLast, one\n',
     "plain.parquet": parquet(ROWS),
+    "stream.arrow": arrow(pyarrow.ipc.new_stream),
+    "file.arrow": arrow(pyarrow.ipc.new_file),
+    "long.jsonl.zst": long_window(LINES.encode()),
+    "frames.jsonl.zst": b"".join(zstd.compress(line.encode()) for line in LINES.splitlines(keepends=True)),
+    "joined.jsonl": b"".join(as_windows_saves(line) for line in LINES.splitlines(keepends=True)),
+    "numbers.json": json.dumps([{**row, "score": float("nan"), "top": float("inf"), "id": 10**30} for row in ROWS]),
+    "wide title.csv": "Export, March\n" + table(),
 }
 
 
@@ -96,11 +117,43 @@ def test_text_from_windows_gives_the_same_tokens(prepare, write):
     assert prepare(clean).source.fingerprint == prepare(saved).source.fingerprint
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 52428800\n"
+PAGE = "<!DOCTYPE html>\n<html><head><title>Sign in</title></head><body>Please sign in.</body></html>\n"
+COLUMNS = {"prompt": {"0": "a", "1": "b"}, "completion": {"0": "c", "1": "d"}}
+STRAY_QUOTES = 'prompt\tcompletion\na\tb\n"c\td\ne\tf\ng"\th\n'
 BROKEN = {
+    **{f"pointer{ending}": (POINTER, "Git LFS") for ending in (".txt", ".json", ".csv", ".parquet", ".jsonl.gz")},
+    "annex.txt": ("/annex/objects/SHA256E-s9--00.txt\n", "git-annex"),
+    "dvc.txt": ("outs:\n- md5: 00\n  size: 9\n  path: a.txt\n", "dvc pull"),
+    "page.txt": (PAGE, "HTML page"),
+    "page.csv": (PAGE, "HTML page"),
+    "missing.txt": ("404: Not Found", "download that failed"),
+    "denied.txt": ('<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "download that failed"),
+    "gzip.txt": (gzip.compress(b"text"), "Add .gz"),
+    "twice.txt.gz": (gzip.compress(gzip.compress(b"text")), "compressed with gzip"),
+    "zip.csv": (b"PK\x03\x04\x14", "zip archive"),
+    "paper.txt": ("%PDF-1.4\n1 0 obj\n", "PDF"),
+    "rich.txt": ("{\\rtf1\\ansi Hello}", "RTF"),
+    "gap.txt": ("text " * 20_000 + "\0" * 100, "zero bytes"),
+    "lines.txt": (LINES, "ending .jsonl"),
+    "list.md": (json.dumps(ROWS, indent=2), "ending .jsonl"),
+    "chat.txt": ('{"messages": [{"role": "user", "content": "Hi"}]}', "ending .jsonl"),
+    "table.txt": (table(), "ending .csv"),
+    "cut.txt.zst": (zstd.compress(LINES.encode())[:-5], "cut off"),
+    "columns.json": (json.dumps(COLUMNS), "object of columns"),
+    "lists.json": ('{"prompt": ["a", "b"], "completion": ["c", "d"]}', "object of columns"),
+    "index.json": (json.dumps(dict(enumerate(ROWS))), "by their index"),
+    "split.json": ('{"columns": ["text"], "index": [0], "data": [["a"]]}', 'orient="records"'),
+    "schema.json": (json.dumps({"schema": {}, "data": ROWS}), 'orient="records"'),
+    "values.json": ('[["a", "b"]]', 'orient="records"'),
+    "wrapped.json": (json.dumps({"text": "What this is", "data": ROWS}), "those in 'data'"),
+    "stray.tsv": (STRAY_QUOTES, "line 3: the quotes are ambiguous"),
+    "stray.csv": (STRAY_QUOTES.replace("\t", ","), "line 3: the quotes are ambiguous"),
+    "headers.csv": ("prompt,completion\na,b\nprompt,response\nc,d\n", "line 3: this is another header"),
     "cut.jsonl": (LINES + '{"prompt": "a", "completion": "b\n' + LINES, "line 4: this is not valid JSON"),
     "open.jsonl": (LINES + '{"prompt": "a"\n' + LINES, "line 4: this is not valid JSON"),
     "python.jsonl": (f"{ROWS[2]}\n", "line 1: this is not valid JSON but a Python dict"),
-    "number.jsonl": (LINES + "7\n", "line 4: the row is no JSON object"),
+    "number.jsonl": (LINES + "7\n", "line 4: the row is not a JSON object"),
     "cut.json": (json.dumps(ROWS)[:-1], "the file ends before its list does"),
     "field.json": (json.dumps([*ROWS, {}], indent=1), "line 14 (row 4): the row has no field"),
     "deep.jsonl": (LINES + '{"a":' + "[" * 70 + "]" * 70 + "}", "line 4: the row is nested deeper"),
@@ -160,7 +213,7 @@ def test_parquet_does_not_fill_tool_calls_with_each_others_keys(prepare, write, 
 
 def test_rows_may_come_from_python(prepare, refusal, learnt):
     assert learnt(prepare("given", rows={"given": iter(ROWS)})) == LEARNT
-    assert "given, row 4: the row is no mapping" in refusal("given", rows={"given": [*ROWS, "text"]})
+    assert "given, row 4: the row is not a mapping" in refusal("given", rows={"given": [*ROWS, "text"]})
 
 
 @pytest.fixture
@@ -215,6 +268,59 @@ def test_rows_at_the_wrong_depth_get_a_remedy(content, remedy, refusal, write):
 
 
 def test_the_files_of_a_folder_are_named(prepare, write):
-    for split in ("train", "test"):
-        write(f"set/{split}.jsonl", [{"text": split}])
-    assert "set: 2 files: set/test.jsonl, set/train.jsonl" in prepare("set").notes
+    for name in ("a", "b"):
+        write(f"set/{name}.jsonl", [{"text": name}])
+    assert "set: 2 files: set/a.jsonl, set/b.jsonl" in prepare("set").notes
+
+
+@pytest.mark.parametrize(
+    ("title", "again"),
+    [
+        ("", "\ufeffprompt,completion\nc,d"),
+        ("", '\ufeff"Prompt"," COMPLETION"\nc,d'),
+        ("", "completion,prompt\nd,c"),
+        ("sep=,\n", "sep=,\nprompt,completion\nc,d"),
+        ("March\n\n", "April\n\nprompt,completion\nc,d"),
+        ("Export,March\n", "Export,April\nprompt,completion\nc,d"),
+        ("March\n", "prompt,completion\nc,d"),
+    ],
+)
+def test_the_header_of_a_joined_export_is_not_a_row(title, again, prepare, write, learnt):
+    data = prepare(write("joined.csv", f"{title}prompt,completion\na,b\n{again}\n"))
+    assert learnt(data) == ["b<|endoftext|>", "d<|endoftext|>"]
+    assert data.counts.remarks["rows that repeat the header, passed over"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "replies"),
+    [
+        ("code.tsv", 'prompt\tcompletion\na\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
+        ("prose.csv", 'prompt,completion\na,"Dear Ann\nwell, then"\n', ["Dear Ann\nwell, then"]),
+        ("speech.tsv", 'prompt\tcompletion\na\t"Hi"\nb\tsay "no" now\n', ['"Hi"', 'say "no" now']),
+        ("words.csv", "prompt,completion\ninput,output\nprompt,late\n", ["output", "late"]),
+    ],
+)
+def test_sound_tables_keep_their_cells(name, content, replies, prepare, write, learnt):
+    assert learnt(prepare(write(name, content))) == [f"{reply}<|endoftext|>" for reply in replies]
+
+
+def test_the_limit_of_the_csv_module_is_left_as_it_was(prepare, write):
+    before = csv.field_size_limit()
+    assert prepare(write("long.csv", "text\n" + "x" * (before + 1))).counts.tokens > before
+    assert csv.field_size_limit() == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PAGE + "\nThis page has a title and a body.",
+        PAGE * 2,
+        "A pointer reads:\n" + POINTER,
+        '{"text": "a"}\nis how a row looks, as the rest of this page explains.',
+        "Text, my friend\nis good, at times",
+        "| question | answer |\n|---|---|\n| a | b |\n",
+        "[1] A note.\n",
+    ],
+)
+def test_honest_text_is_learnt_whatever_it_quotes(text, prepare, write):
+    assert prepare(write("honest.md", text)).counts.tokens == len(text) + 1

@@ -1,47 +1,169 @@
-"""`hf:` entries, through the `datasets` library."""
+"""`hf:` entries and `Dataset` objects, through the `datasets` library."""
 
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onward.errors import InputError, import_extra
+from huggingface_hub import try_to_load_from_cache
+
+from onward.data.formats import arrow
+from onward.data.formats.impostors import check_is_not_placeholder
+from onward.data.formats.parquet import BATCH_ROWS
+from onward.data.rows import Reading
+from onward.errors import InputError, OnwardError, TemporaryError, import_extra
 from onward.settings.values import DataEntry
 
 HUB_PREFIX = "hf:"
 _TRAINING_SPLITS = ("train",)
 _HELD_OUT_SPLITS = ("validation", "test")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def load_data_set(entry: DataEntry, *, held_out: bool) -> Any:
+def follows_main(entry: DataEntry) -> bool:
+    return entry.revision in (None, "main")
+
+
+def local_folder(entry: DataEntry) -> Path | None:
+    folder = Path(os.path.expanduser(entry.path.removeprefix(HUB_PREFIX)))
+    return folder if folder.is_dir() else None
+
+
+def load_data_set(entry: DataEntry, *, held_out: bool, commit: str | None = None) -> tuple[Any, str | None]:
+    """The entry's split, and its commit if it is from the Hub. `commit` stands for the main branch."""
     datasets = import_extra("datasets", "datasets", f"Reading {entry.path}")
-    name = entry.path.removeprefix(HUB_PREFIX)
-    saved = any((Path(name) / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+    folder = local_folder(entry)
+    saved = folder is not None and any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
     if saved and (entry.subset or entry.revision):
         raise InputError(f"{entry.path} was written by save_to_disk: it has no subset or revision.", "Leave them out.")
+    found = None
     try:
         if saved:
-            loaded = datasets.load_from_disk(name)
+            loaded = datasets.load_from_disk(str(folder))
+        elif folder:
+            _check_files(datasets, folder, entry)
+            loaded = datasets.load_dataset(str(folder), entry.subset, split=entry.split)
         else:
-            loaded = datasets.load_dataset(name, entry.subset, split=entry.split, revision=entry.revision)
+            loaded, found = _from_hub(datasets, entry, commit if commit and follows_main(entry) else entry.revision)
+    except OnwardError:
+        raise
     except Exception as error:  # the library has no base class for its own, and lets those of its readers through
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise InputError(
-            f"Cannot load {entry.path}: {cause}", "Check its name, subset, split and revision, and your access to it."
-        ) from None
+        raise _explained(error, entry, offline=datasets.config.HF_HUB_OFFLINE) from None
     if not isinstance(loaded, dict):
         if saved and entry.split:
             raise InputError(f"{entry.path} is a single split.", "Leave split out.")
-        return loaded
-    wanted = (entry.split,) if entry.split else _HELD_OUT_SPLITS if held_out else _TRAINING_SPLITS
+        return loaded, found
+    default = _HELD_OUT_SPLITS if held_out else _TRAINING_SPLITS
+    wanted = (entry.split,) if entry.split else default
     for split in wanted:
         if split in loaded:
-            return loaded[split]
+            return loaded[split], found
     raise InputError(
         f"{entry.path} has no split named {' or '.join(wanted)}.",
         f"Give the entry a split, in the config: one of {', '.join(loaded)}.",
     )
 
 
-def class_names(data_set: Any) -> dict[str, dict[int, str]]:
-    """For each column of numbered classes, their names."""
-    features = data_set.features or {}
-    return {key: dict(enumerate(feature.names)) for key, feature in features.items() if hasattr(feature, "int2str")}
+def _check_files(datasets: Any, folder: Path, entry: DataEntry) -> None:
+    """The library reads a clone's pointers as three lines of text."""
+    files = datasets.load_dataset_builder(str(folder), entry.subset).config.data_files or {}
+    for names in files.values():
+        for name in filter(os.path.isfile, names):
+            check_is_not_placeholder(Path(name))
+
+
+def _from_hub(datasets: Any, entry: DataEntry, revision: str | None) -> tuple[Any, str | None]:
+    name = entry.path.removeprefix(HUB_PREFIX)
+    loaded = datasets.load_dataset(name, entry.subset, split=entry.split, revision=revision)
+    first = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
+    # The library keeps a data set in SUBSET/VERSION/COMMIT.
+    folder = Path(first.cache_files[0]["filename"]).parent if first.cache_files else Path()
+    if not _COMMIT.fullmatch(folder.name):
+        return loaded, None
+    wanted = _known_commit(name, revision)
+    if wanted in (None, folder.name):
+        return loaded, folder.name
+
+    # Where the Hub does not answer, the library takes the newest commit in its cache, whichever was asked for.
+    if not (folder.parent / str(wanted)).is_dir():
+        raise ConnectionError(f"the Hub cannot be reached, and the commit {wanted} is not in the cache")
+    from datasets.packaged_modules.cache.cache import Cache
+
+    cached = Cache(
+        repo_id=name,
+        dataset_name=name.rpartition("/")[2],
+        config_name=folder.parent.parent.name,
+        version=folder.parent.name,
+        hash=wanted,
+    )
+    return cached.as_dataset(entry.split), wanted
+
+
+def _known_commit(name: str, revision: str | None) -> str | None:
+    """What a branch or a tag stood for when the Hub last answered."""
+    if revision is None or _COMMIT.fullmatch(revision):
+        return revision
+    card = try_to_load_from_cache(name, "README.md", revision=revision, repo_type="dataset")
+    return Path(card).parent.name if isinstance(card, str) else None
+
+
+def _explained(error: Exception, entry: DataEntry, *, offline: bool) -> OnwardError:
+    passing = next(filter(_may_pass, _causes(error)), None)
+    cause = " ".join(str(passing or error.__cause__ or error).split())
+    message = f"Cannot load {entry.path}: {cause}"
+    if passing is None:
+        return InputError(message, "Check its name, subset, split and revision, and your access to it.")
+    if offline:
+        return InputError(message, "Load it once without HF_HUB_OFFLINE, so that it is in the cache.")
+    return TemporaryError(message, "The Hub is busy or cannot be reached. Run the same command again later.")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _may_pass(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is not None:
+        return bool(status in (408, 429) or status >= 500)
+    # By name, since releases of huggingface_hub differ in their HTTP client.
+    is_transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
+    return is_transport or isinstance(error, ConnectionError | TimeoutError)
+
+
+def data_set_rows(data_set: Any, reading: Reading) -> Iterator[Any]:
+    """The stored values, whatever format the data set shows them in. Images and audio are not decoded."""
+    shown = getattr(data_set, "format", None)
+    if shown is None or shown["type"] == "custom":  # a stream or a transform gives rows that are not stored
+        return _computed_rows(data_set)
+    if not shown["output_all_columns"]:
+        data_set = data_set.select_columns([name for name in data_set.column_names if name in shown["columns"]])
+    return arrow.plain_rows(data_set.with_format("arrow").iter(BATCH_ROWS), data_set.features.to_dict(), reading)
+
+
+def _computed_rows(data_set: Any) -> Iterator[dict[str, Any]]:
+    classes = class_names(data_set)
+    for record in data_set:
+        row = {key: _without_nulls(item.tolist() if hasattr(item, "tolist") else item) for key, item in record.items()}
+        for column, names in classes.items():
+            if isinstance(row.get(column), int):
+                row[column] = arrow.class_name(row[column], names)
+        yield row
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every nested object each key that any of them has, which a template would print as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def class_names(data_set: Any) -> dict[str, list[str]]:
+    """For each column of numbered classes, their names in order."""
+    features = data_set.features
+    return arrow.class_names(features.arrow_schema, features.to_dict()) if features else {}

@@ -1,28 +1,28 @@
 """From a `data` entry to the files or data sets that hold its rows."""
 
-import glob
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onward import signals
-from onward.data.formats import READERS, ending_of, uncompressed_name
+from onward import console, signals
+from onward.data import hub
+from onward.data.copies import find_copies
+from onward.data.folders import find_files
+from onward.data.formats import READERS, ending_of, stem_of
+from onward.data.formats.impostors import check_is_not_placeholder
 from onward.data.formats.opening import unreadable
-from onward.data.formats.records import arrow_row, checked_rows
-from onward.data.hub import HUB_PREFIX, class_names, load_data_set
+from onward.data.formats.parquet import read_columns, stored_class_names
+from onward.data.formats.records import checked_rows
+from onward.data.hub import HUB_PREFIX
 from onward.data.rows import Reading, Row
 from onward.errors import InputError
 from onward.settings.values import DataEntry
 from onward.store.checksums import checksum_of_files, new_checksum
 
 GivenRows = Mapping[str, Iterable[Mapping[str, Any]]]
-
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_FORMATS = f"onward reads {', '.join(READERS)}, also compressed as .gz or .zst."
 
 
 @dataclass(frozen=True)
@@ -41,49 +41,38 @@ class Origin:
 def find_origins(
     entry: DataEntry, given: GivenRows, *, held_out: bool, commit: str | None = None, output_dir: Path | None = None
 ) -> tuple[list[Origin], list[Path]]:
-    """The entry's origins in a fixed order, and the files in its folder or glob that are no data."""
+    """The entry's origins in a fixed order, and what is passed over in its folder or glob."""
     if entry.path.startswith(HUB_PREFIX):
-        return [_from_objects(entry.path, load_data_set(entry, held_out=held_out))], []
+        data_set, found = hub.load_data_set(entry, held_out=held_out, commit=commit)
+        # Commits are recorded by name, and one data set may be given at two revisions.
+        name = entry.path if hub.follows_main(entry) else f"{entry.path}@{entry.revision}"
+        return [replace(_from_objects(name, data_set), path=hub.local_folder(entry), commit=found)], []
     for key in ("subset", "split", "revision"):
         if getattr(entry, key):
             raise InputError(f"{entry.path}: {key} is only for hf: data sets.", f"Leave {key} out.")
     if entry.path in given:
         return [_from_objects(entry.path, given[entry.path])], []
-    files, others = _find_files(entry.path)
-    return [_from_file(path) for path in files], others
+    files, others = find_files(entry.path, held_out=held_out, output_dir=output_dir)
+    origins = {path: _from_file(path) for path in files}
+    copies = find_copies({path: origin.checksum for path, origin in origins.items()})
+    if copies:
+        copy, original = min(copies.items())
+        count = console.counted(len(copies), "file")
+        console.note(f"{entry.path}: passing over {count} with the data of another (first: {copy}, as {original}).")
+    return [origin for path, origin in origins.items() if path not in copies], [*others, *sorted(copies)]
 
 
 def short_name(entry: DataEntry) -> str:
     """What to call an entry that has no `name`."""
     path = Path(entry.path.removeprefix(HUB_PREFIX))
     plain = next(part for part in (path, *path.parents) if not re.search(r"[*?]", str(part)))
-    stem = uncompressed_name(plain).stem if ending_of(plain) in READERS else plain.name
+    stem = stem_of(plain) if ending_of(plain) in READERS else plain.name
     return "_".join(filter(None, (stem, entry.subset, entry.split)))
-
-
-def _find_files(pattern: str) -> tuple[list[Path], list[Path]]:
-    path = Path(os.path.expanduser(pattern))
-    if os.path.isfile(path):
-        if ending_of(path) not in READERS:
-            raise InputError(f"The ending of {path} names no known format.", f"{_FORMATS} Rename or export it.")
-        return [path], []
-    if os.path.exists(path) and not path.is_dir():
-        raise InputError(f"{path} is a pipe or a device, which cannot be read twice.", "Save the data to a file.")
-    matches = [str(path)] if os.path.isdir(path) else glob.glob(str(path), recursive=True)
-    if not matches:
-        hint = f" For a data set on the Hub, write hf:{pattern}." if re.fullmatch(r"[\w-]+/[\w-]+", pattern) else ""
-        raise InputError(f"No file or folder matches {pattern}.", f"Check the path: it starts from {Path.cwd()}.{hint}")
-    below = (glob.glob(os.path.join(glob.escape(match), "**"), recursive=True) for match in matches)
-    names = {*matches, *(name for group in below for name in group)}
-    found = sorted({Path(name) for name in names if not os.path.isdir(name)})
-    files = [file for file in found if ending_of(file) in READERS and not _ABOUT_THE_DATA.fullmatch(file.name)]
-    if not files:
-        raise InputError(f"{pattern} holds no data file.", _FORMATS)
-    return files, sorted(set(found) - set(files))
 
 
 def _from_file(path: Path) -> Origin:
     signals.leave_if_stopped()
+    check_is_not_placeholder(path)
     try:
         before = _stamp(path)
         checksum = checksum_of_files([path])
@@ -95,7 +84,8 @@ def _from_file(path: Path) -> Origin:
         if _stamp(path) != before:  # or the cache would hold these tokens under the checksum of other content
             raise InputError(f"{path} changed while it was being read.", "Start again once it is fully written.")
 
-    return Origin(str(path), ending_of(path), checksum, read, path)
+    names = stored_class_names(path) if READERS[ending_of(path)] is read_columns else {}
+    return Origin(str(path), ending_of(path), checksum, read, path, class_names=names)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -107,25 +97,17 @@ def _from_objects(name: str, records: Iterable[Any]) -> Origin:
     if isinstance(records, Iterator):
         records = list(records)  # read twice: for the checksum, then for the tokens
 
+    is_data_set = hasattr(records, "features")
+
     def read(reading: Reading) -> Iterator[Row]:
-        is_data_set = hasattr(records, "features")
-        return checked_rows(name, _data_set_rows(records) if is_data_set else records)
+        return checked_rows(name, hub.data_set_rows(records, reading) if is_data_set else records)
 
     checksum = new_checksum()
     for row in read(Reading()):
         signals.leave_if_stopped()
         checksum.update(json.dumps(row.fields, default=_as_json, skipkeys=True).encode())
-    classes = class_names(records) if hasattr(records, "features") else {}
-    names = {column: list(numbered.values()) for column, numbered in classes.items()}
+    names = hub.class_names(records) if is_data_set else {}
     return Origin(name, "objects", checksum.hexdigest(), read, class_names=names)
-
-
-def _data_set_rows(data_set: Any) -> Iterator[dict[str, Any]]:
-    names = class_names(data_set)
-    for record in data_set:
-        # `datasets` marks a row without a class by -1.
-        classes = {key: names[key].get(record[key]) for key in names}
-        yield arrow_row(record) | classes
 
 
 def _as_json(value: Any) -> Any:

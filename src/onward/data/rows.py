@@ -1,6 +1,6 @@
 """Rows as the readers hand them on, their limits, and the two ways in which one can fail."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +29,11 @@ class Reading:
     named_fields: tuple[str, ...] = ()
     usual_fields: frozenset[str] = frozenset()
     remark: Callable[[str, str], None] = lambda what, position: None
+
+    def known(self, names: Iterable[str]) -> set[str]:
+        """Those of the names that a dataset format or the settings know as fields."""
+        named = {folded(name) for name in self.named_fields if not name.isdigit()}
+        return {name for name in map(folded, names) if name in self.usual_fields or name in named}
 
 
 class BadRow(Exception):
@@ -78,12 +83,3 @@ def check_limits(value: Any) -> None:
             return
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     raise too_deep()
-
-
-def without_null_members(value: Any) -> Any:
-    """Arrow gives every nested object each key that any of them has, which a template would print as null."""
-    if isinstance(value, dict):
-        return {key: without_null_members(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_null_members(item) for item in value]
-    return value

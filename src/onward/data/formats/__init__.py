@@ -6,7 +6,7 @@ from pathlib import Path
 from onward.data.formats.delimited import read_csv, read_tsv
 from onward.data.formats.json_rows import read_json
 from onward.data.formats.opening import DECOMPRESSORS
-from onward.data.formats.parquet import read_parquet
+from onward.data.formats.parquet import read_columns
 from onward.data.formats.plain import read_plain_text
 from onward.data.rows import Reading, Row
 
@@ -16,7 +16,8 @@ READERS: dict[str, Callable[[Path, Reading], Iterator[Row]]] = {
     ".json": read_json,
     ".csv": read_csv,
     ".tsv": read_tsv,
-    ".parquet": read_parquet,
+    ".parquet": read_columns,
+    ".arrow": read_columns,
     ".txt": read_plain_text,
     ".text": read_plain_text,
     ".md": read_plain_text,
@@ -29,3 +30,11 @@ def uncompressed_name(path: Path) -> Path:
 
 def ending_of(path: Path) -> str:
     return uncompressed_name(path).suffix.lower()
+
+
+def stem_of(path: Path) -> str:
+    return uncompressed_name(path).stem
+
+
+def is_plain_text(path: Path) -> bool:
+    return READERS.get(ending_of(path)) is read_plain_text

@@ -3,20 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from onward.data.rows import BadRow, Row, check_limits, without_null_members
+from onward.data.rows import BadRow, Row, check_limits
 
 
 def checked_rows(origin: object, records: Iterable[Any]) -> Iterator[Row]:
-    for number, record in enumerate(records, 1):
-        try:
+    number = 1
+    try:
+        for record in records:
             if not isinstance(record, Mapping):
-                raise BadRow("the row is no mapping", 'Give each row named fields, as in {"text": "..."}.')
+                raise BadRow("the row is not a mapping", 'Give each row named fields, as in {"text": "..."}.')
             fields = {str(key): item.tolist() if hasattr(item, "tolist") else item for key, item in record.items()}
             check_limits(fields)
-        except BadRow as problem:
-            raise problem.at(origin, f"row {number}") from None
-        yield Row(f"row {number}", fields)
-
-
-def arrow_row(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: without_null_members(item) for key, item in record.items()}
+            yield Row(f"row {number}", fields)
+            number += 1
+    except BadRow as problem:
+        raise problem.at(origin, f"row {number}") from None
