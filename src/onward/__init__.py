@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from onward.logs.read import read_runs as read_run
     from onward.memory.tracer import MemoryTracer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "MemoryTracer",

@@ -39,7 +39,7 @@ def at_step_2(tmp_path_factory):
     return folder
 
 
-def test_a_full_disk_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends_the_same, monkeypatch):
+def test_a_full_disk_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends_the_same, monkeypatch, capsys):
     """Pitfall 8: an error at any stage of a save is named, and leaves a whole checkpoint."""
 
     def full():
@@ -49,9 +49,10 @@ def test_a_full_disk_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends
         run = shutil.copytree(at_step_2, tmp_path / str(nth))
         with monkeypatch.context() as patch, pytest.raises((onward.OnwardError, onward.Stopped)) as ending:
             loop.train(run, stop_at_step=3, after_pass=failing(patch.setattr, nth, full), **SAVING)
-        if ending.type is onward.Stopped:
+        if ending.type is not onward.Stopped:
+            assert "No space left" in str(ending.value) and "Free some space" in str(ending.value)
+        elif "An old checkpoint was not removed" not in capsys.readouterr().err:  # which does not end a run
             break
-        assert "No space left" in str(ending.value) and "Free some space" in str(ending.value)
         assert steps_held(run)[-1] in (2, 3)
         loop.train(run, save_total_limit=1, keep_steps=3)
         ends_the_same(run)
@@ -113,8 +114,8 @@ def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(tmp_path,
     for name in names:
         run, seen = shutil.copytree(tmp_path / "whole", tmp_path / name), []
         DAMAGE[damage](Checkpoint.at(run, 4).path / name)
-        verified, unfinished = cli("verify", run), (name, damage) == ("manifest.json", "deleted")
-        assert (verified.returncode, name in verified.stdout) == ((0, False) if unfinished else (1, True))
+        verified = cli("verify", run)
+        assert verified.returncode == 1 and name in verified.stdout
         loop.train(run, seen=seen)
         assert name in capsys.readouterr().err and seen[0][0] == 3
         ends_the_same(run)
@@ -154,8 +155,8 @@ def test_the_logs_and_the_record_are_rebuilt_in_a_moved_folder(tmp_path, at_step
 def test_a_newer_format_says_so_and_nothing_is_touched(tmp_path, at_step_2, cli):
     run = shutil.copytree(at_step_2, tmp_path / "run")
     manifest = Checkpoint.at(run, 2).path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(onward.InputError, match="format version 2, which is newer"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(onward.InputError, match="format version 99, which is newer"):
         loop.train(run)
     assert "newer" in cli("verify", run).stderr and manifest.exists()
 

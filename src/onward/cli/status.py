@@ -6,7 +6,7 @@ import click
 from onward import console
 from onward.cli.options import json_option, print_json
 from onward.store.checkpoints import list_checkpoints
-from onward.store.folder import inspect_run, size_of
+from onward.store.folder import faults_of_results, find_losses, inspect_run, size_of
 from onward.store.record import RunRecord
 
 
@@ -17,11 +17,21 @@ def command(folder: Path, as_json: bool) -> None:
     """Show where a run stands, and the command that carries on."""
     record = inspect_run(folder)
     checkpoints = list_checkpoints(folder)
-    step = checkpoints[-1].step if checkpoints and record.status in ("stopped", "failed") else record.step
+    damaged = {one for one in checkpoints if one.faults(by_size_only=True) and one.committed}  # or it was just pruned
+    whole = [one for one in checkpoints if one not in damaged]
+    faults = find_losses(folder, record, by_size_only=True)
+    if record.status == "complete" and faults_of_results(folder, record, by_size_only=True):
+        record.status = "stopped"  # the same command completes it
+    step = record.step
+    if record.status in ("stopped", "failed"):
+        step = whole[-1].step if whole else 0
     weaker = any(start.promise == "weaker" for start in record.starts)
     carry_on = None if record.status in ("complete", "running") else _command(record, folder)
     if as_json:
-        listed = [{"name": c.name, "step": c.step, "passes": c.passes, "bytes": size_of(c)} for c in checkpoints]
+        listed = [
+            {"name": c.name, "step": c.step, "passes": c.passes, "bytes": size_of(c), "damaged": c in damaged}
+            for c in checkpoints
+        ]
         print_json(
             {
                 "status": record.status,
@@ -31,6 +41,7 @@ def command(folder: Path, as_json: bool) -> None:
                 "best_step": record.best_step,
                 "promise": "weaker" if weaker else "exact",
                 "command": carry_on,
+                "faults": faults,
             }
         )
         return
@@ -39,10 +50,12 @@ def command(folder: Path, as_json: bool) -> None:
     if record.starts and record.status != "running":
         lines.append(f"Start {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
     lines.append("Promise: the same examples, but not identical bits" if weaker else "Promise: identical bits")
-    lines.append("Checkpoints:" if checkpoints else "Checkpoints: none yet")
+    lines.append("Checkpoints:" if checkpoints else "Checkpoints: none")
     for checkpoint in checkpoints:
         best = "  best" if checkpoint.step == record.best_step and not checkpoint.passes else ""
-        lines.append(f"  {checkpoint.name:<20}{console.format_bytes(size_of(checkpoint)):>10}{best}")
+        remark = "  damaged" if checkpoint in damaged else best
+        lines.append(f"  {checkpoint.name:<20}{console.format_bytes(size_of(checkpoint)):>10}{remark}")
+    lines += [f"Fault: {fault}" for fault in faults]
     if carry_on:
         lines.append(f"To carry on: {carry_on}")
     click.echo(console.printable("\n".join(lines)))

@@ -5,30 +5,35 @@ import click
 from onward import console
 from onward.cli.options import json_option, print_json
 from onward.errors import EXIT_FAILED
-from onward.store.checkpoints import MANIFEST, Checkpoint, itself_as_checkpoint, list_folders
-from onward.store.folder import inspect_run
+from onward.store.checkpoints import Checkpoint, itself_as_checkpoint, list_folders
+from onward.store.folder import find_losses, inspect_run
+from onward.store.model_folder import FINAL
+from onward.store.record import RECORD, read_record
 
 
 @click.command("verify")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
 def command(folder: Path, as_json: bool) -> int:
-    """Check a run's checkpoints against their checksums. DIR may also be one checkpoint."""
+    """Check a run's checkpoints and finished model against their checksums. DIR may also be one checkpoint."""
     folders = list_folders(folder) or itself_as_checkpoint(folder)
-    expected = None if any(checkpoint.committed for checkpoint in folders) else inspect_run(folder).last_checkpoint
+    # A checkpoint is enough to rebuild run.json from, so its damage is told apart from a folder that holds no run.
+    record = read_record(folder) if any(checkpoint.committed for checkpoint in folders) else inspect_run(folder)
+    faults = find_losses(folder, record) if record else [f"{folder / RECORD} is missing or damaged"]
     results = [_check(checkpoint) for checkpoint in folders]
-    damaged = any(result["status"] == "damaged" for result in results)
+    is_whole = not faults and not any(result["status"] == "damaged" for result in results)
     if as_json:
-        print_json({"ok": not damaged and not expected, "checkpoints": results})
+        print_json({"ok": is_whole, "checkpoints": results, "faults": faults})
     else:
         lines = [
             f"{result['name']}: {result['status']}" + "".join(f"\n  {fault}" for fault in result["faults"])
             for result in results
         ]
-        if expected:
-            lines.append(f"The run had reached {expected}, but no checkpoint with a {MANIFEST} is left.")
+        lines += [f"Fault: {fault}" for fault in faults]
+        if record and record.final and record.status == "complete" and not faults:
+            lines.append(f"{FINAL}: ok")
         click.echo(console.printable("\n".join(lines) or "There is no checkpoint yet."))
-    return EXIT_FAILED if damaged or expected else 0
+    return 0 if is_whole else EXIT_FAILED
 
 
 def _check(checkpoint: Checkpoint) -> dict[str, str | list[str]]:

@@ -3,43 +3,49 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from onward import atomic_io, console
+from onward import console
 from onward.core.environment import typed_command
 from onward.core.places import branch_point, check_shared, newest_whole
 from onward.core.world import World
 from onward.errors import InputError, OnwardError, Stopped
-from onward.settings.schema import LENGTH_KEYS
+from onward.ledger import Ledger
+from onward.settings.schema import keys_tagged
 from onward.store import changes
 from onward.store.checkpoints import Checkpoint, list_folders
-from onward.store.folder import HeldFolder, clear_run
+from onward.store.folder import HeldFolder
+from onward.store.migration import unexpanded_folder
 from onward.store.record import Change, RunRecord, Start, Status, now, read_record
-
-_UPDATE_KEYS = {*LENGTH_KEYS, "learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm"}
 
 
 class Keeper:
     """Every rank has one. The first alone locks the folder and writes what all ranks share."""
 
     def __init__(self, folder: Path, world: World, *, may_hold_other_files: bool = False) -> None:
-        self.folder, self.world = folder, world
+        if earlier := unexpanded_folder(folder):
+            console.note(f"The run is in {earlier}, where it began. Move it to {folder} while it is stopped.")
+        self.folder, self.world = earlier or folder, world
         self._may_hold_other_files = may_hold_other_files
         self._held: HeldFolder | None = None
         self._start: Start | None = None
-        self._replacing = False
+        self._replaced: RunRecord | None = None
+        self._run_ids: set[str] = set()  # of the records that were found in the folder
         self.checkpoint: Checkpoint | None = None  # the verified one to carry on from
         self.damaged: set[Checkpoint] = set()  # passed over, and removed once a new one is whole
         self.previous: RunRecord | None = None  # run.json as this start found it
         self.stored: RunRecord | None = None  # what this start has to agree with
         self.changes: dict[str, Change] = {}
+        self.corrections: list[str] = []
         self.record = RunRecord(id=secrets.token_hex(8))
+        self.is_branching = False
         self.reached_end = False
         self.is_hurried = False  # the user is waiting for the process to end, so skip what can be skipped
         self.bytes_per_second = 0.0
+        self.last_act: Callable[[], None] | None = None  # done once the ending is recorded, with the lock still held
 
     @property
     def has_begun(self) -> bool:
@@ -48,7 +54,7 @@ class Keeper:
     @property
     def changes_the_step(self) -> bool:
         """Whether an accepted change reaches past the update, to the examples or the gradient of a step."""
-        return bool(set(self.changes) - _UPDATE_KEYS)
+        return bool(self.corrections or set(self.changes) - keys_tagged("update"))
 
     def __enter__(self) -> "Keeper":
         try:
@@ -71,6 +77,8 @@ class Keeper:
                 # On a full disk, the error that ended the run says more than this one would.
                 with contextlib.suppress(OnwardError) if error else contextlib.nullcontext():
                     self.write_record()
+            if self._start is not None and self.world.is_first and self.last_act:
+                self.last_act()
         finally:
             self._release()
 
@@ -98,6 +106,7 @@ class Keeper:
         self.stored = read_record(self.checkpoint.path) if self.checkpoint else None
         if self.checkpoint is None and (self.damaged or (previous and previous.last_checkpoint)):
             self.stored = previous or RunRecord(id=self.record.id, last_checkpoint=folders[-1].name)
+        self._run_ids = {record.id for record in (previous, self.stored) if record}
         if self.stored:
             self.record = (previous or self.stored).model_copy(deep=True)
             # A kill right after a commit leaves run.json one checkpoint behind, and damage leaves it ahead.
@@ -110,11 +119,11 @@ class Keeper:
     def branch_from(self, path: Path) -> None:
         """Take the state of another run's checkpoint, or of its newest one, for a run that has none of its own."""
         self.checkpoint = branch_point(path, self.folder, self.world)
-        self.stored = read_record(self.checkpoint.path)
+        self.stored, self.is_branching = read_record(self.checkpoint.path), True
 
     def start_over(self) -> None:
         """Forget the run that is here. Its files go only at `begin`, once nothing can refuse the new one."""
-        self._replacing = True
+        self._replaced = self.record
         self.checkpoint = self.stored = self.previous = None
         self.record = RunRecord(id=secrets.token_hex(8))
 
@@ -137,7 +146,7 @@ class Keeper:
 
     def begin(self, step: int, total_steps: int, environment: dict[str, Any], doubts: Collection[str] = ()) -> None:
         """Record this start. `doubts` are reasons why not even the same machine would give identical bits."""
-        reasons = list(doubts)
+        reasons, environment = [*doubts, *self.corrections], _over_ranks(self.world.gather(environment))
         if self.stored and self.stored.starts:
             moved = changes.differences(self.stored.starts[-1].environment, environment)
             moved |= changes.differences(self.stored.plan.get("rounding", {}), self.record.plan.get("rounding", {}))
@@ -147,8 +156,9 @@ class Keeper:
             promise = "" if reasons or self.changes else ", bit for bit"
             console.note(f"Carrying on from step {step} of {total_steps}{within}{promise} ({self.checkpoint.path}).")
         if reasons:
+            examples = "the corrected examples" if self.corrections else "the same examples in the same order"
             console.note(
-                "The weaker promise holds: the same examples in the same order from the same state, "
+                f"The weaker promise holds: {examples} from the same state, "
                 f"but not identical bits ({'; '.join(reasons)})."
             )
         self._start = Start(
@@ -157,6 +167,7 @@ class Keeper:
             promise="weaker" if reasons else "exact",
             weaker_because=reasons,
             changes=self.changes,
+            corrections=self.corrections,
             environment=environment,
             command=typed_command(),
             working_directory=os.getcwd(),
@@ -166,12 +177,29 @@ class Keeper:
         self.world.first(self._first_write)
 
     def _first_write(self) -> None:
-        if self._replacing:
+        assert self._held is not None
+        self._held.adopt(self._run_ids)
+        if self._replaced:
             console.note(f"Replacing the run of other settings in {self.folder}.")
-            with atomic_io.writing(self.folder):
-                clear_run(self.folder)
+            self._held.clear(self._replaced.final)
         self.write_record()
 
+    @contextlib.contextmanager
+    def writing(self, what: Path | None = None) -> Iterator[Ledger]:
+        """For the first rank's changes to the folder."""
+        assert self._held is not None
+        with self._held.writing(what) as ledger:
+            yield ledger
+
     def write_record(self) -> None:
-        with atomic_io.writing(self.folder):
+        with self.writing():
             self.record.write(self.folder)
+
+
+def _over_ranks(environments: list[dict[str, Any]]) -> dict[str, Any]:
+    """One value for each key, or a list by rank where they differ: any machine may be another after a preemption."""
+    merged = {}
+    for key in {key: None for environment in environments for key in environment}:
+        values = [environment.get(key) for environment in environments]
+        merged[key] = values[0] if values.count(values[0]) == len(values) else values
+    return merged

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import torch
@@ -113,8 +113,11 @@ class Loop:
         if self.world.rank < restorer.snapshot.ranks and "seed" not in self.keeper.changes:
             restorer.restore(RANDOM)
 
-    def passes(self) -> Generator[MicroBatch, None, None]:
-        """Saves and stops happen when the caller asks for the next pass, where the state is whole."""
+    def passes(self, check: Callable[[], None] = lambda: None) -> Generator[MicroBatch, None, None]:
+        """Saves and stops happen when the caller asks for the next pass, where the state is whole.
+
+        `check` is called once a step is logged and before it is saved, and may end the run by raising.
+        """
         assert self._stream is not None
         steps = 0 if self._ended_early else self._total_steps - self.clock.step
         if self._first_randomness:  # whatever ran since `begin` runs at every start, and must not shift the draws
@@ -122,6 +125,8 @@ class Loop:
             self._first_randomness = None
         if self._rehearsal:
             self._rehearsal.before_first_pass(self.clock, self.registry, self._total_steps, self._seed, self.world)
+        if steps <= 0:
+            check()
         self._settle(at_boundary=False)
         with contextlib.closing(self._stream.passes(self.cursor, steps, self.world)) as loaded_passes:
             self.journal.start_timing()
@@ -132,6 +137,8 @@ class Loop:
                 self._current, self._has_worked = None, True
                 self.journal.stop_timing()
                 self._count(loaded)
+                if micro.last:
+                    check()
                 if self._rehearsal and self._rehearsal.after_pass(self.clock, micro, self.registry):
                     self._stop_reason = "a request"
                 self._settle(at_boundary=micro.last)
@@ -208,6 +215,7 @@ class Loop:
             self._save_requested |= "save" in requests
             self._stop_reason = self._stop_reason or ("a request" if "stop" in requests else "")
         self._saver.refresh_logs()
+        self._save_requested |= self._saver.has_lost_folder  # the save then ends the run on all ranks
 
     def should_stop(self) -> bool:
         """Agreed over the ranks, so all must ask together."""

@@ -54,6 +54,7 @@ class Run:
         save_total_limit: int = 3,
         keep_steps: float | Literal["epoch"] = 0,
         metric_for_best_model: str = "eval_loss",
+        greater_is_better: bool | None = None,
         stop_at_step: int | None = None,
         time_limit: str | None = None,
         report_to: str | Sequence[str] = (),
@@ -64,7 +65,8 @@ class Run:
         self._options = load_record_settings(locals())
         if not isinstance(seed, int | np.integer):
             raise InputError(f"Run cannot take seed={seed!r}.", "Give a whole number.")
-        self._seed, self._config, self._branch = int(seed), dict(config or {}), resume_from_checkpoint
+        self._seed, self._config = int(seed), dict(config or {})
+        self._branch = None if resume_from_checkpoint is None else Path(resume_from_checkpoint).expanduser()
         if self._config.get("seed", seed) != seed:  # the script's own, which the run's would hide
             self._config["config.seed"] = self._config["seed"]
         self._exits = contextlib.ExitStack()
@@ -85,7 +87,7 @@ class Run:
             exits.enter_context(console.silenced(not world.is_first))
             keeper = exits.enter_context(Keeper(Path(options.output_dir), world, may_hold_other_files=True))
             if self._branch is not None and keeper.stored is None:
-                keeper.branch_from(Path(self._branch))
+                keeper.branch_from(self._branch)
             settings = _as_stored({**self._config, "seed": self._seed})
             keeper.admit(
                 differences(keeper.stored.settings, settings) if keeper.stored else {},

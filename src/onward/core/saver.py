@@ -1,8 +1,8 @@
 """Writes a run's checkpoints and logs, and rotates the checkpoints."""
 
+import contextlib
 import json
 import math
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,8 @@ from onward.logs.entry import LogEntry
 from onward.schedules import count_of_steps
 from onward.settings.schema import RecordSettings
 from onward.store.checkpoints import Checkpoint, list_checkpoints, prune
-from onward.store.record import RECORD
+from onward.store.lock import FolderLost
+from onward.store.record import RECORD, RunRecord
 
 LOG_HISTORY = "log.json"
 
@@ -31,7 +32,9 @@ class Saver:
     def __init__(self, keeper: Keeper, journal: Journal, options: RecordSettings) -> None:
         self._keeper, self._journal, self._options = keeper, journal, options
         self.summary: dict[str, Any] = {}  # the fields of trainer_state.json that describe the job
+        self._greater_is_better = options.best_is_greatest
         self._logs_due = 0.0
+        self.has_lost_folder = False
         own = keeper.checkpoint if keeper.checkpoint and keeper.checkpoint.path.parent.parent == keeper.folder else None
         self.newest = own
         self._steps_held: set[int] = keeper.world.first(
@@ -62,7 +65,7 @@ class Saver:
         """The best evaluation of a step that has a checkpoint, or is about to get one."""
         steps = {*self._steps_held, also_step} - {0}
         entries = [entry for entry in self._journal.entries if entry.step in steps]
-        return writers.best_entry(entries, self._options.best_metric)
+        return writers.best_entry(entries, self._options.best_metric, self._greater_is_better)
 
     def save(self, step: int, passes: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
         keeper, began = self._keeper, time.perf_counter()
@@ -76,8 +79,8 @@ class Saver:
             return checkpoint
 
         def begin() -> None:
-            with atomic_io.writing(checkpoint.path):
-                checkpoint.begin()
+            with keeper.writing(checkpoint.path) as ledger:
+                checkpoint.begin(ledger)
 
         def write() -> RankFiles:
             with atomic_io.writing(checkpoint.path):
@@ -86,15 +89,18 @@ class Saver:
         try:
             keeper.world.first(begin)
             written = keeper.world.each(write)
-            self._steps_held = keeper.world.first(lambda: self._commit(checkpoint, written, keep, began))
+            keeper.record, self._steps_held = keeper.world.first(lambda: self._commit(checkpoint, written, keep, began))
         except OnwardError:
             if keeper.world.is_first and not checkpoint.committed:
-                shutil.rmtree(checkpoint.path, ignore_errors=True)  # gives a full disk its space back
+                with contextlib.suppress(OnwardError), keeper.writing() as ledger:
+                    checkpoint.remove(ledger)  # gives a full disk its space back
             raise
         self.newest = checkpoint
         return checkpoint
 
-    def _commit(self, checkpoint: Checkpoint, written: Sequence[RankFiles], keep: bool, began: float) -> set[int]:
+    def _commit(
+        self, checkpoint: Checkpoint, written: Sequence[RankFiles], keep: bool, began: float
+    ) -> tuple[RunRecord, set[int]]:
         keeper = self._keeper
         best = self.best(None if checkpoint.passes else checkpoint.step)
         record = keeper.record.model_copy(
@@ -110,24 +116,27 @@ class Saver:
             LOG_HISTORY: json.dumps(self._journal.history()).encode(),  # indenting is ten times slower
             RECORD: record.to_bytes(),
         }
-        with atomic_io.writing(checkpoint.path):
-            entries |= {
-                name: atomic_io.write_file(checkpoint.path / name, [content]) for name, content in shared.items()
-            }
+        with keeper.writing(checkpoint.path):
+            for name, content in shared.items():
+                entries[name] = atomic_io.write_file(checkpoint.path / name, [content])
             checkpoint.commit(entries, keeper.world.size)
         keeper.record = record
         self._steps_held = self._prune(checkpoint)
         record.save_seconds = round(time.perf_counter() - began, 3)
         self.write_logs()
-        return self._steps_held
+        return record, self._steps_held
 
     def _prune(self, newest: Checkpoint) -> set[int]:
         """Returns the steps that still have a checkpoint at their end."""
         keeper, limit = self._keeper, self._options.save_total_limit
         protected = {keeper.record.best_step, *keeper.record.kept_steps}
         damaged, keeper.damaged = keeper.damaged - {newest}, set()
-        with atomic_io.writing(newest.path):
-            prune(keeper.folder, newest, limit, lambda held: not held.passes and held.step in protected, damaged)
+        with keeper.writing() as ledger:
+            try:
+                prune(ledger, newest, limit, lambda held: not held.passes and held.step in protected, damaged)
+            except OSError as error:
+                keeper.damaged = damaged
+                console.warn(f"An old checkpoint was not removed ({error}). The next save tries again.")
         return {held.step for held in list_checkpoints(keeper.folder) if not held.passes}
 
     def write_logs(self) -> None:
@@ -141,7 +150,7 @@ class Saver:
             keeper.record.best_step = summary["best_global_step"] = best.step
             summary["best_metric"] = best.values[self._options.best_metric]
             summary["best_model_checkpoint"] = str(Checkpoint.at(keeper.folder, best.step).path)
-        with atomic_io.writing(keeper.folder):
+        with keeper.writing():
             atomic_io.replace_file(keeper.folder / writers.TRAINER_STATE, writers.trainer_state(entries, summary))
             atomic_io.replace_file(keeper.folder / writers.TRAINING_LOG, writers.training_log(entries))
         keeper.write_record()
@@ -153,6 +162,8 @@ class Saver:
         if self._keeper.world.is_first and (now or time.perf_counter() >= self._logs_due):
             try:
                 self.write_logs()
+            except FolderLost:
+                self.has_lost_folder = True
             except OnwardError as error:
                 console.warn(error.cause)
                 self._logs_due = time.perf_counter() + 60

@@ -11,7 +11,8 @@ from onward.errors import InputError, Stopped
 from onward.launch.job import run_job
 from onward.logs.writers import read_log_history
 from onward.settings.load import load_settings
-from onward.store.folder import FINAL
+from onward.settings.values import DataEntry
+from onward.store.model_folder import FINAL
 from onward.store.record import read_record
 
 
@@ -64,7 +65,9 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> T
 
 
 def _holds_rows(data: Any) -> bool:
-    """A list of mappings with `path` names files, as in YAML."""
+    """A mapping with `path` and no key that an entry lacks names files, as in YAML. Rows of code often have a path."""
     if isinstance(data, list | tuple):
-        return bool(data) and isinstance(data[0], Mapping) and "path" not in data[0]
+        if not data or not isinstance(data[0], Mapping):
+            return False
+        return "path" not in data[0] or not set(data[0]) <= set(DataEntry.model_fields)
     return hasattr(data, "column_names")

@@ -1,52 +1,78 @@
 """Whether a job is the one that its folder holds, and what to do if it is not."""
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onward import console
 from onward.core.keeper import Keeper
+from onward.data.entries import _RULES_VERSION as TOKEN_RULES
 from onward.data.tokenizer import BYTES
 from onward.errors import InputError, OnwardError
 from onward.recipe.inputs import Inputs
-from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings
-from onward.store.changes import differences
+from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
+from onward.store.changes import describe, differences
 from onward.store.checkpoints import read_manifest
 from onward.store.record import Change, Origins, RunRecord
 
 TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
 BRANCH = "resume_from_checkpoint"
-# These name files, which count by their content: moving one is no change.
-_PLACES = ("model", "model_revision", "tokenizer", "data", "eval_data", "chat_template", BRANCH)
 _ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
-# A change of any of these may give other tokens.
-_TOKEN_KEYS = {
-    *("model", "from_scratch", "trust_remote_code", "tokenizer", "chat_template", "eos_token", "task", "train_on"),
-    *("data", "eval_data", "eval_fraction", "max_samples", "max_length", "batch_tokens", "seed"),
-    *(key for key in ResultSettings.model_fields if key.endswith("_field")),
-}
 
 
-def pinned_commits(settings: Settings, stored: RunRecord | None) -> dict[str, str]:
-    """The Hub commits of the first start, for as long as the settings name the same things."""
+@dataclass(frozen=True)
+class Inheritance:
+    """What a launch takes over from the stored run, so that neither a new default nor the Hub changes the job."""
+
+    settings: Settings
+    commits: Mapping[str, str] = field(default_factory=dict)
+    labels: tuple[str, ...] = ()
+
+
+def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
     if stored is None or stored.origins is None:
-        return {}
-    same = {key: stored.settings[key] == getattr(settings, key) for key in ("model", "model_revision", "tokenizer")}
-    same["model"] &= same["model_revision"]
-    return {key: commit for key, commit in stored.origins.commits.items() if same.get(key, True)}
+        return Inheritance(settings)
+    given = settings.model_fields_set
+    given = given.union(*(keys for keys in _ALTERNATIVES if given.intersection(keys)))
+    # The default length follows the data. A stored run never decides what is read or run.
+    never = {"max_length", "trust_remote_code", *keys_tagged("path")}
+    keys = set(stored.origins.defaulted).intersection(ResultSettings.model_fields) - given - never
+    values = settings.model_dump(mode="json")
+    kept = {key: stored.settings[key] for key in keys}
+    commits = {key: commit for key, commit in stored.origins.commits.items() if _is_same(key, stored.settings, values)}
+    return Inheritance(Settings.model_validate(values | kept), commits, tuple(stored.origins.labels))
 
 
-def origins_of(inputs: Inputs, new_weights: list[str]) -> Origins:
+def _is_same(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether the settings name the same thing on the Hub. `key` is a setting's, or the path of an `hf:` entry."""
+    if key in ("model", "tokenizer", "chat_template"):
+        return all(old[one] == new[one] for one in ((key, "model_revision") if key == "model" else (key,)))
+    before, after = (
+        {entry["revision"] for entry in (*side["data"], *side["eval_data"]) if entry["path"] == key}
+        for side in (old, new)
+    )
+    return before == after
+
+
+def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained: list[str]) -> Origins:
     template = inputs.settings.chat_template
+    if template and Path(template).expanduser().exists():
+        template = str(Path(template).expanduser().absolute())
     return Origins(
         model=inputs.blueprint.files.name,
         tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
-        chat_template=str(Path(template).absolute()) if template and Path(template).exists() else template,
+        chat_template=template,
         system_prompt=inputs.data.system_prompt,
         commits=inputs.commits | inputs.data.commits,
         labels=list(inputs.data.label_names),
         pretokenized=inputs.data.pretokenized,
         forms=list(inputs.data.forms),
         new_weights=new_weights,
+        trained=trained,
+        defaulted=[key for key in ResultSettings.model_fields if key not in typed.model_fields_set],
+        token_rules=TOKEN_RULES,
     )
 
 
@@ -55,42 +81,80 @@ def fingerprints_of(inputs: Inputs) -> dict[str, str]:
     return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints}
 
 
-def admit(keeper: Keeper, settings: Settings, fingerprints: dict[str, Any]) -> None:
-    """Leaves the keeper ready to start, to carry on, to branch or to replace; or refuses."""
-    values = settings.model_dump(mode="json")
-    if keeper.stored:
-        if keeper.stored.settings and keeper.stored.origins is None:
+def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
+    """By the key of the setting that leads to them."""
+    settings = inputs.settings
+    paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
+    if settings.chat_template and "chat_template" not in paths:
+        paths["chat_template"] = [Path(settings.chat_template).expanduser()]
+    return paths
+
+
+def is_another_job(keeper: Keeper, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> bool:
+    """Whether the user has asked for something else. What changed behind the same settings never counts."""
+    stored = keeper.stored
+    if stored is None or stored.origins is None or keeper.is_branching:
+        return False
+    values, allowed = resolved.model_dump(mode="json"), _allowed(resolved)
+    found = _changes(stored, typed, values, _with_branch(fingerprints, resolved, stored))
+    # The last launch may have moved a file, or accepted a change, and have ended before its first save.
+    earlier = [record.settings for record in (stored, keeper.previous) if record and record.origins]
+    for key in set(found) - allowed:
+        spelling = {"model": ("model", "model_revision"), "tokenizer": ("tokenizer", "model")}.get(key, (key,))
+        if key == "tokenizer" and values[key]:
+            spelling = (key,)
+        if all(any(settings[one] != values[one] for one in spelling) for settings in earlier):
+            return True
+    return False
+
+
+def admit(keeper: Keeper, typed: Settings, resolved: Settings, fingerprints: dict[str, Any]) -> None:
+    """Leaves the keeper ready to start, to resume or to branch; or refuses."""
+    values, stored = resolved.model_dump(mode="json"), keeper.stored
+    if stored and keeper.is_branching:
+        if stored.origins is None:
+            raise InputError(
+                f"{resolved.resume_from_checkpoint} is a run of one's own loop, so onward train cannot branch from it.",
+                "Pass resume_from_checkpoint to onward.Run in that script.",
+            )
+        assert keeper.checkpoint is not None
+        fingerprints = fingerprints | {BRANCH: keeper.checkpoint.manifest()["checksum"]}
+        _admit_changes(keeper, stored, typed, resolved, fingerprints, "")
+    elif stored:
+        if stored.settings and stored.origins is None:
             raise InputError(f"{keeper.folder} holds a run of one's own loop.", "Choose another output_dir.")
-        origin = keeper.stored.fingerprints.get(BRANCH)
-        fingerprints[BRANCH] = _branch_point(settings) or origin
-        found = _changes(keeper.stored, values, fingerprints)
-        if settings.overwrite_output_dir and set(found) - _allowed(settings):
-            keeper.start_over()
-        else:
-            # Only now, since a library's upgrade must not make a requeued command overwrite its own run.
-            found |= _other_tokens(keeper.stored, fingerprints, found)
-            way = "" if settings.overwrite_output_dir else "set overwrite_output_dir or "
-            _admit(keeper, found, settings, f" To start afresh, {way}choose another output_dir.")
-    if keeper.stored is None:
-        fingerprints[BRANCH] = None
-        if settings.resume_from_checkpoint:
-            keeper.branch_from(Path(settings.resume_from_checkpoint))
-            assert keeper.stored is not None and keeper.checkpoint is not None
-            if keeper.stored.origins is None:
-                raise InputError(
-                    f"{keeper.checkpoint.path} was written by one's own loop, so onward train cannot branch from it.",
-                    "Pass resume_from_checkpoint to onward.Run in that script.",
-                )
-            fingerprints[BRANCH] = keeper.checkpoint.manifest()["checksum"]
-            found = _changes(keeper.stored, values, fingerprints)
-            found |= _other_tokens(keeper.stored, fingerprints, found)
-            _admit(keeper, {key: change for key, change in found.items() if key != BRANCH}, settings, "")
+        fingerprints = _with_branch(fingerprints, resolved, stored)
+        or_else = " To start afresh, set overwrite_output_dir or choose another output_dir."
+        if resolved.overwrite_output_dir:
+            or_else = (
+                " overwrite_output_dir replaces a run only for other settings, never because a file changed."
+                " To start afresh, remove the folder or choose another output_dir."
+            )
+        _admit_changes(keeper, stored, typed, resolved, fingerprints, or_else)
     keeper.record.settings = values
     keeper.record.fingerprints = {key: value for key, value in fingerprints.items() if value}
 
 
-def _admit(keeper: Keeper, found: Mapping[str, Change], settings: Settings, or_else: str) -> None:
-    keeper.admit(found, _allowed(settings), f"--allow-changes {{keys}}.{or_else}")
+def _admit_changes(
+    keeper: Keeper, stored: RunRecord, typed: Settings, resolved: Settings, fingerprints: dict[str, Any], or_else: str
+) -> None:
+    if stored.origins is None:  # nothing readable is left of the run
+        return
+    values = resolved.model_dump(mode="json")
+    found = _changes(stored, typed, values, fingerprints)
+    if keeper.is_branching:
+        found.pop(BRANCH, None)
+    old, new = stored.fingerprints.get(TOKENS), fingerprints[TOKENS]
+    is_explained = old in (None, new) or bool(keys_tagged("tokens").intersection(found))
+    if not is_explained and stored.origins.token_rules != TOKEN_RULES:
+        keeper.corrections.append("this version of onward has corrected the tokens that the same data gives")
+    elif not is_explained:
+        cause = "the files are the same, so the version of a library may have changed"
+        found["data"] = Change(old=f"tokenized as {old}", new=f"tokenized as {new} ({cause})")
+    keeper.admit(found, _allowed(resolved), f"--allow-changes {{keys}}.{or_else}")
+    if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
+        change = Change(old=stored.settings["max_length"], new=values["max_length"])
+        console.note(f"The default follows the data. {describe('max_length', change)}.")
 
 
 def _allowed(settings: Settings) -> set[str]:
@@ -98,24 +162,26 @@ def _allowed(settings: Settings) -> set[str]:
     return allowed.union(*(keys for keys in _ALTERNATIVES if allowed.intersection(keys)))
 
 
-def _branch_point(settings: Settings) -> str | None:
-    """None also where the parent's checkpoint is gone: a branch with a checkpoint of its own no longer needs it."""
-    try:
-        return (
-            str(read_manifest(Path(settings.resume_from_checkpoint))["checksum"])
-            if settings.resume_from_checkpoint
-            else None
-        )
-    except OnwardError:
-        return None
+def _with_branch(fingerprints: Mapping[str, Any], settings: Settings, stored: RunRecord) -> dict[str, Any]:
+    """A branch with a checkpoint of its own no longer needs its parent's, which may be gone."""
+    point = stored.fingerprints.get(BRANCH)
+    if settings.resume_from_checkpoint:
+        with contextlib.suppress(OnwardError):
+            point = read_manifest(Path(settings.resume_from_checkpoint))["checksum"]
+    return {**fingerprints, BRANCH: point}
 
 
-def _changes(stored: RunRecord, values: Mapping[str, Any], fingerprints: Mapping[str, Any]) -> dict[str, Change]:
-    if not stored.settings:  # nothing readable is left of the run
-        return {}
-    # A key that came after the run was stored had its default then.
-    old = {key: stored.settings.get(key, field.default) for key, field in ResultSettings.model_fields.items()}
-    found = differences(*({key: side[key] for key in old if key not in _PLACES} for side in (old, values)))
+def _changes(
+    stored: RunRecord, typed: Settings, values: Mapping[str, Any], fingerprints: Mapping[str, Any]
+) -> dict[str, Change]:
+    assert stored.origins is not None
+    old = stored.settings
+    # One that was left out both times can differ only by following another change.
+    followers = set(stored.origins.defaulted) - typed.model_fields_set
+    keys = [key for key in ResultSettings.model_fields if key not in keys_tagged("path") | followers]
+    found = differences({key: old[key] for key in keys}, {key: values[key] for key in keys})
+    if old["precision"] == "auto" and values["precision"] == stored.plan["rounding"]["precision"]:
+        found.pop("precision", None)  # it only spells out what was chosen
     for key, change in differences(stored.fingerprints, fingerprints).items():
         if key != TOKENS:
             found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
@@ -124,15 +190,6 @@ def _changes(stored: RunRecord, values: Mapping[str, Any], fingerprints: Mapping
         if before != after and key not in found:
             found[key] = Change(old=before, new=after)
     return found
-
-
-def _other_tokens(stored: RunRecord, fingerprints: Mapping[str, Any], found: Mapping[str, Change]) -> dict[str, Change]:
-    """A change of the examples that no change of a file or a setting explains."""
-    old, new = stored.fingerprints.get(TOKENS), fingerprints[TOKENS]
-    if old in (None, new) or _TOKEN_KEYS.intersection(found):
-        return {}
-    cause = "the files are the same, so the version of a library may have changed"
-    return {"data": Change(old=f"tokenized as {old[:10]}", new=f"tokenized as {new[:10]} ({cause})")}
 
 
 def _how_read(entry: Mapping[str, Any]) -> dict[str, Any]:

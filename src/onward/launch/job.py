@@ -29,7 +29,10 @@ from onward.recipe.inputs import Inputs, load_inputs
 from onward.report.page import write_report
 from onward.settings.schema import Settings
 from onward.store.checkpoints import Checkpoint
-from onward.store.folder import FINAL, REPORT, holds_model
+from onward.store.folder import REPORT, faults_of_results, refuse_own_outputs
+from onward.store.lock import FolderLost
+from onward.store.model_folder import FINAL, remove_final, writing_final
+from onward.store.record import FinalModel
 from onward.trainer.trainer import Trainer
 
 
@@ -57,9 +60,20 @@ def finish(job: Job) -> None:
     for optimizer in job.learner.optimizers.by_name.values():
         optimizer.state.clear()  # room for the export
     trim()
-    final, last = loop.keeper.folder / FINAL, Checkpoint.at(loop.keeper.folder, loop.clock.step, loop.clock.passes)
-    loop.world.first(lambda: write_model(final, last, job.inputs, job.inputs.settings))
-    console.note(f"Complete at step {loop.clock.step}. The model is in {final}.")
+    last = Checkpoint.at(loop.keeper.folder, loop.clock.step, loop.clock.passes)
+    loop.world.first(lambda: _write_final(loop.keeper, last, job.inputs))
+    console.note(f"Complete at step {loop.clock.step}. The model is in {loop.keeper.folder / FINAL}.")
+
+
+def _write_final(keeper: Keeper, last: Checkpoint, inputs: Inputs) -> None:
+    def record(final: FinalModel) -> None:
+        keeper.record.final = final
+        keeper.write_record()
+
+    with keeper.writing(keeper.folder / FINAL) as ledger:
+        remove_final(keeper.folder, keeper.record.final)
+        with writing_final(ledger, last.step, record) as folder:
+            write_model(folder, last, inputs, inputs.settings)
 
 
 @contextlib.contextmanager
@@ -68,33 +82,28 @@ def open_job(settings: Settings, started: float, rows: GivenRows | None = None) 
     bound_kernel_caches()
     steered = rehearsal.current()
     settings = steered.options(settings) if steered else settings
-    with signals.catching(), joined_world(settings) as world, _keeping(settings, world) as keeper:
-        inputs = _agreed_inputs(keeper, settings, rows)
-        # The fingerprints download the weights, which a first start that cannot fit should be spared.
-        is_new = keeper.stored is None and not settings.resume_from_checkpoint
-        plan = _plan(keeper, inputs) if is_new else None
-        identity.admit(keeper, inputs.settings, world.first(lambda: identity.fingerprints_of(inputs)))
+    with signals.catching(), joined_world(settings) as world, Keeper(Path(settings.output_dir), world) as keeper:
+        keeper.last_act = lambda: _leave_report(keeper)
+        inputs = _admitted_inputs(keeper, settings, rows)
+        # The fingerprints download the weights, which a first launch that cannot fit should be spared.
+        plan = _plan(keeper, inputs) if keeper.stored is None else None
+        fingerprints = world.first(lambda: identity.fingerprints_of(inputs))
+        if settings.overwrite_output_dir and identity.is_another_job(keeper, settings, inputs.settings, fingerprints):
+            keeper.start_over()
+            inputs = _admitted_inputs(keeper, settings, rows)  # without what the old run had pinned
+            fingerprints = world.first(lambda: identity.fingerprints_of(inputs))
+        identity.admit(keeper, settings, inputs.settings, fingerprints)
         if _is_complete(keeper, inputs.settings):
             console.note(f"The run in {keeper.folder} is complete, at step {keeper.record.step}. Nothing to do.")
             yield None
             return
         loop = Loop(keeper, inputs.settings, settings.seed, started, steered)
-        with _under_plan(loop, inputs, plan or _plan(keeper, inputs)) as job:
+        with _under_plan(loop, settings, inputs, plan or _plan(keeper, inputs)) as job:
             yield job
 
 
 @contextlib.contextmanager
-def _keeping(settings: Settings, world: World) -> Iterator[Keeper]:
-    keeper = Keeper(Path(settings.output_dir), world)
-    try:
-        with keeper:
-            yield keeper
-    finally:
-        _leave_report(keeper)  # after the keeper has recorded how the start ended
-
-
-@contextlib.contextmanager
-def _under_plan(loop: Loop, inputs: Inputs, plan: Plan) -> Iterator[Job]:
+def _under_plan(loop: Loop, typed: Settings, inputs: Inputs, plan: Plan) -> Iterator[Job]:
     """Builds and restores the job, and holds the process to the plan for as long as it is open."""
     keeper, choices = loop.keeper, plan.choices
     _leave_if_stopped(loop.world)
@@ -106,18 +115,30 @@ def _under_plan(loop: Loop, inputs: Inputs, plan: Plan) -> Iterator[Job]:
     ):
         with using_allocator("release" if choices.device == "cpu" else "system"):
             with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
-                learner = build(inputs.blueprint, inputs.settings, choices, loop.world)
-            keeper.record.plan, keeper.record.origins = plan.to_json(), identity.origins_of(inputs, learner.new_weights)
+                learner = build(inputs.blueprint, inputs.settings, choices, loop.world, _trained_before(keeper))
+            keeper.record.plan = plan.to_json()
+            keeper.record.origins = identity.origins_of(
+                inputs, typed, learner.new_weights, list(learner.weights.masters)
+            )
             trainer = start_training(loop, inputs, plan, learner)
         with using_allocator(choices.allocator):
             yield Job(inputs, plan, learner, trainer)
 
 
-def _agreed_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
+def _trained_before(keeper: Keeper) -> list[str] | None:
+    if keeper.stored is None or keeper.stored.origins is None or any(key.startswith("lora_") for key in keeper.changes):
+        return None
+    return keeper.stored.origins.trained
+
+
+def _admitted_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
     world = keeper.world
     _leave_if_stopped(world)
-    commits = identity.pinned_commits(settings, keeper.stored)
-    inputs = world.each_own(lambda: load_inputs(settings, rows, commits))
+    if keeper.stored is None and settings.resume_from_checkpoint:
+        keeper.branch_from(Path(settings.resume_from_checkpoint))
+    kept = identity.inherit(settings, keeper.stored)
+    inputs = world.each_own(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
+    world.each(lambda: refuse_own_outputs(keeper.folder, identity.paths_read(inputs)))
     check_agreement(world, inputs)
     return inputs
 
@@ -133,23 +154,34 @@ def _leave_if_stopped(world: World) -> None:
 
 def _is_complete(keeper: Keeper, settings: Settings) -> bool:
     previous = keeper.previous
-    return (
-        previous is not None
-        and previous.status == "complete"
-        and keeper.stored is not None
-        and (not keeper.changes or previous.settings == keeper.record.settings)
-        and previous.settings.get("save_dtype") == settings.save_dtype
-        and keeper.world.first(lambda: holds_model(keeper.folder / FINAL))
-    )
+    if previous is None or previous.status != "complete" or keeper.stored is None or keeper.is_branching:
+        return False
+    if keeper.changes and (previous.settings, previous.fingerprints) != (
+        keeper.record.settings,
+        keeper.record.fingerprints,
+    ):
+        return False
+    if previous.settings["save_dtype"] != settings.save_dtype:
+        return False
+    faults = keeper.world.first(lambda: faults_of_results(keeper.folder, previous))
+    if faults:
+        console.warn(f"The run had ended, but {'; '.join(faults)}. Its results are written again.")
+    return not faults
 
 
 def _leave_report(keeper: Keeper) -> None:
-    if keeper.has_begun and not keeper.is_hurried and keeper.world.is_first:
-        try:
+    if keeper.is_hurried:
+        return
+    try:
+        with keeper.writing(keeper.folder / REPORT) as ledger:
             summaries = write_report([keeper.folder], keeper.folder / REPORT)
-        except (OnwardError, OSError) as error:
-            console.warn(f"{REPORT} was not written: {error}")
-            return
-        for finding in (finding for summary in summaries for finding in summary.findings):
-            if finding.kind == "divergence":
-                console.warn(finding.message)
+            ledger.adopt(REPORT)
+    except FolderLost:
+        return
+    except Exception as error:  # not even a fault of onward's own may change the exit code, by which a job is requeued
+        cause = str(error) if isinstance(error, OnwardError) else repr(error)
+        console.warn(f"{REPORT} was not written: {cause}")
+        return
+    for finding in (finding for summary in summaries for finding in summary.findings):
+        if finding.kind == "divergence":
+            console.warn(finding.message)

@@ -13,13 +13,12 @@ from onward.console import format_bytes
 from onward.core.keeper import Keeper
 from onward.errors import OnwardError
 from onward.plan.planner import Plan, Shortage
-from onward.settings.schema import Settings
+from onward.settings.schema import Settings, keys_tagged
 
 # Hidden, so that a folder with nothing else still counts as empty. One for each rank, as any may run out.
 _NOTE = ".out-of-memory-{rank}.json"
 # Of the failures that have no type of their own: on a CPU, on MPS, and within cuBLAS or NCCL.
 _SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-_SIZE_KEYS = {"model", "task", "max_length", "optimizer", "gradient_method", "precision", "lora_rank", "load_in_4bit"}
 
 
 def earlier_shortage(folder: Path, settings: Settings) -> Shortage | None:
@@ -27,7 +26,7 @@ def earlier_shortage(folder: Path, settings: Settings) -> Shortage | None:
     for path in sorted(folder.glob(_NOTE.format(rank="*")), key=lambda path: -path.stat().st_mtime_ns):
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             note = json.loads(path.read_bytes())
-            if note["job"] == settings.model_dump(mode="json", include=_SIZE_KEYS):
+            if note["job"] == settings.model_dump(mode="json", include=set(keys_tagged("memory"))):
                 return Shortage(**note["shortage"])
     return None
 
@@ -40,7 +39,7 @@ def noting_shortage(keeper: Keeper, plan: Plan, settings: Settings) -> Iterator[
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(s in str(error) for s in _SIGNS):
             raise
-        job = settings.model_dump(mode="json", include=_SIZE_KEYS)
+        job = settings.model_dump(mode="json", include=set(keys_tagged("memory")))
         note = atomic_io.json_bytes({"job": job, "shortage": dataclasses.asdict(Shortage.under(plan))})
         with atomic_io.writing(keeper.folder):
             atomic_io.replace_file(keeper.folder / _NOTE.format(rank=keeper.world.rank), note)

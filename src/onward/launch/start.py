@@ -59,6 +59,7 @@ def start_training(loop: Loop, inputs: Inputs, plan: Plan, learner: Learner) -> 
         settings.max_grad_norm,
         evaluation,
         choices.torch_device,
+        learner.objective.collate([source[0]]),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onward.logs.entry import LogEntry
 
-FORMAT_VERSION = 1  # of the whole folder; it stands here since reports read it too
+FORMAT_VERSION = 2  # of the whole folder; it stands here since reports read it too
 TRAINER_STATE = "trainer_state.json"
 TRAINING_LOG = "training_log.csv"
 
@@ -49,9 +49,9 @@ def read_log_history(folder: Path) -> list[dict[str, Any]]:
     return list(json.loads(path.read_bytes())["log_history"]) if path.is_file() else []
 
 
-def best_entry(entries: Sequence[LogEntry], metric: str) -> LogEntry | None:
-    """The earliest of the best. As in Trainer, a loss should fall and any other figure rise."""
-    sign = 1 if metric.endswith("loss") else -1
+def best_entry(entries: Sequence[LogEntry], metric: str, greater_is_better: bool) -> LogEntry | None:
+    """The earliest of the best."""
+    sign = -1 if greater_is_better else 1
     scored = [
         (sign * value, entry.step, entry)
         for entry in entries

@@ -24,7 +24,10 @@ def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
 def add_lora(
     model: Any, settings: Settings, new_weights: Sequence[str] = (), trained: Sequence[str] | None = None
 ) -> Any:
-    """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use."""
+    """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use.
+
+    `trained` names the parameters of a stored run, whose adapters are made again where they were.
+    """
     # peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from peft import LoraConfig, get_peft_model
@@ -36,13 +39,12 @@ def add_lora(
                 known = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model, ())}))
                 raise InputError(f"{key}: the model has no module {wanted}.", f"Its linear layers are: {known}.")
     whole = whole_modules(settings, new_weights)
-    chosen = [name for name in settings.lora_target_modules if name != "all-linear"]
     config = LoraConfig(
         task_type="CAUSAL_LM" if settings.task == "lm" else "SEQ_CLS",
         r=settings.lora_rank,
         lora_alpha=_whole_if_possible(settings.lora_scale_alpha),
         lora_dropout=settings.lora_dropout,
-        target_modules=chosen or _shortest_names(_linear_layers(model, whole), names),
+        target_modules=_shortest_names(_adapted_in(trained) if trained else _targets(model, settings, whole), names),
         modules_to_save=whole or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
@@ -52,6 +54,16 @@ def add_lora(
             return get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(f"peft cannot adapt this model: {str(error)[:300]}", "Check lora_target_modules.") from None
+
+
+def _targets(model: Any, settings: Settings, whole: Sequence[str]) -> set[str]:
+    wanted = settings.lora_target_modules or ("all-linear",)
+    named = {name for name, _ in model.named_modules() if f".{name}".endswith(tuple(f".{one}" for one in wanted))}
+    return named.union(_linear_layers(model, whole) if "all-linear" in wanted else ())
+
+
+def _adapted_in(trained: Sequence[str]) -> set[str]:
+    return {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in trained if ".lora_" in name}
 
 
 def _whole_if_possible(number: float) -> Any:
@@ -76,8 +88,8 @@ def _is_plain_product(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and not is_special
 
 
-def _shortest_names(layers: list[str], all_names: list[str]) -> list[str]:
+def _shortest_names(layers: set[str], all_names: list[str]) -> list[str]:
     """`q_proj` in place of every block's own, where that matches no other module."""
     short = {name.rpartition(".")[2] for name in layers}
-    matched = [name for name in all_names if name.rpartition(".")[2] in short]
-    return sorted(short) if matched == layers else layers
+    matched = {name for name in all_names if name.rpartition(".")[2] in short}
+    return sorted(short if matched == layers else layers)

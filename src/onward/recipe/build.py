@@ -1,5 +1,6 @@
 """The one place that knows the order: load, LoRA, fast path, shard, precision, recomputation, optimizer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,13 +31,16 @@ class Learner:
     new_weights: list[str]  # those that the model's files lack
 
 
-def build(blueprint: Blueprint, settings: Settings, choices: Choices, world: World) -> Learner:
+def build(
+    blueprint: Blueprint, settings: Settings, choices: Choices, world: World, trained: Sequence[str] | None = None
+) -> Learner:
+    """`trained` names the parameters that a stored run trains, whatever this version would choose."""
     randomness.seed_all(derive_seed(settings.seed, "weights"))
     with quiet_transformers():
         if choices.parallel == "fsdp":
-            return _build_sharded(blueprint, settings, choices, world)
+            return _build_sharded(blueprint, settings, choices, world, trained)
         model, new_weights = _load(blueprint, settings, choices)
-        return assemble(model, new_weights, settings, choices, world, choices.torch_device)
+        return assemble(model, new_weights, settings, choices, world, choices.torch_device, trained)
 
 
 def frozen_dtype(settings: Settings, choices: Choices) -> torch.dtype:
@@ -52,20 +56,28 @@ def _load(blueprint: Blueprint, settings: Settings, choices: Choices) -> tuple[A
 
 
 def assemble(
-    model: Any, new_weights: list[str], settings: Settings, choices: Choices, world: World, device: torch.device
+    model: Any,
+    new_weights: list[str],
+    settings: Settings,
+    choices: Choices,
+    world: World,
+    device: torch.device,
+    trained: Sequence[str] | None = None,
 ) -> Learner:
     """All but the loading, so that the planner can size the same objects on a model without memory."""
-    named, objective = _adapt(model, new_weights, settings, choices)
+    named, objective = _adapt(model, new_weights, settings, choices, trained)
     if not settings.load_in_4bit:  # which has placed it already
         objective.to(device)
     return _learner(named, objective, new_weights, settings, choices, world)
 
 
-def _build_sharded(blueprint: Blueprint, settings: Settings, choices: Choices, world: World) -> Learner:
+def _build_sharded(
+    blueprint: Blueprint, settings: Settings, choices: Choices, world: World, trained: Sequence[str] | None
+) -> Learner:
     from onward.recipe import sharding  # FSDP takes a second to import
 
     hollow = world.each_own(lambda: sharding.load_hollow(blueprint, settings, frozen_dtype(settings, choices), world))
-    named, objective = _adapt(hollow.model, hollow.new_weights, settings, choices)
+    named, objective = _adapt(hollow.model, hollow.new_weights, settings, choices, trained)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
     learner = _learner(named, objective, hollow.new_weights, settings, choices, world)
     if isinstance(objective, StockLanguageModel):
@@ -74,10 +86,16 @@ def _build_sharded(blueprint: Blueprint, settings: Settings, choices: Choices, w
     return learner
 
 
-def _adapt(model: Any, new_weights: list[str], settings: Settings, choices: Choices) -> tuple[Any, Any]:
+def _adapt(
+    model: Any, new_weights: list[str], settings: Settings, choices: Choices, trained: Sequence[str] | None
+) -> tuple[Any, Any]:
     """The module whose names the checkpoints use, and the objective."""
     freeze_other_modalities(model)
-    named = add_lora(model, settings, new_weights) if settings.lora_rank else model
+    named = add_lora(model, settings, new_weights, trained) if settings.lora_rank else model
+    parameters, wanted = dict(named.named_parameters()), set(trained or ())
+    if wanted and wanted <= parameters.keys():  # otherwise the checkpoint does not fit, and restoring it says so
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in wanted)
     return named, _objective(model, settings, choices).train()
 
 

@@ -1,6 +1,7 @@
 """From a YAML file and flags to checked settings."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -83,6 +84,19 @@ def _explain(problem: ErrorDetails, config: str | Path | None) -> str:
     return f"{place}{key} cannot be {reprlib.repr(problem['input'])}: {advice}."
 
 
+class _AsTyped(yaml.SafeLoader):
+    """Leaves values as text, like a flag's. YAML would make 8 of `010`, 202401 of `2024_01` and false of `no`."""
+
+
+def _as_typed(loader: _AsTyped, node: yaml.ScalarNode) -> str | int:
+    text = str(node.value)
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,30}", text) else text
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_typed)
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     remedy = "A config is a flat YAML file with one `key: value` a line."
     try:
@@ -91,7 +105,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a config.", "Is it the data? Give that as --data.")
         _check_structure(yaml.compose(content, yaml.SafeLoader), path)
-        values = yaml.safe_load(content)
+        values = yaml.load(content, _AsTyped)
+        if isinstance(values, dict) and "chat_template_kwargs" in values:  # only the template knows their types
+            values["chat_template_kwargs"] = yaml.safe_load(content)["chat_template_kwargs"]
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from None
     except (yaml.YAMLError, ValueError) as error:

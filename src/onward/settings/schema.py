@@ -1,9 +1,12 @@
 """Every setting, once. A class's docstring is its heading in `--help` and on the reference page."""
 
+import functools
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from onward.errors import InputError
 from onward.schedules import ScheduleKind
 from onward.settings import optimizers
 from onward.settings.values import (
@@ -17,6 +20,7 @@ from onward.settings.values import (
     DataEntries,
     Duration,
     Interval,
+    LocalPath,
     Lower,
     Names,
     NotNegative,
@@ -37,10 +41,27 @@ else:
 LENGTH_KEYS = ("max_steps", "num_train_epochs", "max_train_tokens")
 BATCH_KEYS = ("batch_size", "batch_tokens")
 ALTERNATIVES: tuple[tuple[str, ...], ...] = (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction"))
+# The last of these words in a metric's name tells its direction.
+_FALLING = ("loss", "perplexity", "ppl", "error", "wer", "cer", "mse", "rmse", "mae", "nll", "bpb", "bpc")
+_RISING = ("accuracy", "acc", "f1", "precision", "recall", "auc", "bleu", "rouge", "rougel", "match", "reward")
+
+# What a setting affects, beyond what its group says.
+Tag = Literal[
+    "path",  # it names files, which count by their content and may lie elsewhere on another machine
+    "tokens",  # it may give other examples
+    "update",  # it reaches only the optimizer's update, so the gradients of a half-done step still hold
+    "memory",  # it decides how much memory the job needs
+]
 
 
-def _key(default: Any, description: str) -> Any:
-    return Field(default, description=description)
+def _key(default: Any, description: str, *tags: Tag) -> Any:
+    return Field(default, description=description, json_schema_extra={"tags": list(tags)})
+
+
+@functools.cache
+def keys_tagged(tag: Tag) -> frozenset[str]:
+    extras: dict[str, Any] = {key: field.json_schema_extra for key, field in Settings.model_fields.items()}
+    return frozenset(key for key, extra in extras.items() if tag in extra["tags"])
 
 
 class _Group(BaseModel):
@@ -50,79 +71,103 @@ class _Group(BaseModel):
 class ResultSettings(_Group):
     """Settings that decide the result"""
 
-    model: Text = _key(..., "A Hub name or a local folder.")
-    model_revision: Text | None = _key(None, "A branch, tag or commit. A resume uses the commit of the first start.")
-    trust_remote_code: bool = _key(False, "Run the Python code that comes with the model.")
-    from_scratch: bool = _key(False, "Start from random weights, with the model's config alone.")
-    tokenizer: Text | None = _key(None, "A Hub name, a folder, or the built-in `bytes`. Default: the model's.")
-    task: Annotated[Literal["lm", "classify"], Lower] = _key("lm", "Predict the next token, or a row's label.")
+    model: Text = _key(..., "A Hub name or a local folder.", "path", "tokens", "memory")
+    model_revision: Text | None = _key(
+        None, "A branch, tag or commit. A resume uses the commit of the first start.", "path"
+    )
+    trust_remote_code: bool = _key(False, "Run the Python code that comes with the model.", "tokens")
+    from_scratch: bool = _key(False, "Start from random weights, with the model's config alone.", "tokens")
+    tokenizer: Text | None = _key(
+        None, "A Hub name, a folder, or the built-in `bytes`. Default: the model's.", "path", "tokens"
+    )
+    task: Annotated[Literal["lm", "classify"], Lower] = _key(
+        "lm", "Predict the next token, or a row's label.", "tokens", "memory"
+    )
 
-    data: DataEntries = _key(..., "Files, folders, globs or `hf:owner/name`. Repeat the flag for several.")
-    eval_data: DataEntries = _key((), "Held-out data, given like `data`. Each entry gets a loss of its own.")
-    eval_fraction: BelowOne = _key(0.0, "The share of `data` to hold out for evaluation.")
-    max_samples: Count | None = _key(None, "Train on at most this many rows.")
+    data: DataEntries = _key(
+        ..., "Files, folders, globs or `hf:owner/name`. Repeat the flag for several.", "path", "tokens"
+    )
+    eval_data: DataEntries = _key(
+        (), "Held-out data, given like `data`. Each entry gets a loss of its own.", "path", "tokens"
+    )
+    eval_fraction: BelowOne = _key(0.0, "The share of `data` to hold out for evaluation.", "tokens")
+    max_samples: Count | None = _key(None, "Train on at most this many rows.", "tokens")
     eval_max_samples: Count | None = _key(None, "Evaluate on at most this many examples of each set.")
-    text_field: Columns | None = _key(None, "The field of plain text; several, comma-separated, are joined.")
-    prompt_field: Text | None = _key(None, "The field of the prompt.")
-    completion_field: Text | None = _key(None, "The field of the completion.")
-    messages_field: Text | None = _key(None, "The field of a chat's turns.")
-    label_field: Text | None = _key(None, "The field of the class. Columns of a table with no header are 1, 2, 3.")
-    chat_template: Text | None = _key(None, "A Jinja file, or a tokenizer whose template to use.")
+    text_field: Columns | None = _key(None, "The field of plain text; several, comma-separated, are joined.", "tokens")
+    prompt_field: Text | None = _key(None, "The field of the prompt.", "tokens")
+    completion_field: Text | None = _key(None, "The field of the completion.", "tokens")
+    messages_field: Text | None = _key(None, "The field of a chat's turns.", "tokens")
+    label_field: Text | None = _key(
+        None, "The field of the class. Columns of a table with no header are 1, 2, 3.", "tokens"
+    )
+    chat_template: Text | None = _key(None, "A Jinja file, or a tokenizer whose template to use.", "path", "tokens")
     chat_template_kwargs: Arguments | None = _key(
-        None, 'Arguments for the chat template, such as `{"enable_thinking": false}`. Those of a row win.'
+        None, 'Arguments for the chat template, such as `{"enable_thinking": false}`. Those of a row win.', "tokens"
     )
     system_prompt: Text | None = _key(
-        None, "Text, or a file that holds it: the system turn of every row that has none."
+        None, "Text, or a file that holds it: the system turn of every row that has none.", "path", "tokens"
     )
     prompt_separator: Separator | None = _key(
         None,
         "What stands between a plain prompt and its completion. Default: nothing where either has white space at the "
         "joint, and otherwise a newline.",
+        "tokens",
     )
-    eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.")
+    eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.", "tokens")
     train_on: Annotated[Literal["responses", "last_response", "all"], Lower] = _key(
-        "responses", "The tokens of a prompt or a chat that the loss covers."
+        "responses", "The tokens of a prompt or a chat that the loss covers.", "tokens"
     )
     max_length: Count | None = _key(
-        None, "Tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit."
+        None,
+        "Tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit.",
+        "tokens",
+        "memory",
     )
 
     batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.")
-    batch_tokens: Count | None = _key(None, "For plain text: tokens in one step, a multiple of `max_length`.")
-    max_steps: Count | None = _key(None, "The run's length in optimizer steps.")
-    num_train_epochs: Positive | None = _key(None, "The run's length in passes over the data. Default: 1.")
-    max_train_tokens: Count | None = _key(None, "The run's length in input tokens, rounded up to a whole step.")
+    batch_tokens: Count | None = _key(None, "For plain text: tokens in one step, a multiple of `max_length`.", "tokens")
+    max_steps: Count | None = _key(None, "The run's length in optimizer steps.", "update")
+    num_train_epochs: Positive | None = _key(None, "The run's length in passes over the data. Default: 1.", "update")
+    max_train_tokens: Count | None = _key(
+        None, "The run's length in input tokens, rounded up to a whole step.", "update"
+    )
 
-    optimizer: Annotated[OptimizerName, Lower] = _key(optimizers.DEFAULT, optimizers.REMARKS)
-    learning_rate: NotNegative | None = _key(None, "The peak rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.")
-    weight_decay: NotNegative = _key(0.0, "Decoupled decay. Norms and biases get none.")
-    adam_beta1: BelowOne = _key(0.9, "AdamW's decay of the gradient's mean.")
-    adam_beta2: BelowOne = _key(0.999, "AdamW's decay of the gradient's square.")
-    adam_epsilon: Positive = _key(1e-8, "Added to AdamW's denominator.")
-    max_grad_norm: NotNegative = _key(1.0, "Clip the gradient to this norm; 0 turns clipping off.")
-    lr_scheduler_type: Annotated[ScheduleKind, Lower] = _key("cosine", "The rate's course after the warm-up.")
-    warmup_steps: Steps = _key(0.03, "Steps of linear warm-up; below 1, a fraction of the run.")
-    decay_steps: Steps | None = _key(None, "The closing steps over which `wsd` decays. Default: 0.1 of the run.")
-    min_lr_ratio: Ratio = _key(0.0, "The floor of the decay, as a share of the peak.")
+    optimizer: Annotated[OptimizerName, Lower] = _key(optimizers.DEFAULT, optimizers.REMARKS, "memory")
+    learning_rate: NotNegative | None = _key(
+        None, "The peak rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.", "update"
+    )
+    weight_decay: NotNegative = _key(0.0, "Decoupled decay. Norms and biases get none.", "update")
+    adam_beta1: BelowOne = _key(0.9, "AdamW's decay of the gradient's mean.", "update")
+    adam_beta2: BelowOne = _key(0.999, "AdamW's decay of the gradient's square.", "update")
+    adam_epsilon: Positive = _key(1e-8, "Added to AdamW's denominator.", "update")
+    max_grad_norm: NotNegative = _key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", "update")
+    lr_scheduler_type: Annotated[ScheduleKind, Lower] = _key("cosine", "The rate's course after the warm-up.", "update")
+    warmup_steps: Steps = _key(0.03, "Steps of linear warm-up; below 1, a fraction of the run.", "update")
+    decay_steps: Steps | None = _key(
+        None, "The closing steps over which `wsd` decays. Default: 0.1 of the run.", "update"
+    )
+    min_lr_ratio: Ratio = _key(0.0, "The floor of the decay, as a share of the peak.", "update")
 
     gradient_method: Annotated[Literal["bp", "fmad", "zo"], Lower] = _key(
-        "bp", "Backprop, forward-mode derivatives, or central differences."
+        "bp", "Backprop, forward-mode derivatives, or central differences.", "memory"
     )
     directions: Count = _key(1, "Random directions that `fmad` and `zo` average in a step.")
     zo_epsilon: Positive = _key(1e-3, "The half-width of `zo`'s central difference.")
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
-        "auto", "`bf16` and `fp16` are mixed: trained weights keep fp32 masters."
+        "auto", "`bf16` and `fp16` are mixed: trained weights keep fp32 masters.", "memory"
     )
 
-    lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains every weight.")
+    lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains every weight.", "memory")
     lora_alpha: Positive | None = _key(None, "LoRA's scale times its rank. Default: twice the rank.")
     lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.")
     lora_target_modules: Names = _key((), "The layers to adapt. Default: every linear layer but the head.")
     lora_modules_to_save: Names = _key((), "Modules to train whole beside the adapters.")
-    load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.")
+    load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory")
 
-    resume_from_checkpoint: Text | None = _key(None, "Branch a new `output_dir` from another run's checkpoint.")
-    seed: Whole = _key(42, "Decides the order of examples, new weights, dropout and the held-out share.")
+    resume_from_checkpoint: LocalPath | None = _key(
+        None, "Branch a new `output_dir` from another run's checkpoint.", "path"
+    )
+    seed: Whole = _key(42, "Decides the order of examples, new weights, dropout and the held-out share.", "tokens")
 
 
 class RoundingSettings(_Group):
@@ -151,7 +196,7 @@ class RoundingSettings(_Group):
 class RecordSettings(_Group):
     """Settings that never change the weights"""
 
-    output_dir: Text = _key("runs/default", "The run's folder.")
+    output_dir: LocalPath = _key("runs/default", "The run's folder.")
     overwrite_output_dir: bool = _key(False, "Replace a run of other settings. The same run still carries on.")
     logging_steps: Interval | None = _key(
         None, "Steps between log entries, or `epoch`. Default: every step, or about 1,000 entries in a long run."
@@ -178,6 +223,18 @@ class RecordSettings(_Group):
     def best_metric(self) -> str:
         """As the log names it. Like Trainer, the setting may leave `eval_` out."""
         return f"eval_{self.metric_for_best_model.removeprefix('eval_')}"
+
+    @property
+    def best_is_greatest(self) -> bool:
+        if self.greater_is_better is not None:
+            return self.greater_is_better
+        for word in reversed(re.split(r"[\W_]+", self.metric_for_best_model.lower())):
+            if word in _FALLING or word in _RISING:
+                return word in _RISING
+        raise InputError(
+            f"onward does not know whether {self.metric_for_best_model} should rise or fall.",
+            "Set greater_is_better to true or false.",
+        )
 
 
 GROUPS = (ResultSettings, RoundingSettings, RecordSettings)

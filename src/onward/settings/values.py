@@ -3,10 +3,20 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    model_validator,
+)
 
 from onward.settings.units import parse_duration, parse_size
 
@@ -27,6 +37,16 @@ def _text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _local_path(text: str) -> str:
+    """As a shell would read it, since a folder named `~` or `$HOME` is never what was meant."""
+    path = os.path.expanduser(os.path.expandvars(text))
+    if re.match(r"\w+://", path):
+        raise ValueError("write a folder of this machine, not an address")
+    if unknown := re.search(r"^~[^/]*|(?:^|(?<=/))\$\{?[A-Za-z_]\w*\}?", path):
+        raise ValueError(f"{unknown[0]} has no value here, so write the path out")
+    return path
 
 
 def _lower(value: Any) -> Any:
@@ -92,6 +112,7 @@ _STEP_ADVICE = "write a whole number of steps, or a fraction of the run below 1"
 
 Lower = BeforeValidator(_lower)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+LocalPath = Annotated[Text, AfterValidator(_local_path)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]

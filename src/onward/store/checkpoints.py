@@ -1,8 +1,8 @@
 """Checkpoint folders. The manifest is the commit: it is written last and removed first."""
 
 import json
+import os
 import re
-import shutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,18 @@ from typing import Any
 
 from onward import atomic_io
 from onward.atomic_io import FileEntry
-from onward.checksums import checksum_of_files, new_checksum
+from onward.checksums import new_checksum
 from onward.errors import InputError, OnwardError
+from onward.ledger import Ledger
 from onward.logs.writers import FORMAT_VERSION
 
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 
 _NAME = re.compile(r"step-(\d{8,})(?:\.(\d{4,}))?")
+_OWN_FILE = re.compile(
+    r"state-\d+\.json|tensors-\d+-\d+\.safetensors|(tensors|log|run)\.json|\.manifest\.json\.partial"
+)
 _FILE_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -52,10 +56,14 @@ class Checkpoint:
     def committed(self) -> bool:
         return (self.path / MANIFEST).is_file()
 
-    def begin(self) -> None:
+    @property
+    def name_in_run(self) -> str:
+        return f"{CHECKPOINTS}/{self.name}"
+
+    def begin(self, ledger: Ledger) -> None:
         """Make a fresh folder, in place of any that a kill or damage left under this name."""
-        if self.path.exists():
-            self.remove()
+        self.remove(ledger)
+        ledger.claim(self.name_in_run)
         self.path.mkdir(parents=True)
 
     def commit(self, entries: Mapping[str, FileEntry], ranks: int) -> None:
@@ -70,11 +78,23 @@ class Checkpoint:
         atomic_io.replace_file(self.path / MANIFEST, _sealed(manifest))
         atomic_io.sync(self.path.parent)
 
-    def remove(self) -> None:
-        if self.committed:
-            (self.path / MANIFEST).unlink()
-            atomic_io.sync(self.path)
-        shutil.rmtree(self.path)
+    def remove(self, ledger: Ledger) -> None:
+        """Only if the run wrote it, and only a checkpoint's own files: what the user has put beside them stays."""
+        if self.name_in_run not in ledger.names():
+            return
+        # A link leads to a copy that the user has made.
+        if self.path.is_dir() and not self.path.is_symlink():
+            if self.committed:
+                (self.path / MANIFEST).unlink()
+                atomic_io.sync(self.path)
+            for path in self.path.iterdir():
+                if _OWN_FILE.fullmatch(path.name):
+                    _delete(path)
+            if any(path.name.startswith(".nfs") for path in self.path.iterdir()):
+                return  # NFS keeps a file that is still open under such a name, so the next save tries again
+            if not os.listdir(self.path):
+                self.path.rmdir()
+        ledger.release(self.name_in_run)
 
     def manifest(self) -> dict[str, Any]:
         return read_manifest(self.path)
@@ -82,7 +102,7 @@ class Checkpoint:
     def read_json(self, name: str) -> Any:
         return json.loads((self.path / name).read_bytes())
 
-    def faults(self, share: int = 0, shares: int = 1) -> list[str]:
+    def faults(self, share: int = 0, shares: int = 1, *, by_size_only: bool = False) -> list[str]:
         """What is wrong, file by file. Ranks divide the reading between them by `share`."""
         try:
             manifest = self.manifest()
@@ -90,8 +110,18 @@ class Checkpoint:
             return [error.cause]
         if (manifest["step"], manifest["passes"]) != (self.step, self.passes):
             return [f"{self.path} was renamed: it holds step {manifest['step']}"]
-        entries = list(manifest["files"].items())[share::shares]
-        return [f"{self.path / name} {fault}" for name, entry in entries if (fault := _fault(self.path / name, entry))]
+        faults = []
+        for name, entry in list(manifest["files"].items())[share::shares]:
+            if fault := atomic_io.find_fault(self.path / name, entry, by_size_only=by_size_only):
+                faults.append(f"{self.path / name} {fault}")
+        return faults
+
+
+def _delete(path: Path) -> None:
+    # Colab's Drive keeps a deleted file in its bin, where it counts against the quota for 30 days.
+    if "COLAB_RELEASE_TAG" in os.environ and not path.is_symlink() and path.stat().st_nlink == 1:
+        os.truncate(path, 0)
+    path.unlink()
 
 
 def _sealed(manifest: Mapping[str, Any]) -> bytes:
@@ -104,8 +134,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()
         manifest = json.loads(content)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedCheckpoint(f"{path} is missing") from None
     except OSError as error:
-        raise DamagedCheckpoint(f"{path} cannot be read ({error.strerror})") from None
+        raise atomic_io.unreadable(path, error) from None
     except (ValueError, RecursionError):
         raise DamagedCheckpoint(f"{path} is not valid JSON") from None
     refuse_newer_format(manifest, path)
@@ -114,17 +146,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not all(_FILE_NAME.fullmatch(name) for name in manifest["files"]):
         raise DamagedCheckpoint(f"{path} names a file outside its folder")
     return manifest
-
-
-def _fault(path: Path, entry: FileEntry) -> str | None:
-    try:
-        if (size := path.stat().st_size) != entry["bytes"]:
-            return f"is truncated or overwritten: it has {size:,} bytes, not {entry['bytes']:,}"
-        return None if checksum_of_files([path]) == entry["xxh3_128"] else "does not match its checksum"
-    except FileNotFoundError:
-        return "is missing"
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
 
 
 def list_folders(run_folder: Path) -> list[Checkpoint]:
@@ -153,16 +174,17 @@ def itself_as_checkpoint(folder: Path) -> list[Checkpoint]:
 
 
 def prune(
-    run_folder: Path,
+    ledger: Ledger,
     newest: Checkpoint,
     limit: int,
     protected: Callable[[Checkpoint], bool],
     damaged: Collection[Checkpoint] = (),
 ) -> None:
     """Keep `limit` good checkpoints up to the one just written. A damaged one never takes the place of a good one."""
-    folders = list_folders(run_folder)
+    own = ledger.names()
+    folders = [held for held in list_folders(ledger.folder) if held.name_in_run in own]
     good = [held for held in folders if held.committed and held <= newest and held not in damaged]
     kept = {*good[-limit:], *filter(protected, good)}
     for checkpoint in folders:
         if checkpoint not in kept:
-            checkpoint.remove()
+            checkpoint.remove(ledger)

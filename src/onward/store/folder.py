@@ -4,22 +4,23 @@ import contextlib
 import os
 import shutil
 import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from onward import atomic_io, console
-from onward.errors import InputError
-from onward.logs.writers import TRAINER_STATE, TRAINING_LOG
-from onward.store.checkpoints import CHECKPOINTS, Checkpoint, list_checkpoints, list_folders
-from onward.store.lock import LOCK, FolderLock, is_locked
-from onward.store.record import RECORD, RunRecord, read_record
+from onward.errors import InputError, TemporaryError
+from onward.ledger import Ledger, set_aside
+from onward.logs.writers import TRAINER_STATE, TRAINING_LOG, read_log_history
+from onward.store.checkpoints import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, list_folders
+from onward.store.lock import LOCK, FolderLock, FolderLost, is_locked
+from onward.store.model_folder import FINAL, faults_of_final, remove_final
+from onward.store.record import RECORD, FinalModel, RunRecord, read_record
 
-FINAL = "final"
 REPORT = "report.html"
-# Whichever a model folder has is written last and removed first, so that it loads whole or not at all.
-MODEL_CONFIGS = ("config.json", "adapter_config.json")
+LOGS = (TRAINER_STATE, TRAINING_LOG)
 
 _HARMLESS = ("profile", "compare", "lost+found")
-_PROBE = ".probe"
+_PROBE = ".onward-probe"
 _PROBE_BYTES = 4 * 2**20
 
 
@@ -27,7 +28,7 @@ class HeldFolder:
     """A folder that this process has locked, and has found able to hold checkpoints."""
 
     def __init__(self, path: Path, *, may_hold_other_files: bool = False) -> None:
-        self.path = path
+        self.path, self.ledger = path, Ledger(path)
         try:
             self._created = not path.exists()
             if not self._created:
@@ -40,23 +41,58 @@ class HeldFolder:
                 self._lock.release()
                 raise
         except OSError as error:
+            cause = f"Cannot write checkpoints in {path}: {error.strerror or error}."
+            if error.errno in atomic_io.OUTAGES:
+                raise TemporaryError(cause, "Run the same command again once the file system answers.") from None
             raise InputError(
-                f"Cannot write checkpoints in {path}: {error.strerror or error}.",
+                cause,
                 "Choose a writable output_dir with free space, on a file system that can rename and fsync a file.",
             ) from None
 
+    @contextlib.contextmanager
+    def writing(self, what: Path | None = None) -> Iterator[Ledger]:
+        """Every change to the folder happens within this, which first makes sure that it is still the same folder."""
+        with atomic_io.writing(what or self.path):
+            self._lock.check_held()
+            yield self.ledger
+
+    def adopt(self, run_ids: Collection[str]) -> None:
+        """Enter into the ledger what the run's other records show to be its own, as after a copy without the ledger."""
+        with self.writing() as ledger:
+            recorded = ledger.names()
+            unlisted = [one for one in list_checkpoints(self.path) if one.name_in_run not in recorded]
+            records = {one.name_in_run: read_record(one.path) for one in unlisted}
+            names = [name for name, record in records.items() if record and record.id in run_ids]
+            if not recorded and read_record(self.path):
+                names += [RECORD, *LOGS]
+            ledger.adopt(*names)
+            ledger.claim(RECORD, *LOGS)
+
+    def clear(self, final: FinalModel | None) -> None:
+        """Remove what the run wrote, but for run.json, by which a launch after a kill still knows the folder."""
+        with self.writing() as ledger:
+            remove_final(self.path, final)
+            for checkpoint in list_folders(self.path):
+                checkpoint.remove(ledger)
+                if checkpoint.committed:  # the new run would take it for its own
+                    set_aside(self.path, checkpoint.name_in_run)
+            ledger.remove(*LOGS, REPORT)
+            ledger.claim(*LOGS)
+
     def release(self) -> None:
-        # A start that was refused leaves no empty folder behind.
-        with contextlib.suppress(OSError):
+        # A launch that was refused leaves no empty folder behind.
+        with contextlib.suppress(OSError, FolderLost):
+            self._lock.check_held()
             if self._created and os.listdir(self.path) == [LOCK]:
-                shutil.rmtree(self.path)
+                (self.path / LOCK).unlink()
+                self.path.rmdir()
         self._lock.release()
 
 
 def _refuse_foreign(path: Path, may_hold_other_files: bool) -> None:
     if not path.is_dir():
         raise InputError(f"output_dir {path} is a file.", "Choose a folder.")
-    if read_record(path) or list_folders(path):
+    if read_record(path) or list_checkpoints(path) or RECORD in Ledger(path).names():
         return
     names = sorted(name for name in os.listdir(path) if not name.startswith(".") and name not in _HARMLESS)
     if may_hold_other_files:
@@ -70,35 +106,51 @@ def _refuse_foreign(path: Path, may_hold_other_files: bool) -> None:
 
 def _try_commit_protocol(probe: Path) -> float:
     """Go through a save's file operations before any work depends on them. Returns the rate of writing."""
-    probe.mkdir(exist_ok=True)
     try:
         began = time.perf_counter()
-        atomic_io.write_file(probe / "data", [bytes(_PROBE_BYTES)])
+        atomic_io.write_file(probe, [bytes(_PROBE_BYTES)])
         rate = _PROBE_BYTES / (time.perf_counter() - began)
-        atomic_io.replace_file(probe / "data", b"replaced")
+        atomic_io.replace_file(probe, b"replaced")
         return rate
     finally:
-        shutil.rmtree(probe, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            probe.unlink()
 
 
-def holds_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in MODEL_CONFIGS)
+def refuse_own_outputs(folder: Path, read: Mapping[str, Iterable[Path]]) -> None:
+    """A job must not read what it will replace. `read` has the files and folders that each setting leads to."""
+    replaced = [(folder / name).resolve() for name in (FINAL, CHECKPOINTS, RECORD, *LOGS, REPORT)]
+    for key, paths in read.items():
+        for path in paths:
+            linked = [child for child in path.iterdir() if child.is_symlink()] if path.is_dir() else []
+            if any(one.resolve().is_relative_to(place) for one in (path, *linked) for place in replaced):
+                raise InputError(
+                    f"{key}: {path} is part of the run in {folder}, so this job would delete what it reads.",
+                    "Choose another output_dir, or copy it out of that folder first.",
+                )
 
 
-def remove_model(folder: Path) -> None:
-    for name in MODEL_CONFIGS:
-        (folder / name).unlink(missing_ok=True)
-    if folder.exists():
-        shutil.rmtree(folder)
+def find_losses(folder: Path, record: RunRecord, *, by_size_only: bool = False) -> list[str]:
+    """What the record of the run in `folder` says to be there, and is not. Read the record first, if it is running."""
+    if (folder / MANIFEST).exists():  # it is one checkpoint
+        return []
+    faults = faults_of_results(folder, record, by_size_only=by_size_only) if record.status == "complete" else []
+    last = record.last_checkpoint
+    if last and not any(checkpoint.name >= last for checkpoint in list_checkpoints(folder)):
+        faults.append(f"the run had reached {last}, but {folder / CHECKPOINTS / last / MANIFEST} is missing")
+    return faults
 
 
-def clear_run(folder: Path) -> None:
-    """Remove what a run wrote, but for run.json, by which a start after a kill still knows the folder."""
-    remove_model(folder / FINAL)
-    for checkpoint in list_folders(folder):
-        checkpoint.remove()
-    for name in (TRAINER_STATE, TRAINING_LOG, REPORT):
-        (folder / name).unlink(missing_ok=True)
+def faults_of_results(folder: Path, record: RunRecord, *, by_size_only: bool = False) -> list[str]:
+    """What a complete run lacks of its logs and its model."""
+    faults = [f"{folder / name} is missing" for name in LOGS if not (folder / name).is_file()]
+    try:
+        read_log_history(folder)
+    except (ValueError, KeyError, TypeError):
+        faults.append(f"{folder / TRAINER_STATE} is damaged")
+    if record.origins:  # one's own loop writes no model
+        faults += faults_of_final(folder, record, by_size_only=by_size_only)
+    return faults
 
 
 def inspect_run(folder: Path) -> RunRecord:

@@ -1,70 +1,72 @@
-"""One run holds a folder. The system drops the lock with its process, so a kill leaves nothing to clean up."""
+"""One launch holds a folder. The system drops the lock with its process, so a kill leaves nothing to clean up."""
 
 import errno
 import fcntl
 import os
-import time
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from onward import console
-from onward.errors import InputError
+from onward.errors import InputError, OnwardError
 
 LOCK = ".lock"
 _PATIENCE_SECONDS = 1.0  # `onward status` holds the lock for an instant
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
-
-_held: set[int] = set()
-
-
-def _forget_in_child() -> None:
-    """A forked loader worker outlives a killed run by seconds, and would keep the restart out."""
-    while _held:
-        os.close(_held.pop())
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524)  # the last is Linux's ENOTSUPP, which Cray's DVS gives
 
 
 class FolderLock:
     def __init__(self, folder: Path) -> None:
-        self._descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(self._descriptor)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        self._path = folder / LOCK
+        # A soft lock would outlive a kill, and keep the next launch out.
+        self._lock = FileLock(self._path, _PATIENCE_SECONDS, thread_local=False, fallback_to_soft=False)
         try:
-            while not _try_lock(self._descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise InputError(
-                        f"{folder} is in use: another process is running in it and holds its lock.",
-                        "Stop that process or wait for it, or choose another output_dir.",
-                    )
-                time.sleep(0.05)
-        except BaseException as error:
-            self.release()
-            if not isinstance(error, OSError) or error.errno not in _UNSUPPORTED:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{folder} is in use: another process is running in it and holds its lock.",
+                "Stop that process or wait for it, or choose another output_dir.",
+            ) from None
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
                 raise
             console.warn(f"The file system of {folder} has no locks. Make sure yourself that only one run uses it.")
+        # While the file is open, no other file can get its number.
+        self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o666)
+
+    def check_held(self) -> None:
+        """A lock goes with its file, so another launch may hold a folder that has since been given this name."""
+        try:
+            is_held = os.path.samestat(os.fstat(self._descriptor), self._path.stat())
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise
+            is_held = False
+        if not is_held:
+            raise FolderLost(
+                f"{self._path.parent} was removed, moved or replaced while this run was using it. "
+                "The run ends here without a save, and leaves whatever now has that name alone.",
+                "If you moved the folder, give its new place as output_dir to resume from its last checkpoint.",
+            )
 
     def release(self) -> None:
-        if self._descriptor in _held:
-            _held.remove(self._descriptor)
-            os.close(self._descriptor)
-        self._descriptor = -1
+        self._lock.release()
+        os.close(self._descriptor)
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+class FolderLost(OnwardError):
+    pass
 
 
 def is_locked(folder: Path) -> bool | None:
-    """None where the file system cannot tell."""
+    """None where the file system cannot tell. filelock would need to write, and the folder may be read-only."""
     try:
         with (folder / LOCK).open("rb") as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
     except FileNotFoundError:
         return False
     except OSError:
         return None
+    return False

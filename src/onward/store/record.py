@@ -35,6 +35,7 @@ class Start(BaseModel):
     promise: Literal["exact", "weaker"] = "exact"
     weaker_because: list[str] = []
     changes: dict[str, Change] = {}  # those that allow_changes accepted
+    corrections: list[str] = []  # what a newer onward does otherwise than the one that saved the checkpoint
     environment: dict[str, Any] = {}
     command: list[str] = []
     working_directory: str = ""
@@ -53,6 +54,15 @@ class Origins(BaseModel):
     forms: list[str] = []  # as `PreparedData.forms`
     new_weights: list[str] = []  # the parameters that the model's files lack
     trained: list[str] | None = None  # the parameters that train
+    defaulted: list[str] = []  # the settings that the user left out, which a later release's defaults do not change
+    token_rules: int  # the version of the rules by which rows became tokens
+
+
+class FinalModel(BaseModel):
+    """What onward wrote in `final/`."""
+
+    step: int
+    files: dict[str, atomic_io.FileEntry | None]  # None where a file's size and checksum were not recorded
 
 
 class RunRecord(BaseModel):
@@ -69,6 +79,7 @@ class RunRecord(BaseModel):
     fingerprints: dict[str, Any] = {}
     plan: dict[str, Any] = {}
     origins: Origins | None = None  # none for one's own loop
+    final: FinalModel | None = None
     starts: list[Start] = []
 
     def to_bytes(self) -> bytes:
@@ -83,6 +94,10 @@ def read_record(folder: Path) -> RunRecord | None:
     try:
         document = json.loads((folder / RECORD).read_bytes())
         refuse_newer_format(document, folder / RECORD)
-        return RunRecord.model_validate(migrate(document)) if "format_version" in document else None
-    except (OSError, ValueError, TypeError, RecursionError):
+        return RunRecord.model_validate(migrate(document, folder)) if "format_version" in document else None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError as error:
+        raise atomic_io.unreadable(folder / RECORD, error) from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None

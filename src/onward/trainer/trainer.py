@@ -7,10 +7,10 @@ import torch
 
 from onward import console
 from onward.core.loop import Loop
-from onward.core.protocols import Method, Optimizer
+from onward.core.protocols import Batch, Method, Optimizer
 from onward.core.stream import MicroBatch
-from onward.errors import OnwardError
 from onward.schedules import Schedule
+from onward.trainer import health
 from onward.trainer.evaluation import Evaluation
 from onward.trainer.scaler import FAULTS_IN_A_ROW, LossScaler
 
@@ -25,6 +25,7 @@ class Trainer:
     max_grad_norm: float
     evaluation: Evaluation
     device: torch.device
+    probe: Batch  # of one training example, to try the weights of the last update
 
     def train(self) -> None:
         clock, stored = self.loop.clock, self.loop.keeper.stored
@@ -32,7 +33,7 @@ class Trainer:
             self.method.clear()
         if not clock.passes:  # before the first step, or where a stop cut an evaluation short
             self.evaluate_if_due(was_last_step=stored is not None and stored.total_steps == clock.step)
-        for micro in self.loop.passes():
+        for micro in self.loop.passes(self.check_health):
             self.accumulate(micro)
             if micro.last:
                 self.update(micro.step)
@@ -67,14 +68,31 @@ class Trainer:
     def skip_fault(self, step: int, what: str) -> None:
         console.warn(f"Step {step} is skipped: its {what} is not finite.")
         self.loop.log({"skipped_steps": 1})
-        if self.scaler.faults >= FAULTS_IN_A_ROW:
-            last = self.loop.keeper.record.last_checkpoint
-            kept = f"the checkpoint {last} is kept" if last else "there is no checkpoint yet"
-            raise OnwardError(
-                f"The {what} was not finite in {FAULTS_IN_A_ROW} steps in a row, up to step {step}. "
-                f"None of them changed the weights, and {kept}.",
-                "Lower learning_rate (with allow_changes, to carry on), or use precision bf16 or fp32.",
-            )
+
+    def check_health(self) -> None:
+        """Ends a run that gives no working model, before a save can rotate its good checkpoints away."""
+        boundary, entries, faults = self.loop.boundary(), self.loop.journal.entries, self.scaler.faults
+        step, folder = boundary.step, self.loop.keeper.folder
+        has_ended = step >= boundary.total_steps
+        # A single fault at the very end may lie in that step's examples, which the probe below tells.
+        if faults >= FAULTS_IN_A_ROW or (has_ended and faults > 1):
+            cause = f"The loss or its gradient was not finite in {faults} steps in a row, up to step {step}."
+            raise health.broken_model(cause, folder, step - faults)
+        if not has_ended:
+            return
+        if not health.made_an_update(entries, at_any_learning_rate=self.schedule.peak == 0):
+            raise health.no_update(step)
+        if not self.gives_a_gradient(step + 1) or not math.isfinite(entries[-1].values.get("eval_loss") or 0):
+            cause = f"At the end of the run, step {step}, the loss or its gradient is not finite."
+            raise health.broken_model(cause, folder, step - faults)
+
+    def gives_a_gradient(self, step: int) -> bool:
+        """The loss alone would not do: a norm turns activations that overflow into zeros, and the loss stays finite."""
+        with self.loop.observing():
+            loss = self.method.accumulate(self.probe.to(self.device), 1 / self.probe.target_count, step)
+            norm = self.method.reduce(step)
+        self.method.clear()
+        return all(self.loop.world.gather(math.isfinite(float(loss) + norm)))
 
     def evaluate_if_due(self, *, was_last_step: bool = False) -> None:
         boundary, entries = self.loop.boundary(), self.loop.journal.entries
