@@ -12,6 +12,17 @@ END = 256
     ("row", "keys", "prompt"),
     [
         ({"prompt": "Hi", "completion": "Yo"}, {}, b"Hi\n"),
+        ({"prompt": "", "instruction": "Hi", "completion": "Yo"}, {}, b"Hi\n"),
+        ({"prompt": "Hi", "completion": "Yo"}, {"prompt_separator": ""}, b"Hi"),
+        ({"prompt": "Hi ", "completion": "Yo"}, {"prompt_separator": "=> "}, b"Hi => "),
+        ({"question": "Hi", "context": "you", "answer": "Yo"}, {}, b"you\n\nHi\n"),
+        ({"question": "Hi", "passages": ["a", "b"], "answer": "Yo"}, {}, b"a\n\nb\n\nHi\n"),
+        ({"question": "Hi", "input": "you", "answer": "Yo"}, {}, b"Hi\n\nyou\n"),
+        ({"instruction": "Say", "question": "Hi", "answer": "Yo"}, {}, b"Say\n\nHi\n"),
+        ({"prompt": "Hi you", "context": "you", "completion": "Yo"}, {}, b"Hi you\n"),
+        ({"question": "Hi or Yo", "choices": ["Hi", "Yo"], "answer": "Yo"}, {}, b"Hi or Yo\n"),
+        ({"question": "Hi", "context": "you", "answer": "Yo"}, {"prompt_field": "question"}, b"Hi\n"),
+        ({"q": "Hi", "c": "you", "answer": "Yo"}, {"prompt_field": "q,c"}, b"Hi\n\nyou\n"),
         ({"prompt": "Hi: ", "completion": "Yo"}, {}, b"Hi: "),
         ({" Question": "Hi", "ANSWER": "Yo", "id": 1}, {}, b"Hi\n"),
         ({"q": "Hi", "a": "Yo", "text": "no"}, {"prompt_field": "q", "completion_field": "a"}, b"Hi\n"),
@@ -92,7 +103,7 @@ def test_a_broken_row_is_named_by_file_and_line(good, bad, cause, refusal):
 @pytest.mark.parametrize(
     ("row", "keys", "expected"),
     [
-        ({"title": "a", "body": "b"}, {}, "no known shape. The fields are: title, body"),
+        ({"title": "a", "body": "b"}, {}, "no known format. The fields are: title, body"),
         ({"text": "a", "prompt": "b", "completion": "c"}, {}, "ambiguous"),
         ({"prompt": "a", "input": "b", "output": "c"}, {}, "The fields are: prompt, input, output"),
         ({"text": "a"}, {"text_field": "body"}, "no field 'body'. The fields are: text"),

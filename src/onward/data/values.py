@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,38 @@ from onward.data.rows import BadRow, check_limits, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PYTHON_REPR = re.compile(r"[\[{\s]+'")  # as pandas writes a list into a table's cell
+_JSON_START = re.compile(r"\s*[\[{]")
+_FLAGS = {"true": 1.0, "false": 0.0}
 
 
 def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for an empty cell
+
+
+def is_empty(value: Any) -> bool:
+    """Null in JSON and Parquet, NaN in pandas, and an empty cell in CSV all stand for a field that is not there."""
+    return not value if isinstance(value, str) else is_missing(value)
+
+
+def has_content(value: Any) -> bool:
+    """False also for white space, and for lists and objects that hold nothing but empty values."""
+    value = json_in_cell(value)
+    if isinstance(value, Mapping):
+        return any(map(has_content, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(has_content, value))
+    return bool(value.strip()) if isinstance(value, str | bytes) else not is_missing(value)
+
+
+def as_number(value: Any) -> float | None:
+    """Of a number, true or false, or a table's text for one of them. None for anything else."""
+    if isinstance(value, str) and value.strip().lower() in _FLAGS:
+        return _FLAGS[value.strip().lower()]
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return None if math.isnan(number) else number
 
 
 def as_text(value: Any, what: str) -> str:
@@ -48,10 +77,34 @@ def unpacked(value: Any, what: str) -> Any:
     return value
 
 
+def json_in_cell(value: Any) -> Any:
+    """The list or object that a text spells, and any other value as it is. For fields that may also be plain text."""
+    if isinstance(value, str) and _JSON_START.match(value):
+        try:
+            return unpacked(value, "the text")
+        except BadRow:
+            return value
+    return value
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def transposed(value: Any) -> Any:
+    """`datasets` stores a Sequence of objects as one object of lists. Any other value stays as it is."""
+    if not isinstance(value, Mapping) or not all(isinstance(column, list) for column in value.values()):
+        return value
+    if len({len(column) for column in value.values()}) != 1:
+        return value
+    rows = zip(*value.values(), strict=True)
+    return [{key: item for key, item in zip(value, row, strict=True) if item is not None} for row in rows]
+
+
 def as_list(value: Any, what: str) -> list[Any]:
-    if is_missing(value) or value == "":
+    items = None if is_empty(value) else transposed(unpacked(value, what))
+    if items is None:
         return []
-    items = unpacked(value, what)
     if not isinstance(items, list | tuple):
         raise BadRow(f"{what} should be a list, but is {reprlib.repr(value)}")
     return list(items)

@@ -1,13 +1,23 @@
-"""The shapes of row that onward knows. To add one, write its conversion and list it in SHAPES."""
+"""The dataset formats that onward knows. To add one, write its conversion and list it in SHAPES."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from onward.data.chat.messages import Turn, read_tools, read_turns
+from onward.data.chat.messages import read_turns, role_of
 from onward.data.rows import BadRow, LongText, SkipRow
 from onward.data.shapes.classes import CLASS_SHAPES, joined_text
+from onward.data.shapes.exchanges import (
+    Exchange,
+    read_instruction,
+    read_prompt,
+    read_side,
+    repeats,
+    written,
+    written_chat,
+)
+from onward.data.shapes.preferences import ONLY_CHOSEN, learn_chosen, ranked_pair
 from onward.data.shapes.records import Chat, Context, Marked, Record, Shape, Values
 from onward.data.shapes.token_ids import TOKEN_IDS
-from onward.data.values import as_list, as_text
+from onward.data.values import as_list, as_number, as_text, json_in_cell
 
 
 def _text(values: Values, context: Context) -> Record:
@@ -20,96 +30,115 @@ def _text(values: Values, context: Context) -> Record:
 
 
 def _prompt_and_completion(values: Values, context: Context) -> Record:
-    prompt, completion = values["prompt"], values["completion"]
-    if isinstance(prompt, list) or isinstance(completion, list):
-        asked = _turns_or_one(prompt, "user", "the prompt")
-        answered = _turns_or_one(completion, "assistant", "the completion")
-        unlearnt = [turn._replace(learn=False) for turn in asked] if context.train_on != "all" else asked
-        return _templated([*unlearnt, *answered], values, context)
-    if values.get("system") or values.get("tools"):
-        context.remark("system and tools fields left out, since only a chat template writes them")
-    return _untemplated(as_text(prompt, "the prompt"), as_text(completion, "the completion"), context)
-
-
-def _turns_or_one(value: Any, role: str, what: str) -> list[Turn]:
-    return read_turns(value if isinstance(value, list) else [{"role": role, "content": as_text(value, what)}])
-
-
-def _untemplated(prompt: str, completion: str, context: Context) -> Marked:
-    if not completion.strip():
-        raise SkipRow("an empty completion")
-    if not prompt[-1:].isspace():
-        prompt += "\n"
-    text = prompt + completion
-    return Marked(text, [(0 if context.train_on == "all" else len(prompt), len(text))])
+    prompt, reply = read_prompt(values), read_side(values["completion"], "the completion")
+    # A chat in JSON may also be what the model is to write, or to comment on.
+    if isinstance(reply, list):
+        if repeats(reply, prompt):
+            asked = len(prompt) if isinstance(prompt, list) else 0
+            prompt, reply = reply[:asked], reply[asked:]
+        elif isinstance(values["completion"], str) and isinstance(prompt, str):
+            reply = reply if reply[0].message["role"] == "assistant" else values["completion"]
+    elif isinstance(prompt, list) and isinstance(values["prompt"], str) and prompt[-1].message["role"] == "assistant":
+        prompt = values["prompt"]
+    return written(Exchange(prompt, reply), values, context)
 
 
 def _alpaca(values: Values, context: Context) -> Record:
-    parts = (as_text(values.get(role), f"the {role}") for role in ("instruction", "input"))
-    prompt = "\n\n".join(part for part in parts if part.strip())
-    output = as_text(values["output"], "the output")
-    history = as_list(values.get("history"), "the history")
-    if context.template is None and not history:
-        return _prompt_and_completion({**values, "prompt": prompt, "completion": output}, context)
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise BadRow("the history should be a list of [instruction, output] pairs")
-    messages = [
-        {"role": role, "content": content}
-        for pair in (*history, (prompt, output))
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return _templated(read_turns(messages), values, context)
+    exchange = Exchange(read_instruction(values), as_text(values["output"], "the output"))
+    return written(exchange, {**values, "as_chat": True}, context)
 
 
 def _chat(values: Values, context: Context) -> Record:
-    return _templated(read_turns(as_list(values["messages"], "the messages")), values, context)
+    items = as_list(values["messages"], "the messages")
+    completions = values.get("completions")
+    if completions is not None and items and role_of(json_in_cell(items[-1])) == "assistant":
+        completions = None
+    if pair := ranked_pair(items, completions):
+        record = written(pair.exchange(pair.chosen), values, context)
+        context.remark(ONLY_CHOSEN)
+        return record
+    return written_chat(read_turns(items), values, context)
 
 
-def _templated(turns: list[Turn], values: Values, context: Context) -> Chat:
-    if context.template is None:
-        raise BadRow(
-            "the row is a chat, and the tokenizer has no chat template",
-            "Set chat_template to a Jinja file or to the name of a tokenizer that has one, or use an instruct model.",
-        )
-    system = as_text(values.get("system"), "the system prompt")
-    if system and turns and turns[0].message["role"] != "system":
-        turns = [*read_turns([{"role": "system", "content": system}]), *turns]
-    elif system and turns and turns[0].message["content"] != system:
-        context.remark("system fields left out, since the chat has a system turn of its own")
-    tools, kwargs = read_tools(values.get("tools")), context.chat_template_kwargs
-    documents = context.template.mark(turns, tools, context.train_on, context.remark, kwargs)
-    return Chat([Marked(as_text(text, "the chat"), spans) for text, spans in documents])
+def _segments(values: Values, context: Context) -> Record:
+    """Axolotl's rows without a template. They spell out their own start and end tokens, as a template would."""
+    text, spans = "", []
+    for segment in as_list(values["segments"], "the segments"):
+        label = as_number(segment.get("label")) if isinstance(segment, Mapping) else None
+        if label not in (0, 1) or "text" not in segment:
+            raise BadRow("each of the segments should have a text, and a label that is true or false")
+        start, text = len(text), text + as_text(segment["text"], "a segment")
+        if label and start < len(text):
+            spans.append((start, len(text)))
+    if not spans:
+        raise SkipRow("no segment labelled true")
+    return Chat([Marked(text, spans)])
 
 
-_CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-
-SHAPES = (
-    TOKEN_IDS,
-    Shape(
-        "chat",
-        "supervised",
-        _chat,
-        required={"messages": ("messages", "conversations", "conversation")},
-        optional=_CHAT_EXTRAS,
+COMPLETIONS = ("completion", "response", "answer", "output", "output_text")
+_MESSAGES = ("messages", "conversations", "conversation", "contents")
+_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+_INSTRUCTION = ("instruction", "instructions")
+# What may stand beside a prompt or a chat.
+_BESIDE_PROMPT = {
+    "system": ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction"),
+    "tools": ("tools", "functions", "toolconfig", "tool_config"),
+    "history": ("history", "chat_history"),
+    "context": ("context", "contexts", "passage", "passages", "paragraph", "article", "story", "document", "documents"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "enable_thinking": ("enable_thinking",),
+}
+_BESIDE_REPLY = {
+    "reasoning": (
+        *("reasoning", "reasoning_content", "thinking", "thought", "thoughts", "rationale"),
+        *("cot", "complex_cot", "chain_of_thought"),
     ),
-    Shape(
-        "Alpaca",
-        "supervised",
-        _alpaca,
-        required={"instruction": ("instruction",), "output": ("output", "response")},
-        optional={"input": ("input", "context"), "history": ("history",), **_CHAT_EXTRAS},
-        outranks=("text",),  # Stanford Alpaca's `text` repeats the other fields
-    ),
-    Shape(
-        "prompt and completion",
-        "supervised",
-        _prompt_and_completion,
-        required={
-            "prompt": ("prompt", "question", "query", "input"),
-            "completion": ("completion", "response", "answer", "output"),
-        },
-        optional=_CHAT_EXTRAS,
-    ),
-    Shape("text", "text", _text, required={"text": ("text",)}, optional={}),
-    *CLASS_SHAPES,
+    "rejected": _REJECTED,
+}
+
+PAIR = Shape(
+    "preference pair",
+    "supervised",
+    learn_chosen,
+    required={"chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"), "rejected": _REJECTED},
+    optional={
+        "prompt": ("prompt", "question", "query"),
+        "messages": _MESSAGES,
+        "instruction": _INSTRUCTION,
+        "input": ("input",),
+        **_BESIDE_PROMPT,
+    },
+    outranks=("chat", "Alpaca", "prompt and completion", "text"),
 )
+CHAT = Shape(
+    "chat",
+    "supervised",
+    _chat,
+    required={"messages": _MESSAGES},
+    optional={"instruction": _INSTRUCTION, "completions": ("completions",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
+)
+ALPACA = Shape(
+    "Alpaca",
+    "supervised",
+    _alpaca,
+    required={"instruction": ("instruction",), "output": ("output", "response")},
+    optional={"input": ("input",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
+    outranks=("text",),  # Stanford Alpaca's `text` repeats the other fields
+)
+PROMPT = Shape(
+    "prompt and completion",
+    "supervised",
+    _prompt_and_completion,
+    required={
+        "prompt": ("prompt", "question", "query", "input", "input_text", "text_input"),
+        "completion": COMPLETIONS,
+    },
+    optional={"instruction": _INSTRUCTION, "input": ("input",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
+)
+# A transcript's `segments`, with their times, repeat its text.
+TEXT = Shape("text", "text", _text, required={"text": ("text",)}, optional={}, outranks=("segments",))
+SEGMENTS = Shape("segments", "supervised", _segments, required={"segments": ("segments",)}, optional={})
+
+SHAPES = (TOKEN_IDS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
+# The formats that have prompts, and so can take a system turn.
+WITH_PROMPTS = (PAIR, CHAT, ALPACA, PROMPT)

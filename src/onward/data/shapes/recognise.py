@@ -1,57 +1,38 @@
-"""Which shape a file's rows have, told from the first row's fields and from the settings."""
+"""Which format a row has, told from its fields and from the settings."""
 
 import itertools
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from onward.data.rows import BadRow, LongText, SkipRow, folded
-from onward.data.shapes.catalogue import SHAPES
-from onward.data.shapes.records import Context, Record, Shape
+from onward.data.rows import BadRow, LongText, folded
+from onward.data.shapes.catalogue import PAIR, PROMPT, SHAPES
+from onward.data.shapes.layout import WATCHED_FIELDS, Layout, Named
+from onward.data.shapes.records import Shape
+from onward.data.values import is_empty
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 
-Named = Mapping[str, tuple[str, ...]]  # the fields that the settings give for each role
-
 USUAL_FIELDS = frozenset(name for shape in SHAPES for names in shape.required.values() for name in names)
+KNOWN_FIELDS = USUAL_FIELDS.union(WATCHED_FIELDS, *(names for shape in SHAPES for names in shape.optional.values()))
+LISTED_FIELDS = 30
 _CONTENT_ROLES = ("text", "prompt", "completion", "messages")
-_MEDIA_FIELDS = frozenset(("image", "images", "video", "videos", "audio", "audios"))
-_LISTED_FIELDS = 30
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A shape, with the fields that fill its required roles."""
+class UnknownFormat(BadRow):
+    """The row lacks a field that every format would need."""
+
+
+class _Reading(NamedTuple):
+    """A format, with the fields that could fill its required roles."""
 
     shape: Shape
     fields: Named
 
     @property
-    def used(self) -> set[str]:
-        optional = (name for names in self.shape.optional.values() for name in names)
-        return {*(folded(name) for names in self.fields.values() for name in names), *optional}
-
-    def describe(self, row: Mapping[str, Any]) -> str:
-        if isinstance(row.get("text"), LongText):
-            return "text (a whole file is a row)"
-        used = [name for name in row if folded(name) in self.used]
-        unused = [name for name in row if folded(name) not in self.used][:_LISTED_FIELDS]
-        return f"{self.shape.name} (from {', '.join(used)}{'; not used: ' if unused else ''}{', '.join(unused)})"
-
-    def convert(self, row: Mapping[str, Any], context: Context) -> Record:
-        values: dict[str, Any] = {}
-        for role, names in self.fields.items():
-            found = [row[name] if name in row else row[_spelling(name, row)] for name in names]
-            values[role] = found if role == "text" else found[0]
-        if self.shape.optional:
-            loose = {folded(name): value for name, value in row.items()}
-            for role, names in self.shape.optional.items():
-                values[role] = next((loose[name] for name in names if name in loose), None)
-            if any(loose[name] for name in _MEDIA_FIELDS & loose.keys()):
-                raise SkipRow("images, audio or video, which onward does not train on")
-        return self.shape.convert(values, context)
+    def names(self) -> list[str]:
+        return [name for names in self.fields.values() for name in names]
 
 
 def named_fields(entry: DataEntry, settings: Settings) -> Named:
@@ -69,61 +50,99 @@ def named_fields(entry: DataEntry, settings: Settings) -> Named:
     return {role: tuple(name.split(",")) if role == "text" else (name,) for role, name in chosen.items()}
 
 
-def recognise(row: Mapping[str, Any], named: Named, task: str) -> Layout:
+def recognise(row: Mapping[str, Any], named: Named, task: str, passed_over: Collection[str] = ()) -> Layout:
+    """`passed_over` are fields that other rows have beside a likelier one, so they do not stand in for it."""
     if isinstance(row.get("text"), LongText):
         if task == "classify":
             raise BadRow(
                 "a plain text file has no labels", "Give rows with a text and a label, as .csv, .tsv or .jsonl."
             )
         named = {}  # it has no fields to choose among, so the keys are meant for other entries
-    given = {role: tuple(_spelling(name, row) for name in names) for role, names in named.items()}
-    layouts = [layout for shape in _shapes_for(named, task) for layout in _layouts(shape, row, given)]
-    layouts = [layout for layout in layouts if not any(_beats(other, layout) for other in layouts)]
-    if len(layouts) == 1:
-        return layouts[0]
-    readings = " or ".join(f"{one.shape.name} ({', '.join(sum(one.fields.values(), ()))})" for one in layouts)
-    cause = f"the fields are ambiguous: they could be {readings}" if layouts else "the fields are of no known shape"
-    raise BadRow(f"{cause}. {_listing(row)}", _advice(task) + ("" if layouts else _nesting_advice(row)))
+    given = {role: _spellings(role, names, row) for role, names in named.items()}
+    filled = {name for name, value in row.items() if not is_empty(value)}
+    free = [name for name in row if name not in passed_over and not any(name in names for names in given.values())]
+    readings = [one for shape in _shapes_for(named, task) for one in _readings(shape, free, filled, given)]
+    if not readings:
+        raise UnknownFormat(f"{_missing(row, task)}. {_listing(row)}", _advice(task) + _nesting_advice(row))
+
+    # A table of joined data sets has the columns of several formats, and each row fills those of one.
+    readings = [one for one in readings if not filled.isdisjoint(one.names)] or readings[:1]
+    readings = [one for one in readings if not any(_beats(other, one) for other in readings)]
+    readings = [one for one in readings if filled.issuperset(one.names)] or readings
+    if len(readings) > 1 and (task == "classify" or filled.issuperset(readings[0].names)):
+        listed = " or ".join(f"{one.shape.name} ({', '.join(one.names)})" for one in readings)
+        raise BadRow(f"the fields are ambiguous: they could be {listed}. {_listing(row)}", _advice(task))
+    best = max(readings, key=lambda one: len(filled.intersection(one.names)))
+    return Layout(best.shape, best.fields, row, filled, named)
 
 
 def _shapes_for(named: Mapping[str, object], task: str) -> list[Shape]:
-    for_task = (shape for shape in SHAPES if (shape.kind == "classes") == (task == "classify"))
-    return [shape for shape in for_task if named.keys() <= shape.required.keys()]
+    shapes = [shape for shape in SHAPES if (shape.kind == "classes") == (task == "classify")]
+    names_prompt = named.keys() == {"prompt"} or named.keys() == {"messages"}
+    return [shape for shape in shapes if named.keys() <= shape.required.keys() or (shape is PAIR and names_prompt)]
 
 
-def _layouts(shape: Shape, row: Mapping[str, Any], given: Named) -> list[Layout]:
-    """Every way to fill the shape's roles; only one, where each role has the first of its usual names."""
-    taken = {name for names in given.values() for name in names}
+def _readings(shape: Shape, free: list[str], filled: set[str], given: Named) -> list[_Reading]:
+    """Every way to fill the format's roles; only one, where each role has the first of its usual names."""
     open_roles = {role: usual for role, usual in shape.required.items() if role not in given}
-    candidates = [
-        [name for name in row if folded(name) in usual and name not in taken] for usual in open_roles.values()
-    ]
+    candidates = []
+    for usual in open_roles.values():
+        names = [name for name in free if folded(name) in usual]
+        if shape.kind != "classes":  # a row without its label must not take a class from another column
+            names = [name for name in names if name in filled] or names
+        if shape is PROMPT and not {"question", "query"}.isdisjoint(map(folded, names)):
+            names = [name for name in names if folded(name) != "input"]  # which then belongs to the question
+        candidates.append(names)
     choices = list(itertools.product(*candidates))
     plainest = [choice for choice in choices if [*map(folded, choice)] == [usual[0] for usual in open_roles.values()]]
     return [
-        Layout(shape, {**given, **{role: (name,) for role, name in zip(open_roles, choice, strict=True)}})
+        _Reading(shape, {**given, **{role: (name,) for role, name in zip(open_roles, choice, strict=True)}})
         for choice in plainest or choices
     ]
 
 
-def _beats(layout: Layout, other: Layout) -> bool:
+def _beats(reading: _Reading, other: _Reading) -> bool:
     """As Alpaca beats the prompt and completion that its `input` and `output` could also be."""
-    needed = {folded(name) for names in other.fields.values() for name in names}
-    return other.shape.name in layout.shape.outranks or (layout.shape is not other.shape and needed <= layout.used)
+    if other.shape.name in reading.shape.outranks:
+        return True
+    # A `prompt` beside Alpaca's fields may be made from them, with the answer in it.
+    if reading.shape is other.shape or reading.shape is PROMPT:
+        return False
+    optional = (name for names in reading.shape.optional.values() for name in names)
+    return {*map(folded, other.names)} <= {*map(folded, reading.names), *optional}
+
+
+def _spellings(role: str, names: tuple[str, ...], row: Mapping[str, Any]) -> tuple[str, ...]:
+    if role == "prompt" and folded(names[0]) not in map(folded, row):
+        names = tuple(names[0].split(","))
+    return tuple(_spelling(name, row) for name in names)
+
+
+def _missing(row: Mapping[str, Any], task: str) -> str:
+    names = set(map(folded, row))
+    if task != "classify" and {"completions", "labels"} <= names:
+        return "the row has a label for each step of a reply, which is for reward models and not for task: lm"
+    if task != "classify" and not names.isdisjoint(("instruction", *PROMPT.required["prompt"])):
+        return "the row has a prompt, and no reply to learn in a field with a known name"
+    return "the fields are of no known format"
 
 
 def _spelling(name: str, row: Mapping[str, Any]) -> str:
     matches = [name] if name in row else [field for field in row if folded(field) == folded(name)]
     if not matches:
-        raise BadRow(
-            f"the row has no field {name!r}. {_listing(row)}",
-            "Mend the row or the field's name. In a config, each entry of data may have field keys of its own.",
-        )
+        raise no_field(name, row)
     return matches[0]
 
 
+def no_field(name: str, row: Mapping[str, Any]) -> UnknownFormat:
+    return UnknownFormat(
+        f"the row has no field {name!r}. {_listing(row)}",
+        "Mend the row or the field's name. In a config, each entry of data may have field keys of its own.",
+    )
+
+
 def _listing(row: Mapping[str, Any]) -> str:
-    names = list(row)[:_LISTED_FIELDS]
+    names = list(row)[:LISTED_FIELDS]
     if names and all(name.isdigit() for name in names):
         columns = ", ".join(f"{name} ({reprlib.repr(row[name])})" for name in names)
         return f"No header with known names was found, so the columns are: {columns}"
