@@ -68,12 +68,12 @@ def split_line(line: str, dialect: Dialect) -> list[str]:
     return []
 
 
-def detect_separator(sample: str) -> str | None:
-    """For a table with no header to tell it by. None where the table has one column."""
+def detect_separator(sample: str, separators: list[str]) -> str | None:
+    """For a table with no header to tell it by. None where it is none of these."""
     import clevercsv
 
     with contextlib.suppress(clevercsv.Error):
-        dialect = clevercsv.Detector().detect(sample, delimiters=list(SEPARATORS))
-        if dialect is not None and dialect.delimiter in SEPARATORS:
+        dialect = clevercsv.Detector().detect(sample, delimiters=separators)
+        if dialect is not None and dialect.delimiter in separators:
             return str(dialect.delimiter)
     return None

@@ -70,8 +70,10 @@ def test_a_held_out_split_is_not_trained_on(training, validation, test, fill, ca
 
 
 def test_without_a_train_file_only_a_plain_name_marks_a_split(fill):
-    fill("all.jsonl", "test.jsonl", "unit_test_writing.jsonl", "latest.jsonl")
+    fill("all.jsonl", "all_test.jsonl", "test.jsonl", "unit_test_writing.jsonl", "latest.jsonl")
     assert found() == ["all.jsonl", "latest.jsonl", "unit_test_writing.jsonl"]
+    fill("text/corpus.txt", "text/valid.txt", "text/testing.md", "text/the test match.txt")
+    assert found("set/text") == ["text/corpus.txt", "text/testing.md", "text/the test match.txt"]
 
 
 def test_the_same_data_is_read_once(write, capsys):

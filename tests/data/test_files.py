@@ -297,6 +297,7 @@ def test_the_header_of_a_joined_export_is_not_a_row(title, again, prepare, write
         ("code.tsv", 'prompt\tcompletion\na\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
         ("prose.csv", 'prompt,completion\na,"Dear Ann\nwell, then"\n', ["Dear Ann\nwell, then"]),
         ("speech.tsv", 'prompt\tcompletion\na\t"Hi"\nb\tsay "no" now\n', ['"Hi"', 'say "no" now']),
+        ("typed.csv", 'prompt, completion\na, b\nc,"d, e"\n', ["b", "d, e"]),
         ("words.csv", "prompt,completion\ninput,output\nprompt,late\n", ["output", "late"]),
     ],
 )
@@ -324,3 +325,14 @@ def test_the_limit_of_the_csv_module_is_left_as_it_was(prepare, write):
 )
 def test_honest_text_is_learnt_whatever_it_quotes(text, prepare, write):
     assert prepare(write("honest.md", text)).counts.tokens == len(text) + 1
+
+
+def test_field_names_between_the_commas_of_prose_are_not_a_header(prepare, write):
+    assert prepare(write("one.tsv", "text\nOne.\nIt has a name, input, output, and more.\nTwo.\n")).counts.rows == 3
+
+
+def test_the_separator_of_a_table_without_a_header_is_found(prepare, write):
+    prose = '"One, two,\nthree, four";a\nFive, six;b\nSeven;a\n'
+    for content in (prose, "0,5;a\n1,5;b\n2,5;a\n"):
+        data = prepare(write("bare.csv", content), task="classify", text_field=1, label_field=2)
+        assert (data.counts.rows, data.label_names) == (3, ("a", "b"))

@@ -155,10 +155,15 @@ def _of_split(pattern: str, files: list[Path], root: Path, *, held_out: bool) ->
     """As for `hf:` data sets: `data` gets no held-out split, and `eval_data` gets validation, or else test."""
     named = {file: _split_of(file.relative_to(root)) for file in files}
     beside_training = {rest for split, rest in named.values() if split == "train"}
+    stems = {stem_of(file).lower() for file in files}
     splits: dict[str, list[Path]] = {"validation": [], "test": []}
     for file, (split, rest) in named.items():
-        # Among documents, "test" may be a word of a title, so there it takes a twin with "train" in its place.
-        is_split = rest in beside_training if is_plain_text(file) else bool(beside_training) or not rest
+        if is_plain_text(file):
+            # Among documents, "test" may be a word of a title, or a folder of a code corpus.
+            is_bare = not rest and file.parent == root and ending_of(file) != ".md"
+            is_split = is_bare or rest in beside_training
+        else:
+            is_split = bool(beside_training) or not rest or rest in stems
         if split in splits and is_split:
             splits[split].append(file)
     held = {*splits["validation"], *splits["test"]}

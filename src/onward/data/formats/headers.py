@@ -69,22 +69,24 @@ def find_head(start: str, reading: Reading, usual_separator: str) -> Head:
         if index is not None:
             headers[separator] = index
     if headers:
-        separator = max(headers, key=lambda one: _merit(samples[one][headers[one]].cells, reading))
+        separator = max(headers, key=lambda one: _merit(samples[one], headers[one], reading))
     elif usual_separator == "\t" and "\t" in start:
         separator = "\t"
     else:
-        lines = start[:_DETECTOR_CHARACTERS].split("\n")
-        separator = detect_separator("\n".join(lines[:-1][:_SAMPLE_ROWS] or lines)) or usual_separator
+        # The library is sound on numbers, but the commas of prose mislead it, so it only decides between tables.
+        possible = [one for one, records in samples.items() if _width(records) > 1 and _is_regular(records)]
+        detected = detect_separator(start[:_DETECTOR_CHARACTERS], possible) if len(possible) > 1 else None
+        separator = detected or next(iter(possible), usual_separator)
 
     records = samples[separator]
     rows = [record.cells for record in records]
     dialect = _dialect(start, separator)
     index = headers[separator] if headers else _header_above_numbers(rows)
     if index is None:
-        widths = Counter(map(len, rows))
-        width = max(widths, key=lambda one: (widths[one], one), default=1)
-        return Head(dialect, [str(number) for number in range(1, width + 1)])
+        return Head(dialect, [str(number) for number in range(1, _width(records) + 1)])
     line, _, header = records[index]
+    if len(header) > 1 and all(cell == f" {cell.strip()}" for cell in header[1:]):
+        dialect = Dialect(separator, spaced=True)
     text = start.split("\n", line)[line - 1]
     return Head(dialect, _column_names(header, line, reading), line, header, rows[:index], text)
 
@@ -108,8 +110,22 @@ def _filled_count(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _merit(cells: list[str], reading: Reading) -> tuple[int, int]:
-    return len(reading.known(cells)), _filled_count(cells)
+def _width(records: list[Record]) -> int:
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda one: (widths[one], one), default=1)
+
+
+def _is_regular(records: list[Record]) -> bool:
+    width = _width(records)
+    return sum(len(record.cells) == width for record in records) > 0.8 * len(records)
+
+
+def _merit(records: list[Record], index: int, reading: Reading) -> tuple[bool, int, int, int]:
+    """Under the wrong separator, a line of prose may show a field's name too, but it does not head a table."""
+    line, _, cells = records[index]
+    heads_table = index == 0 or (_width(records[index:]) == len(cells) and _is_regular(records[index:]))
+    is_short = all(len(cell) < _LONGEST_NAME for cell in cells)
+    return heads_table and is_short, len(reading.known(cells)), -line, _filled_count(cells)
 
 
 def _first_full(rows: list[list[str]]) -> int:
@@ -124,8 +140,8 @@ def _header_by_names(rows: list[list[str]], reading: Reading) -> int | None:
     by_number = bool(reading.named_fields) and all(name.isdigit() for name in reading.named_fields)
     full = _first_full(rows)
     candidates = range(len(rows) if _filled_count(rows[full]) == 1 else full + 1)
-    best = max(candidates, key=lambda index: _merit(rows[index], reading))
-    known, count = _merit(rows[best], reading)
+    best = max(candidates, key=lambda index: len(reading.known(rows[index])))
+    known, count = len(reading.known(rows[best])), _filled_count(rows[best])
     # Where columns are given by number, one cell such as "question" is more likely a class than a name.
     if by_number:
         return best if known > 1 or known == count == 1 == _filled_count(rows[full]) else None
