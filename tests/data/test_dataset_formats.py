@@ -99,6 +99,7 @@ def vertex(system, call, response, declarations):
             {"role": "user", "parts": [{response: {"id": "c1", "name": "tide", "response": {"metres": 1}}}]},
             {"role": "model", "parts": [{"text": "One metre."}]},
         ],
+        "toolConfig": {"functionCallingConfig": {"mode": "AUTO"}},
         "tools": [{declarations: [{**NAMED, "parameters": schema}]}],
     }
 
@@ -234,7 +235,11 @@ ROWS = [
     (chat(*ASKED, chat_template_kwargs={"enable_thinking": False}), "<quick>" + QA),
     ({"segments": [{"label": False, "text": "Q "}, {"label": True, "text": "A" + END}]}, "Q [[A$]]"),
     ({"text": "QA", "segments": [{"start": 0.0, "text": "QA"}]}, "Q[[A$]]"),
+    ({"question": "Is 2 or 3 even?", "input": "2", "answer": "A"}, "Is 2 or 3 even?\n\n2\n[[A$]]"),
+    ({"question": "Q", "answer": "no", "label": "no", "tools": "null"}, "Q\n[[no$]]"),
+    (chat(*ASKED, reasoning="off", images="{'bytes': None, 'path': None}"), QA),
     # Preference rows
+    ({"prompt": [turn("system", "S"), user("Q")], "chosen": ASKED, "rejected": ASKED[:1]}, "<system>S$" + QA),
     ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q\n[[A$]]"),
     ({"prompt": "Q", "chosen": "Q: A", "rejected": "Q: B"}, "Q[[: A$]]"),
     ({"instruction": "Q", "input": "", "output": "old", "chosen": "A", "rejected": "B"}, QA),

@@ -34,7 +34,9 @@ def has_content(value: Any) -> bool:
         return any(map(has_content, value.values()))
     if isinstance(value, list | tuple):
         return any(map(has_content, value))
-    return bool(value.strip()) if isinstance(value, str | bytes) else not is_missing(value)
+    if isinstance(value, str):
+        return value.strip() not in ("", "null", "NaN")  # as json.dumps writes a missing value into a cell
+    return not is_missing(value) and value != b""
 
 
 def as_number(value: Any) -> float | None:
@@ -103,7 +105,7 @@ def transposed(value: Any) -> Any:
 
 def as_list(value: Any, what: str) -> list[Any]:
     items = None if is_empty(value) else transposed(unpacked(value, what))
-    if items is None:
+    if is_missing(items):
         return []
     if not isinstance(items, list | tuple):
         raise BadRow(f"{what} should be a list, but is {reprlib.repr(value)}")

@@ -167,6 +167,8 @@ def _pieces(known: Mapping[str, Any], spelling: str, what: str) -> list[Piece]:
     if known.get("refusal") and not content:
         pieces += read_content(known["refusal"], what)
     thought = first_of(known, _REASONING_KEYS)
+    if isinstance(known.get("thought"), str) and isinstance(content, str) and thought == known["thought"]:
+        thought = None if thought in content else thought  # agents' logs repeat a part of the content there
     if thought and not any(piece == ("reasoning", thought) for piece in pieces):
         pieces.insert(0, Piece("reasoning", read_text(thought, f"the reasoning of {what}")))
     pieces += [Piece("calls", read_calls(known[key], what)) for key in _CALL_KEYS if known.get(key)]

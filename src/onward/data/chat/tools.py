@@ -7,7 +7,7 @@ from typing import Any
 from onward.data.rows import BadRow
 from onward.data.values import as_list, is_empty, json_in_cell, unpacked
 
-_GROUP_KEYS = ("tools", "functionDeclarations", "function_declarations")  # of Bedrock's toolConfig, and Vertex AI's
+_GROUP_KEYS = ("functionDeclarations", "function_declarations")  # Vertex AI's
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 _ID_KEYS = ("call_id", "toolUseId", "id")
@@ -18,8 +18,11 @@ def first_of(item: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((item[key] for key in keys if not is_empty(item.get(key))), None)
 
 
-def read_tools(value: Any) -> list[Any] | None:
-    return None if is_empty(value) else _tools_in(value) or None
+def read_tools(value: Any, config: Any = None) -> list[Any] | None:
+    """Bedrock lists the tools in its `toolConfig`. Vertex AI's field of that name holds none."""
+    config = unpacked(config, "the tool configuration")
+    lists = (value, config.get("tools") if isinstance(config, Mapping) else config)
+    return [tool for listed in lists if not is_empty(listed) for tool in _tools_in(listed)] or None
 
 
 def _tools_in(value: Any) -> list[Any]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from onward.data.chat.messages import read_turns, role_of
+from onward.data.chat.messages import Turn, read_turns, role_of
 from onward.data.rows import BadRow, LongText, SkipRow
 from onward.data.shapes.classes import CLASS_SHAPES, joined_text
 from onward.data.shapes.exchanges import (
     Exchange,
+    after_prompt,
     read_instruction,
     read_prompt,
     read_side,
-    repeats,
     written,
     written_chat,
 )
@@ -33,14 +33,21 @@ def _prompt_and_completion(values: Values, context: Context) -> Record:
     prompt, reply = read_prompt(values), read_side(values["completion"], "the completion")
     # A chat in JSON may also be what the model is to write, or to comment on.
     if isinstance(reply, list):
-        if repeats(reply, prompt):
-            asked = len(prompt) if isinstance(prompt, list) else 0
-            prompt, reply = reply[:asked], reply[asked:]
-        elif isinstance(values["completion"], str) and isinstance(prompt, str):
-            reply = reply if reply[0].message["role"] == "assistant" else values["completion"]
+        if isinstance(prompt, list):
+            reply = after_prompt(reply, prompt)
+        elif _asks(reply, prompt):
+            prompt = []
+        elif isinstance(values["completion"], str) and reply[0].message["role"] != "assistant":
+            reply = values["completion"]
     elif isinstance(prompt, list) and isinstance(values["prompt"], str) and prompt[-1].message["role"] == "assistant":
         prompt = values["prompt"]
     return written(Exchange(prompt, reply), values, context)
+
+
+def _asks(turns: list[Turn], prompt: str) -> bool:
+    """Whether the turns are a whole chat, with the prompt as one of its questions."""
+    questions = (turn.message["content"] for turn in turns if turn.message["role"] == "user")
+    return turns[0].message["role"] != "assistant" and prompt.strip() in map(str.strip, questions)
 
 
 def _alpaca(values: Values, context: Context) -> Record:
@@ -82,7 +89,8 @@ _INSTRUCTION = ("instruction", "instructions")
 # What may stand beside a prompt or a chat.
 _BESIDE_PROMPT = {
     "system": ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction"),
-    "tools": ("tools", "functions", "toolconfig", "tool_config"),
+    "tools": ("tools", "functions"),
+    "tool_config": ("toolconfig", "tool_config"),
     "history": ("history", "chat_history"),
     "context": ("context", "contexts", "passage", "passages", "paragraph", "article", "story", "document", "documents"),
     "chat_template_kwargs": ("chat_template_kwargs",),

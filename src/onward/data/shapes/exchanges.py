@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 from onward.data.chat.messages import Turn, read_turns, role_of, said
 from onward.data.chat.parts import are_text_parts, read_text, vertex_parts
 from onward.data.chat.tools import read_tools
-from onward.data.rows import BadRow, SkipRow
+from onward.data.rows import BadRow, SkipRow, folded
 from onward.data.shapes.records import Chat, Context, Marked, Values
 from onward.data.values import as_list, as_number, as_text, has_content, is_empty, json_in_cell, transposed, unpacked
 
 Side = str | list[Turn]
 
 # The roles of the fields that only a chat template can write.
-CHAT_ROLES = ("system", "tools", "history", "reasoning", "chat_template_kwargs", "enable_thinking")
+CHAT_ROLES = ("system", "tools", "tool_config", "history", "reasoning", "chat_template_kwargs", "enable_thinking")
 TEMPLATE_REMEDY = "Set chat_template, such as chatml, or use an instruct model"
 
+_UNLIKELY_BY_CHANCE = 16  # characters
+_REASONING_MODES = ("on", "off", "none", "low", "medium", "high")
 _PYTHON_TURNS = re.compile(r"\s*\[\s*\{'(role|from|content|value)':.*\}\s*\]\s*", re.DOTALL)
 
 
@@ -62,15 +64,21 @@ def read_prompt(values: Values) -> Side:
     prompt = read_side(values["prompt"], "the prompt")
     if isinstance(prompt, list) or not any(map(values.get, ("instruction", "context", "input"))):
         return prompt
-    before = [text for text in _background(values) if text.strip() not in prompt]
+    before = [text for text in _background(values) if not _holds(prompt, text)]
     after = as_text(values.get("input"), "the input")
-    return _paragraphs([*before, prompt, "" if after.strip() in prompt else after])
+    return _paragraphs([*before, prompt, "" if _holds(prompt, after) else after])
 
 
 def read_instruction(values: Values) -> str:
     """Alpaca's prompt, where the passages follow the instruction."""
     instruction, given = (as_text(values.get(role), f"the {role}") for role in ("instruction", "input"))
     return _paragraphs([instruction, given, *(text for text in _passages(values) if text != given)])
+
+
+def _holds(whole: str, part: str) -> bool:
+    """Whether a prompt was made with a field's text. A short text may be there by chance, unless it ends a line."""
+    part = part.strip()
+    return part in whole and (len(part) >= _UNLIKELY_BY_CHANCE or f"{part}\n" in f"{whole}\n")
 
 
 def _paragraphs(texts: list[str]) -> str:
@@ -105,12 +113,17 @@ def text_of(turns: list[Turn]) -> str:
     return "\n".join(turn.message.get(key) or "" for turn in turns for key in ("reasoning_content", "content"))
 
 
-def repeats(chat: list[Turn], prompt: Side) -> bool:
-    """Whether the turns given as a reply are a whole chat, with the prompt at its start."""
-    if isinstance(prompt, list):
-        return bool(prompt) and [turn.message for turn in chat[: len(prompt)]] == [turn.message for turn in prompt]
-    questions = [turn for turn in chat if turn.message["role"] == "user"]
-    return bool(questions) and chat[0].message["role"] != "assistant" and prompt.strip() in text_of(questions)
+def after_prompt(reply: list[Turn], prompt: list[Turn]) -> list[Turn]:
+    """The turns given as a reply may start with the prompt, or with its last turns."""
+    if reply and reply[0].message["role"] != "assistant":
+        for length in range(min(len(prompt), len(reply)), 0, -1):
+            if _same(reply[:length], prompt[-length:]):
+                return reply[length:]
+    return reply
+
+
+def _same(turns: list[Turn], others: list[Turn]) -> bool:
+    return [turn.message for turn in turns] == [turn.message for turn in others]
 
 
 def at_last_reply(turns: list[Turn]) -> Exchange:
@@ -130,7 +143,7 @@ def written(exchange: Exchange, values: Values, context: Context) -> Marked | Ch
         return written_chat(turns, values, context, background=isinstance(prompt, list))
 
     needs = [role for role in CHAT_ROLES if values.get(role) is not None and has_content(values[role])]
-    if "reasoning" in needs and read_text(values["reasoning"], "the reasoning").strip() in reply:
+    if "reasoning" in needs and _holds(reply, _reasoning(values)):
         needs.remove("reasoning")
     if needs or context.system_prompt:
         cause = f"the row's {needs[0]}" if needs else "system_prompt"
@@ -174,17 +187,30 @@ def written_chat(turns: list[Turn], values: Values, context: Context, *, backgro
         turns = [turn._replace(learn=False) if number < earlier else turn for number, turn in enumerate(turns)]
     if turns:
         turns = _with_system(turns, values, context, background)
-    tools, kwargs = read_tools(values.get("tools")), _template_arguments(values, context)
+    tools, kwargs = read_tools(values.get("tools"), values.get("tool_config")), _template_arguments(values, context)
     documents = context.template.mark(turns, tools, context.train_on, context.remark, kwargs)
     return Chat([Marked(as_text(text, "the chat"), spans) for text, spans in documents])
 
 
+def _reasoning(values: Values) -> str:
+    """Empty where the field only says how the reply was made, as a switch or a request's options."""
+    value = values.get("reasoning")
+    parsed = json_in_cell(value)
+    if not has_content(value) or as_number(value) is not None or folded(value) in _REASONING_MODES:
+        return ""
+    if isinstance(parsed, Mapping) and not parsed.keys().isdisjoint(("effort", "budget_tokens")):
+        return ""
+    if isinstance(parsed, list) and all(isinstance(step, str) for step in parsed):
+        return "\n".join(as_text(step, "the reasoning") for step in parsed)
+    return read_text(value, "the reasoning")
+
+
 def _with_reasoning(turns: list[Turn], values: Values) -> list[Turn]:
-    if values.get("reasoning") is None:
+    reasoning = _reasoning(values)
+    if not reasoning:
         return turns
-    reasoning = read_text(values["reasoning"], "the reasoning")
     replies = [number for number, turn in enumerate(turns) if turn.message["role"] == "assistant"]
-    if not replies or reasoning.strip() in text_of(turns):
+    if not replies or _holds(text_of(turns), reasoning):
         return turns
     last = turns[replies[-1]]
     if "reasoning_content" in last.message:
@@ -206,7 +232,7 @@ def _with_history(turns: list[Turn], values: Values) -> list[Turn]:
         return turns
     history = read_turns(items)
     opening = 1 if turns and turns[0].message["role"] == "system" else 0
-    if repeats(turns[opening:], history) and len(turns) - opening > len(history):
+    if _same(turns[opening : opening + len(history)], history) and len(turns) - opening > len(history):
         return turns
     return [*turns[:opening], *history, *turns[opening:]]
 
@@ -221,8 +247,8 @@ def _with_system(turns: list[Turn], values: Values, context: Context, background
         system = context.system_prompt or ""
     system = own or system
     if background and (values.get("instruction") or values.get("context")):
-        shown = system + text_of(turns)
-        system = _paragraphs([system, *(text for text in _background(values) if text.strip() not in shown)])
+        shown = f"{system}\n{text_of(turns)}"
+        system = _paragraphs([system, *(text for text in _background(values) if not _holds(shown, text))])
     if system == own:
         return turns
     if first["role"] == "system":
@@ -232,21 +258,21 @@ def _with_system(turns: list[Turn], values: Values, context: Context, background
 
 def _system_text(value: Any) -> str:
     """Text, Bedrock's and Anthropic's list of parts, or Vertex AI's object with `parts`."""
-    if value is None:
+    if not has_content(value):
         return ""
     parsed = json_in_cell(value)
     if isinstance(parsed, Mapping) and "parts" in parsed:
         parsed = vertex_parts(parsed["parts"], "the system prompt")
     elif role_of(parsed) == "system":
         parsed = parsed.get("content", parsed.get("value"))
-    elif parsed != [] and not are_text_parts(parsed := transposed(parsed)):
-        parsed = value
+    else:
+        parsed = transposed(parsed) if are_text_parts(transposed(parsed)) else value
     return read_text(parsed, "the system prompt")
 
 
 def _template_arguments(values: Values, context: Context) -> Mapping[str, Any] | None:
     given = values.get("chat_template_kwargs")
-    own = unpacked(given, "chat_template_kwargs") or {}
+    own = unpacked(given, "chat_template_kwargs") if has_content(given) else {}
     if not isinstance(own, Mapping):
         raise BadRow('chat_template_kwargs should be an object, such as {"enable_thinking": false}')
     own = {key: value for key, value in own.items() if value is not None}  # Parquet gives each row every key

@@ -64,6 +64,7 @@ class FileLayouts:
         self._prompts: set[str] = set()  # the prompt's fields that some row fills
         self._hamong_chatss: dict[frozenset[str], bool] = {}
         self._marks: set[str] = set()
+        self._answers: dict[str, bool] = {}
         self._false_labels: set[str] = set()
         self._other_labels: dict[str, Any] = {}
 
@@ -150,10 +151,20 @@ class FileLayouts:
             )
         self._prompts.add(names[0])
 
+    def _is_answer(self, name: str, layout: Layout, row: Fields) -> bool:
+        """A label that equals the reply in every row, such as yes or no, is the answer and not a judgement of it."""
+        if name not in self._answers:
+            reply = (layout.fields.get("completion") or layout.required)[-1]
+            rows = itertools.chain([row], self._rows())
+            self._answers[name] = folded(name) == "label" and all(
+                folded(one[name]) == folded(one.get(reply)) for one in rows if not is_empty(one.get(name))
+            )
+        return self._answers[name]
+
     def _verdicts(self, layout: Layout, row: Fields) -> dict[str, bool]:
         verdicts = {}
         for name in layout.marks:
-            verdict = layout.verdict(name, row)
+            verdict = None if self._is_answer(name, layout, row) else layout.verdict(name, row)
             if verdict is None:
                 self._other_labels.setdefault(name, row[name])
             else:

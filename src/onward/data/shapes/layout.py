@@ -1,5 +1,6 @@
 """Which of a row's fields fill which roles of its format, and what the row's other fields say about it."""
 
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ Named = Mapping[str, tuple[str, ...]]  # the fields for each role
 _MEDIA = frozenset(
     f"{medium}{ending}" for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_path")
 )
+_EMPTY_IMAGE = re.compile(r"\[?\{'bytes': (None|b''), 'path': (None|'')\}\]?")  # as pandas writes it into a cell
 _WEIGHTS = frozenset(("weight", "sample_weight", "loss_weight", "loss_scale"))
 _SWITCHES = frozenset(("loss", "train"))  # any other value than true or false is a measurement, or a split's name
 _LABELS = frozenset(("label", "kto_tag"))
@@ -87,7 +89,7 @@ class Layout:
     def _unplaced_fields(self, named: Collection[str]) -> set[str]:
         """Those that bear on the example and have no place in it. They pass only where they repeat a part of it."""
         if self.shape is TEXT:
-            return set() if named else {*COMPLETIONS, "instruction", "segments"}
+            return set() if named else {*COMPLETIONS, "instruction", "system", "system_prompt", "segments"}
         if self.shape not in WITH_PROMPTS:
             return set()
         fields: set[str] = set()
@@ -107,8 +109,6 @@ class Layout:
         number = as_number(value)
         if key in _LABELS:
             verdict = _VERDICTS.get(folded(value)) if number is None else {1: True, 0: False, -1: False}.get(number)
-            if key == "label" and any(folded(row.get(one)) == folded(value) for one in self.required):
-                return None  # it is the answer itself
             if verdict is None and key == "kto_tag":
                 raise BadRow(f"{name} should be true or false, but is {reprlib.repr(value)}")
             return verdict
@@ -124,6 +124,8 @@ class Layout:
 
     def convert(self, row: Fields, context: Context, verdicts: Mapping[str, bool], among_chats: bool) -> Record:
         if self.blank:
+            if self.shape in (PROMPT, ALPACA, PAIR):
+                raise SkipRow("an empty completion")
             raise SkipRow("no tokens" if self.shape.pretokenized else "no text")
         for name, verdict in verdicts.items():
             if not verdict and folded(name) in _LABELS:
@@ -131,7 +133,7 @@ class Layout:
             if not verdict:
                 raise SkipRow(f"a {name} of 0 on the row")
         for name in self._media:
-            if row[name] is not False and has_content(row[name]):
+            if _is_medium(row[name]):
                 raise SkipRow("images, audio or video, which onward does not train on")
         for name in self._unplaced:
             self._check_repeated(name, row)
@@ -195,6 +197,12 @@ class Layout:
         raise BadRow(
             f"the field {name} bears on what should be learnt, and {self.shape.name} has no place for it", remedy
         )
+
+
+def _is_medium(value: Any) -> bool:
+    if isinstance(value, str) and _EMPTY_IMAGE.fullmatch(value):
+        return False
+    return has_content(value) and folded(value if isinstance(value, bool | str) else "") != "false"
 
 
 def _is_labelled(segment: Any) -> bool:

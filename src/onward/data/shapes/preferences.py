@@ -9,12 +9,12 @@ from onward.data.rows import BadRow, SkipRow, folded
 from onward.data.shapes.exchanges import (
     Exchange,
     Side,
+    after_prompt,
     as_turns,
     at_last_reply,
     read_instruction,
     read_prompt,
     read_side,
-    repeats,
     written,
 )
 from onward.data.shapes.records import Context, Record, Values
@@ -57,9 +57,14 @@ def read_pair(values: Values) -> Pair:
     chosen, rejected = (read_side(values[role], f"the {role} reply") for role in ("chosen", "rejected"))
     prompt = _explicit_prompt(values)
     if isinstance(chosen, list):
-        if prompt and not repeats(chosen, prompt):
+        rejected = as_turns(rejected, "assistant")
+        if prompt and isinstance(prompt, list):
+            chosen, rejected = after_prompt(chosen, prompt), after_prompt(rejected, prompt)
+        if prompt and (not chosen or chosen[0].message["role"] in ("assistant", "tool")):
             return Pair(prompt, chosen, rejected)
-        return _split_chats(chosen, as_turns(rejected, "assistant"))
+        if prompt and isinstance(prompt, list) and prompt[-1].message["role"] == "system":
+            return _split_chats([*prompt, *chosen], [*prompt, *rejected])
+        return _split_chats(chosen, rejected)  # whole chats, of which a prompt beside them is only a copy
     if isinstance(rejected, list):
         return Pair(prompt, chosen, rejected)
     if not prompt:
