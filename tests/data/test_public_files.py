@@ -27,6 +27,12 @@ def test_sharegpt_gets_the_tokens_of_the_template_and_learns_the_replies(prepare
         assert text == "|".join(turn["value"] + "<|im_end|>" for turn in turns if turn["from"] == "gpt")
 
 
+def test_of_a_preference_pair_only_the_chosen_reply_is_learnt(prepare, instruct, learnt):
+    path = DATA / "pairs_sharegpt.json"
+    expected = [row["chosen"]["value"] + "<|im_end|>" for row in json.loads(path.read_text())]
+    assert learnt(prepare(str(path), instruct, max_length=8192), instruct) == expected
+
+
 def test_shakespeare_gets_the_tokens_of_the_whole_text(prepare, instruct):
     path = DATA / "tinyshakespeare.txt"
     tokens = [token for example in prepare(str(path), instruct).source for token in example.input_ids.tolist()]
@@ -38,6 +44,7 @@ def test_shakespeare_gets_the_tokens_of_the_whole_text(prepare, instruct):
     [
         ("gsm8k_test.jsonl", {}, 1319, 0),
         ("alpaca_en_demo.json", {}, 999, 0),
+        ("pairs_alpaca.json", {}, 1100, 0),
         ("ag_news_test.csv", {"task": "classify", "label_field": 1, "text_field": "2,3"}, 7600, 0),
         ("odd_parts_loss_weight.jsonl", {}, 150, 0),
         ("odd_sharegpt_missing_turns.json", {}, 1, 0),

@@ -220,7 +220,7 @@ def _with_reasoning(turns: list[Turn], values: Values) -> list[Turn]:
 
 
 def _with_history(turns: list[Turn], values: Values) -> list[Turn]:
-    items = []
+    items: list[Any] = []
     for item in as_list(values.get("history"), "the history"):
         if isinstance(item, list | tuple) and len(item) == 2:
             items += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]

@@ -27,6 +27,7 @@ _VERDICTS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "preferred", "correct"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "non-preferred", "incorrect"), False),
 }
+_NUMBER_VERDICTS = {1.0: True, 0.0: False, -1.0: False}
 _CHOICES = frozenset(("choices", "options"))
 _BETTER_REPLIES = frozenset(("reflection", "corrected", "revision"))
 _WORKINGS = frozenset(("solution", "explanation"))
@@ -108,7 +109,7 @@ class Layout:
         value, key = row[name], folded(name)
         number = as_number(value)
         if key in _LABELS:
-            verdict = _VERDICTS.get(folded(value)) if number is None else {1: True, 0: False, -1: False}.get(number)
+            verdict = _VERDICTS.get(folded(value)) if number is None else _NUMBER_VERDICTS.get(number)
             if verdict is None and key == "kto_tag":
                 raise BadRow(f"{name} should be true or false, but is {reprlib.repr(value)}")
             return verdict
