@@ -8,11 +8,11 @@ from transformers import ByT5Tokenizer
 
 from onward.core.examples import IGNORED
 
-FAMILIES = ("chatml", "thinking", "headers", "strict", "brackets", "closing", "prefilled", "words")
+FAMILIES = ("chatml", "headers", "strict", "brackets", "closing", "prefilled", "words")
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 AWKWARD = (
     "The weather", " ", "\n", "\n\n", "é☀", "assistant", "<|im_end|>", "<|im_start|>assistant\n", "<|eot|>", "</s>",
-    "<|head|>model\n", "[/INST]", "### Assistant:\n", "<|assistant|>\n", "<think>hm</think>ok", "{{ x }}", "<", "9",
+    "<|head|>model\n", "[/INST]", "### Assistant:\n", "<|assistant|>\n", "<think>", "{{ x }}", "<", "9",
 )  # fmt: skip
 
 
@@ -48,13 +48,14 @@ def test_spans_equal_generation_markers_whatever_the_messages_spell(family, prep
     draw = random.Random(0)
 
     def text():
-        return "".join(draw.sample([*draw.choices(AWKWARD, k=3), "word"], 4))
+        return draw.choice(["", " ", "a"]) + "".join(draw.choices(AWKWARD, k=3)) + draw.choice([".", "9\n", "<b>"])
 
     chats = []
     for _ in range(40):
-        messages = [{"role": "system", "content": text()}] if family != "strict" and draw.random() < 0.5 else []
+        messages = [{"role": "system", "content": text()}] if family not in ("strict", "brackets") else []
+        messages = messages[: draw.randint(0, 1)]
         for _ in range(draw.randint(1, 3)):
-            messages += [user(text()), reply(text(), reasoning_content=draw.choice(["", "Let me see."]))]
+            messages += [user(text()), reply(text())]
         chats.append(messages + [user(text())] * (draw.random() < 0.2))
 
     data = prepare([chat(*messages) for messages in chats], chatting(family))
@@ -65,32 +66,32 @@ def test_spans_equal_generation_markers_whatever_the_messages_spell(family, prep
 
 
 def test_a_template_with_markers_gives_the_same_spans(prepare, chatting):
-    messages, tokenizer = [user("Hi"), reply("Hello"), reply("Again")], chatting(markers=True)
+    messages, tokenizer = [user("Hi"), reply("Hello"), user("Hi"), reply("Again")], chatting(markers=True)
     assert_as_marked(prepare([chat(*messages)], tokenizer).source[0], messages, tokenizer)
 
 
-@pytest.mark.parametrize("family", ["thinking", "headers", "brackets", "prefilled"])
+@pytest.mark.parametrize("family", ["headers", "brackets", "prefilled"])
 @pytest.mark.parametrize("as_text", [True, False])
 def test_tool_calls_are_learnt_with_arguments_in_the_form_that_the_template_wants(family, as_text, prepare, chatting):
     arguments = {"city": "Paris </s><|im_end|><|eom|>"}
-    row = chat(*tool_chat(json.dumps(arguments) if as_text else arguments, content=None), tools=[TOOL])
+    row = chat(*tool_chat(json.dumps(arguments) if as_text else arguments, content=None))
 
     data = prepare([row], chatting(family))
 
     wanted = tool_chat(json.dumps(arguments) if family == "brackets" else arguments)
-    assert_as_marked(data.source[0], wanted, chatting(family, markers=True), [TOOL])
+    assert_as_marked(data.source[0], wanted, chatting(family, markers=True))
 
 
 def test_sharegpt_and_content_parts_mean_the_same_as_messages(prepare, chatting):
     function = json.dumps({"name": "weather", "arguments": {"city": "Paris"}})
-    roles = ("Human", "function_call", "observation", "gpt", "human", "gpt")
-    texts = ("Paris?", function, "18", "18", "Ta", "Bye")
+    roles = ("Human", "function_call", "observation", "gpt")
+    texts = ("Paris?", function, "18", "18")
     sharegpt = {
         "conversations": [{"from": role, "value": text} for role, text in zip(roles, texts, strict=True)],
         "system": "Be brief.",
         "tools": json.dumps([TOOL["function"]]),
     }
-    plain = [{"role": "system", "content": "Be brief."}, *tool_chat({"city": "Paris"})]
+    plain = [{"role": "system", "content": "Be brief."}, *tool_chat({"city": "Paris"})[:4]]
     in_parts = [{"role": one["role"], "content": [{"type": "text", "text": one["content"]}]} for one in plain]
     in_parts[2]["content"] = [{"type": "tool_call", "value": function}]
 
@@ -99,12 +100,12 @@ def test_sharegpt_and_content_parts_mean_the_same_as_messages(prepare, chatting)
         assert_as_marked(example, plain, chatting("thinking", markers=True), [TOOL])
 
 
-def test_reasoning_parts_are_learnt_where_the_template_keeps_them(prepare, chatting, learnt):
+def test_reasoning_parts_are_learnt_in_every_reply(prepare, chatting, learnt):
     parts = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "Yes"}]
     tokenizer = chatting("thinking")
     data = prepare([chat(user("A"), reply(parts), user("B"), reply(parts))], tokenizer)
-    assert learnt(data, tokenizer) == ["Yes<|im_end|>|<think>\nHm.\n</think>\n\nYes<|im_end|>"]
-    assert data.counts.remarks == {"pieces of reasoning that the chat template drops": 1}
+    assert learnt(data, tokenizer) == ["|".join(["<think>\nHm.\n</think>\n\nYes<|im_end|>"] * 2)]
+    assert len(data.source[0].document_lengths) == 2
 
 
 @pytest.mark.parametrize(
@@ -132,26 +133,16 @@ def test_alpaca_is_a_chat_where_there_is_a_template(prepare, chatting):
     assert_as_marked(prepare([row], chatting()).source[0], messages, chatting(markers=True))
 
 
-def test_what_a_template_drops_is_counted_and_never_learnt_as_an_empty_reply(prepare, chatting, learnt):
-    tokenizer = chatting()
-    data = prepare([chat(*tool_chat({}), tools=[TOOL]), chat(*tool_chat({})[:2])], tokenizer)
-    assert learnt(data, tokenizer) == ["18<|im_end|>|Bye<|im_end|>"]
-    assert data.counts.reasons == {"only tool calls to learn, and the chat template drops tool calls": 1}
-    assert data.counts.remarks == {
-        "lists of tools that the chat template drops": 1,
-        "tool calls that the chat template drops": 2,
-    }
-
-
-def test_a_role_that_the_template_passes_over_is_counted(prepare, chatting):
-    data = prepare([chat({"role": "developer", "content": "Hi"}, user("Hi"), reply("Hi"))], chatting("brackets"))
-    assert data.counts.remarks == {"developer turns that the chat template drops": 1}
+def test_a_template_that_drops_calls_refuses_the_job_at_that_row(refusal, chatting):
+    message = refusal([chat(user("A"), reply("B")), chat(*tool_chat({}), tools=[TOOL])], chatting())
+    assert "line 2: the chat template drops the list of tools and tool calls" in message
+    assert "chat_template to chatml" in message
 
 
 @pytest.mark.parametrize(
     ("messages", "reason"),
     [
-        ([{"role": "system", "content": "x"}, user("A"), reply("B")], "the chat template rejects it (No system role)"),
+        ([{"role": "tool", "content": "x"}, user("A"), reply("B")], "the chat template rejects it (No tool role)"),
         ([user("A"), {"role": "asistant", "content": "B"}], "the unknown role 'asistant'"),
         ([user([{"type": "image_url", "image_url": {}}]), reply("B")], "not images"),
         ([user("A")], "no assistant turn"),
@@ -208,6 +199,7 @@ def test_an_end_of_turn_token_other_than_the_end_token_is_pointed_out(prepare, c
 
 def test_a_tokenizer_without_offsets_gets_the_same_spans(prepare, chatting, learnt):
     tokenizer = ByT5Tokenizer()
+    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
     tokenizer.chat_template = chatting().chat_template
     data = prepare([chat(user("é"), reply("one"), user("B"), reply("two"))], tokenizer)
     assert learnt(data, tokenizer) == ["one<|im_end|>|two<|im_end|>"]
@@ -281,7 +273,10 @@ IN_PARTS = [{"role": role, "content": [{"type": "text", "text": "Hi"}]} for role
         ),
         pytest.param(marked_template("{% for p in m.content %}{{ p.text }}{% endfor %}"), IN_PARTS, None, id="parts"),
         pytest.param(
-            {"default": marked_template("{{ m.content }}"), "tool_use": marked_template("{{ m.content }}" + CALLS)},
+            {
+                "default": marked_template("{{ m.content }}"),
+                "tool_use": marked_template("{{ m.content }}" + CALLS, "{{ tools | tojson }}"),
+            },
             tool_chat({"city": "Paris"}),
             [TOOL],
             id="a second template for tools",

@@ -1,62 +1,42 @@
-"""Where the replies stand in what a chat template writes.
+"""A chat as the documents to learn it from.
 
-The chat is rendered once as it is, which gives the text. To find a reply, it is rendered again with a mask in that
-reply's place: what surrounds the mask is the template's own. Nothing searches the text of a message, so a message
-that spells out a special token moves no span, and templates that rewrite earlier turns need no special case.
+Each reply is learnt after the prompt that would ask for it. Replies whose texts continue one another share a
+document, so a template that rewrites no earlier turn gives one document, with the text of `apply_chat_template`.
 """
 
+import contextlib
+import functools
+import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from onward.data.chat.clock import FIXED_DATE, still_varies, with_fixed_date
+from onward.data.chat.dialect import USE_CHATML, Dialect, Rejected, Tools
+from onward.data.chat.fitting import INSTRUCTING_ROLES, Remark, fitted
+from onward.data.chat.marks import around, mark, spans_between, without_marks
 from onward.data.chat.messages import Message, Turn
-from onward.data.encoder import Span, shared_length
-from onward.data.rows import SkipRow
-from onward.data.values import unpacked
+from onward.data.chat.omissions import refuse_omissions
+from onward.data.chat.replies import Reply, find_reply
+from onward.data.encoder import Span
+from onward.data.rows import BadRow, SkipRow
 from onward.errors import InputError
 
-Remark = Callable[[str], None]
-Tools = list[Any] | None
+Document = tuple[str, list[Span]]
 
-# Digits pass unchanged through a template's filters, such as trim, upper and tojson.
-_MASK = "9081726354453627"
-_ANY_MASK = re.compile(_MASK + r"\d{4}")
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
-_TEXT_PARTS = {"content": "texts of replies", "reasoning_content": "pieces of reasoning"}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
-}
-
-
-def _mask(number: int) -> str:
-    return f"{_MASK}{number:04d}"
-
-
-def _say(role: str, number: int) -> Message:
-    return {"role": role, "content": _mask(number)}
-
-
-def _is_empty(reply: Message) -> bool:
-    return "tool_calls" not in reply and not any((reply.get(key) or "").strip() for key in _TEXT_PARTS)
+# Qwen's templates, and data sets made for them, take a user turn of this form for a tool's result.
+_RESULT_AS_QUESTION = re.compile(r"(\s*<tool_response>)(.*)(</tool_response>\s*)", re.DOTALL)
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self._end_token = str(tokenizer.eos_token or "")
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._marker = re.compile("|".join([*map(re.escape, added), _TAG]))
-        self._probed = False
-        self._takes_null = self._takes_parts = False
         named = tokenizer.chat_template
         self._texts: list[str] = list(named.values()) if isinstance(named, dict) else [named]
+        self._dialect = functools.lru_cache(maxsize=64)(self._new_dialect)  # every row may have its own arguments
         self.varies = any(map(still_varies, self._texts))
         self.advice: list[str] = []
 
@@ -67,237 +47,219 @@ class ChatTemplate:
         train_on: str,
         remark: Remark,
         kwargs: Mapping[str, Any] | None = None,
-    ) -> list[tuple[str, list[Span]]]:
+    ) -> list[Document]:
         """The chat's documents as the template writes them, each with the spans of it to learn."""
-        if not self._probed:
-            self._probe()
-        messages = [self._with_fitting_arguments(turn.message) for turn in turns]
-        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if not messages or (not replies and train_on != "all"):
-            raise SkipRow("no assistant turn")
-        text = self._render(messages, tools)
-        self._report_dropped_context(messages, tools, text, remark)
-        if train_on == "all":
-            gaps = {i: self._locate(messages, i, tools, text, remark) for i in replies if not _is_empty(messages[i])}
-            unwanted = [gap for index, gap in gaps.items() if gap and turns[index].learn is False]
-            edges = [0, *(edge for gap in unwanted for edge in gap), len(text)]
-            return [(text, list(zip(edges[::2], edges[1::2], strict=True)))]
-
-        if any(turn.learn and turn.message["role"] != "assistant" for turn in turns):
-            remark("chats with a weight of 1 on a turn that is not the assistant's, which only train_on: all learns")
-        wanted = replies[-1:] if train_on == "last_response" else replies
-        wanted = [index for index in wanted if turns[index].learn is not False]
-        if not wanted:
-            raise SkipRow("a weight of 0 on every reply to learn")
-        spans = [span for index in wanted if (span := self._locate(messages, index, tools, text, remark))]
-        if not spans:
-            if any("tool_calls" in messages[index] for index in wanted):
-                raise SkipRow("only tool calls to learn, and the chat template drops tool calls")
-            raise SkipRow("only replies that are empty, or that the chat template drops")
-        return [(text, spans)]
-
-    def _render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        dialect = self._dialect(bool(tools), json.dumps(dict(kwargs or {}), default=str))
+        for key in kwargs or {}:
+            if key == "documents" and key not in dialect.variables:
+                raise BadRow("the chat template drops the documents", "Put their text into a turn of the chat.")
+            if key not in dialect.variables:
+                remark(f"chats with the template argument {key!r}, which the chat template never reads")
+        chat = _Chat(fitted(turns, dialect, remark), tools or None, dialect, train_on, remark)
         try:
-            text = self._tokenizer.apply_chat_template(
-                [self._as_expected(message) for message in messages],
-                tools=tools,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                chat_template=with_fixed_date(self._tokenizer.get_chat_template(tools=tools)),
-            )
-        except TemplateSyntaxError as error:
-            raise InputError(
-                f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}",
-                "Mend it, or set chat_template to another.",
-            ) from None
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise SkipRow(f"the chat template rejects it ({' '.join(str(error).split())[:200]})") from None
-        return str(text)
+            return chat.documents()
+        except Rejected as reason:
+            if _is_well_formed(chat.messages):
+                raise BadRow(f"the chat template rejects this chat ({reason})", USE_CHATML) from None
+            raise SkipRow(f"the chat template rejects it ({reason})") from None
 
-    def _as_expected(self, message: Message) -> Message:
-        content = message["content"]
-        if content is None and self._takes_null:
-            return message
-        return {**message, "content": [{"type": "text", "text": content or ""}] if self._takes_parts else content or ""}
+    def _new_dialect(self, with_tools: bool, kwargs: str) -> Dialect:
+        dialect = Dialect(self._tokenizer, with_tools, json.loads(kwargs))
+        advice = [self._advice_on_dates(), _advice_on_stopping(dialect)]
+        self.advice += [line for line in advice if line and line not in self.advice]
+        return dialect
 
-    def _attempt(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        try:
-            return self._render(messages, tools)
-        except SkipRow:
-            return ""
-
-    def _probe(self) -> None:
-        """Learn the template's habits from a chat of masks."""
-        asked = [_say("user", 0)]
-        if _mask(0) not in self._attempt(asked):  # templates for models that also see images read only typed parts
-            self._takes_parts = True
-            self._takes_parts = _mask(0) in self._attempt(asked)
-        if not self._attempt(asked):  # some insist on a system turn
-            asked.insert(0, _say("system", 4))
-        try:
-            text = self._attempt([*asked, _say("assistant", 1), _say("user", 2), _say("assistant", 3)])
-            text = text or self._render([*asked, _say("assistant", 3)])  # some take one question only
-            self._has_prompt = not self._render(asked).startswith(self._render(asked, prompt=True))
-        except SkipRow as reason:
-            raise InputError(f"A plain question and its reply fail: {reason}.", "Set chat_template.") from None
-        if _mask(3) not in text:
-            raise InputError("The chat template does not write the assistant's replies.", "Set chat_template.")
-        last = text.rpartition(_mask(3))[2]
-        between = text.rpartition(_mask(1))[2].partition(_mask(2))[0] if _mask(1) in text else last
-        after_both = between[: _whole_tags_shared(last, between)]
-        self._always_ends = bool(self._end_token) and self._end_token in after_both
-        # What opens the next turn is cut off, unless the last turn has an end token of its own, as in gpt-oss.
-        if not (self._marker.match(between) and self._marker.match(last) and len(self._marker.findall(between)) > 1):
-            between = after_both
-        self._endings = sorted({self._ending(last), self._ending(between)}, key=len, reverse=True)
-        self._probe_calls(asked)
-        self._probed = True
-
+    def _advice_on_dates(self) -> str:
         if self.varies:
-            self.advice.append("the chat template reads the clock or draws at random, so a resume may be refused")
-        elif any(with_fixed_date(one) != one for one in self._texts):
-            self.advice.append(f"the chat template writes {FIXED_DATE} as today's date, so that every resume is exact")
-        ending = self._ending(last)
-        if not ending.strip():
-            self.advice.append("the chat template ends a reply with no token, so the model will not learn to stop")
-        elif not self._end_token or self._end_token not in ending:
-            self.advice.append(
-                f"the chat template ends a reply with {ending.strip()}, not with eos_token "
-                f"({self._end_token or 'none'}): make sure that generation stops there"
-            )
+            return "the chat template reads the clock or draws at random, so a resume may be refused"
+        if any(with_fixed_date(text) != text for text in self._texts):
+            return f"the chat template writes {FIXED_DATE} as today's date, so that every resume is exact"
+        return ""
 
-    def _ending(self, closing: str) -> str:
-        """What follows a reply, up to and with its end-of-turn token."""
-        before, end_token, _ = closing.partition(self._end_token) if self._end_token else (closing, "", "")
-        # Phi-3 ends a turn with one token and, a line later, the chat with another; Command R ends a turn with two.
-        if end_token and (self._always_ends or not any(character.isspace() for character in before.lstrip())):
-            return before + end_token
-        found = self._marker.search(closing)
-        return closing[: found.end()] if found else closing.rstrip() or closing
 
-    def _probe_calls(self, asked: list[Message]) -> None:
-        """Most templates want a tool call's arguments as an object, and would quote JSON text a second time."""
-
-        def written(arguments: object, content: str | None = "") -> str:
-            call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": arguments}}
-            messages = [*asked, {"role": "assistant", "content": content, "tool_calls": [call]}]
-            # A tokenizer may keep a template of its own for chats with tools.
-            return self._attempt(messages, [_PROBE_TOOL]) or self._attempt(messages)
-
-        arguments = {"key": _mask(1)}
-        as_object, as_text = written(arguments), written(json.dumps(arguments))
-        self._takes_argument_text = _mask(1) not in as_object or (
-            json.dumps(arguments) in as_text and (as_text == as_object or repr(arguments) in as_object)
+def _advice_on_stopping(dialect: Dialect) -> str:
+    marker, stop = dialect.end_marker, dialect.reply_stop.strip()
+    if not marker:
+        return f"the chat template ends a reply with no token, so {stop} is learnt after each"
+    if marker not in dialect.stops:
+        return f"generation cannot stop at {marker}, with which the chat template ends a reply, so {stop} is added"
+    if marker != dialect.eos:
+        return (
+            f"the chat template ends a reply with {marker}, not with eos_token ({dialect.eos or 'none'}): "
+            "make sure that generation stops there"
         )
-        # Beside a call, content stays null unless the template then fails or prints "None".
-        self._takes_null = True
-        with_null = written(json.dumps(arguments) if self._takes_argument_text else arguments, None)
-        self._takes_null = _mask(1) in with_null and with_null.count("None") <= (as_object or as_text).count("None")
-
-    def _with_fitting_arguments(self, message: Message) -> Message:
-        if "tool_calls" not in message:
-            return message
-        return {**message, "tool_calls": [self._call(c, c["function"]["arguments"]) for c in message["tool_calls"]]}
-
-    def _call(self, call: Message, arguments: Any) -> Message:
-        if not self._takes_argument_text:
-            arguments = unpacked(arguments, "the arguments of a tool call")
-        elif not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-
-    def _masked(self, message: Message) -> tuple[Message, dict[str, str]]:
-        """The message with a mask for each of its parts, and what each mask stands for."""
-        masked, parts = dict(message), {}
-        for number, (key, part) in enumerate(_TEXT_PARTS.items()):
-            if (message.get(key) or "").strip():
-                masked[key], parts[_mask(number)] = _mask(number), part
-        if calls := message.get("tool_calls"):
-            masks = [_mask(number) for number in range(2, len(calls) + 2)]
-            masked["tool_calls"] = [self._call(call, {"key": mask}) for call, mask in zip(calls, masks, strict=True)]
-            parts |= dict.fromkeys(masks, "tool calls")
-        return masked, parts
-
-    def _report_dropped_context(self, messages: list[Message], tools: Tools, text: str, remark: Remark) -> None:
-        if _MASK in text:
-            raise SkipRow(f"the number {_MASK}, which onward uses to find the replies")
-        if tools and self._render(messages) == text:
-            remark("lists of tools that the chat template drops")
-        others = {_mask(i): message for i, message in enumerate(messages) if message["role"] != "assistant"}
-        masked = [{**m, "content": _mask(i)} if _mask(i) in others else m for i, m in enumerate(messages)]
-        shown = set(_ANY_MASK.findall(self._render(masked, tools)))
-        for mask, message in others.items():
-            if mask not in shown:
-                remark(f"{message['role']} turns that the chat template drops")
-
-    def _locate(self, messages: list[Message], index: int, tools: Tools, text: str, remark: Remark) -> Span | None:
-        if _is_empty(messages[index]):
-            remark("empty replies, which are not learnt")
-            return None
-        masked, parts = self._masked(messages[index])
-        variant = self._render([*messages[:index], masked, *messages[index + 1 :]], tools)
-        for mask, part in parts.items():
-            if mask not in variant:
-                remark(f"{part} that the chat template drops")
-        if _MASK not in variant:
-            return None
-        after = _ANY_MASK.split(variant)[-1]
-        rest = after[self._closing_length([*messages[:index], masked], tools, after) :]
-        latest_start = shared_length(text, variant[: variant.index(_MASK)])
-        start, end = min(self._start(messages, index, tools, text), latest_start), len(text) - len(rest)
-        if start >= end or not text.endswith(rest):
-            raise SkipRow("a reply that cannot be told apart from what the chat template writes around it")
-        return start, end
-
-    def _closing_length(self, masked_so_far: list[Message], tools: Tools, after: str) -> int:
-        """How much of what follows a reply's last mask is still the reply's."""
-        if "tool_calls" not in masked_so_far[-1]:
-            for ending in self._endings:
-                if after.startswith(ending):
-                    return len(ending)
-        # A tool call has brackets to close, and perhaps an end-of-turn token of its own.
-        as_last = _ANY_MASK.split(self._render(masked_so_far, tools))[-1]
-        shared = _whole_tags_shared(as_last, after)
-        tokens = [found[-1] for ending in self._endings if (found := self._marker.findall(ending))]
-        ends = [start + len(token) for token in tokens if 0 <= (start := after.find(token)) <= shared]
-        return min(ends, default=len(after[:shared].rstrip()))
-
-    def _start(self, messages: list[Message], index: int, tools: Tools, text: str) -> int:
-        """Where the model would take over: at the end of the prompt that asks for this reply."""
-        prompt = self._prompt(messages[:index], tools)
-        if text.startswith(prompt):
-            return len(prompt)
-        # The template has rewritten something, so go by the nearest earlier message that it still shows.
-        for earlier in reversed(range(index)):
-            masked = [*messages[:earlier], self._masked(messages[earlier])[0], *messages[earlier + 1 :]]
-            variant = self._render(masked, tools)
-            if _MASK in variant:
-                following = _ANY_MASK.split(variant)[-1]
-                opening = _ANY_MASK.split(self._prompt(masked[:index], tools))[-1]
-                return len(text) - len(following) + _whole_tags_shared(following, opening)
-        return _whole_tags_shared(text, prompt)
-
-    def _prompt(self, earlier: list[Message], tools: Tools) -> str:
-        if self._has_prompt and earlier:
-            return self._render(earlier, tools, prompt=True)
-        before = self._render([*earlier, _say("assistant", 9999)], tools).rpartition(_mask(9999))[0]
-        # Llama 2's prompt ends with [/INST], and the space after that is the model's to write.
-        return before[:-1] if before.endswith(" ") and self._attempt(earlier, tools) == before[:-1] else before
+    return ""
 
 
-def _whole_tags_shared(text: str, prompt: str) -> int:
-    """A prompt that ends in <think> shares no "<t" with a reply that starts with <tool_call>."""
-    length = shared_length(text, prompt)
-    return length if length == len(prompt) else len(_UNFINISHED_TAG.sub("", prompt[:length]))
+class _Chat:
+    def __init__(self, turns: Sequence[Turn], tools: Tools, dialect: Dialect, train_on: str, remark: Remark) -> None:
+        self.messages = [turn.message for turn in turns]
+        self._turns, self._tools, self._dialect, self._remark = turns, tools, dialect, remark
+        self._train_on, self._learns_all = train_on, train_on == "all"
+
+    def documents(self) -> list[Document]:
+        groups: list[list[Reply]] = []
+        for reply in self._replies():
+            if groups and reply.text.startswith(groups[-1][-1].text) and reply.start >= len(groups[-1][-1].text):
+                groups[-1].append(reply)
+            else:
+                groups.append([reply])
+
+        documents, done = [], 0
+        for group in groups:
+            last = group[-1]
+            text, count = last.text + last.closing, last.number + 1
+            if group is groups[-1] and (whole := self._whole(last)).startswith(text):
+                text, count = whole, len(self.messages)
+            documents.append(self._document(text, group, done, count))
+            done = count
+        if self._learns_all and done < len(self.messages):
+            whole = self._dialect.render(self.messages, self._tools)
+            documents.append(self._document(whole, [], done, len(self.messages)))
+
+        documents = [(text, spans) for text, spans in documents if spans]
+        if not documents:
+            raise SkipRow("only replies that are empty")
+        if len(documents) > 1:
+            self._remark("chats learnt as several documents, so that each reply follows the prompt that asks for it")
+        return documents
+
+    def _replies(self) -> list[Reply]:
+        roles = [message["role"] for message in self.messages]
+        replies = []
+        for number in self._wanted(roles):
+            message = self.messages[number]
+            if self._is_empty(message):
+                if not self._learns_all:
+                    self._remark("empty replies, which are not learnt")
+                continue
+            awaits_result = "tool_calls" in message and "tool_responses" not in message
+            followed = roles[number + 1 : number + 2] == ["assistant"] and not self._is_empty(self.messages[number + 1])
+            try:
+                reply = find_reply(self.messages, number, self._tools, self._dialect, followed and not awaits_result)
+            except Rejected:
+                if "user" in roles[:number] or "user" not in roles:
+                    raise
+                self._dialect.render(self.messages, self._tools)  # raises if the chat as a whole is rejected too
+                self._remark("replies before the first question, which the chat template cannot ask for, not learnt")
+                continue
+            replies.append(reply)
+        if any(reply.lacks_prefill for reply in replies):
+            self._remark("chats whose replies the chat template writes without the end of its generation prompt")
+        return replies
+
+    def _wanted(self, roles: list[str]) -> list[int]:
+        """The replies to find. Under `train_on: all` these include the ones to leave out."""
+        numbers = [number for number, role in enumerate(roles) if role == "assistant"]
+        if roles and self._learns_all:
+            return numbers
+        if not numbers:
+            raise SkipRow("no assistant turn")
+        if any(turn.learn and turn.message["role"] != "assistant" for turn in self._turns):
+            self._remark("chats with a weight of 1 on a turn that is not the assistant's, which train_on: all learns")
+        if self._train_on == "last_response":
+            numbers = numbers[-1:]
+        numbers = [number for number in numbers if self._turns[number].learn is not False]
+        if not numbers:
+            raise SkipRow("a weight of 0 on every reply to learn")
+        return numbers
+
+    def _is_empty(self, reply: Message) -> bool:
+        texts = [reply.get(key) or "" for key in ("content", "reasoning_content", self._dialect.reasoning_key or "")]
+        return "tool_calls" not in reply and not "".join(texts).strip()
+
+    def _whole(self, last: Reply) -> str:
+        if last.number + 1 == len(self.messages):
+            return last.whole or ""
+        with contextlib.suppress(Rejected):  # turns after the last reply are no context of it
+            return self._dialect.render(self.messages, self._tools)
+        return ""
+
+    def _document(self, text: str, replies: list[Reply], first: int, count: int) -> Document:
+        """The text holds `count` messages, of which those before `first` were learnt in earlier documents."""
+        learnt = {reply.number for reply in replies if self._turns[reply.number].learn is not False}
+        # Where the template's render of the reply rewrites its prompt, the text holds the prompt's own history.
+        differs = bool(replies) and replies[-1].whole is None
+        checked = replies[-1].number + 1 if replies and (differs or not self._learns_all) else count
+        refuse_omissions(self.messages[:checked], self._tools, self._dialect, learnt, differs)
+
+        spans = {reply.number: (reply.start, len(reply.text)) for reply in replies}
+        if replies and replies[-1].closing:
+            spans[replies[-1].number] = (replies[-1].start, len(replies[-1].text + replies[-1].closing))
+        gaps = [gap for reply in replies for gap in reply.gaps]
+        results = {number for number in range(checked) if _is_result(self.messages[number])}
+        if not self._learns_all:
+            gaps += itertools.chain(*self._places(results, checked, differs).values())
+            return text, _without(list(spans.values()), gaps)
+
+        others = {number for number in range(first, checked) if self.messages[number]["role"] != "assistant"}
+        unwanted = results | {number for number in range(first, checked) if self._turns[number].learn is False}
+        opening = sorted(others - results)[:1] if first else []
+        places = self._places({*results, *opening, *(unwanted & others)}, checked, differs)
+        places |= {number: [span] for number, span in spans.items()}
+        gaps += [span for number in unwanted for span in places.get(number, [])]
+        starts = [places[number][-1][0] for number in (*opening, *spans) if number in places]
+        return text, _without([(min(starts, default=len(text)) if first else 0, len(text))], gaps)
+
+    def _places(self, numbers: Collection[int], count: int, as_prompt: bool) -> dict[int, list[Span]]:
+        """Where the render of the first `count` messages holds the texts of those with these numbers."""
+        if not numbers:
+            return {}
+        messages = self.messages[: count - 1 if as_prompt else count]
+        marked = [_between_marks(one, number) if number in numbers else one for number, one in enumerate(messages)]
+        text = self._dialect.render(marked, self._tools, prompt=as_prompt)
+        if self._learns_all and without_marks(text) != self._dialect.render(messages, self._tools, prompt=as_prompt):
+            raise BadRow("a turn that is not to be learnt cannot be found in what the chat template writes", USE_CHATML)
+        return spans_between(text)
 
 
-def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokens with which the tokenizer's template ends a reply or a tool call. Empty without a usable template."""
+def _is_result(message: Message) -> bool:
+    if message["role"] == "user":
+        return bool(_RESULT_AS_QUESTION.fullmatch(message["content"]))
+    return bool(message["role"] == "tool")
+
+
+def _between_marks(message: Message, number: int) -> Message:
+    wrapped = _RESULT_AS_QUESTION.fullmatch(message["content"]) if message["role"] == "user" else None
+    before, text, after = wrapped.groups() if wrapped else ("", message["content"], "")
+    return message | {"content": before + around(text, mark(2 * number), mark(2 * number + 1)) + after}
+
+
+def _without(spans: list[Span], gaps: list[Span]) -> list[Span]:
+    kept, gaps = [], sorted(gaps)
+    for start, end in spans:
+        for gap_start, gap_end in gaps:
+            if gap_start < end and gap_end > start:
+                kept.append((start, gap_start))
+                start = gap_end
+        kept.append((start, end))
+    return [(start, end) for start, end in kept if start < end]
+
+
+def _is_well_formed(messages: Sequence[Message]) -> bool:
+    """If a template rejects such a chat, the template is at fault, and skipping would lose sound rows."""
+    followers = {"": "user", "user": "assistant", "assistant": "user tool", "tool": "tool assistant user"}
+    previous = ""
+    for message in messages:
+        role = message["role"]
+        if role in INSTRUCTING_ROLES:
+            continue
+        if role not in followers[previous].split():
+            return False
+        if role != "tool" and not (message["content"] or "").strip() and "tool_calls" not in message:
+            return False
+        previous = role
+    return True
+
+
+def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any] | None = None) -> list[int]:
+    """The tokens with which a reply or a tool call is learnt to end. Empty without a usable template."""
     if not tokenizer.chat_template:
         return []
-    template, added = ChatTemplate(tokenizer), tokenizer.get_added_vocab()
-    try:
-        template._probe()
-    except InputError:
-        return []
-    return [number for token, number in added.items() if any(ending.endswith(token) for ending in template._endings)]
+    stops: set[str] = set()
+    # A row may name Llama 3's built-in tools, and its calls then end with another token.
+    for with_tools, more in ((False, {}), (True, {}), (True, {"builtin_tools": ["probe"]})):
+        with contextlib.suppress(BadRow, InputError):
+            stops |= Dialect(tokenizer, with_tools, {**more, **(kwargs or {})}).all_stops
+    vocabulary = tokenizer.get_vocab()
+    return sorted(vocabulary[stop] for stop in stops if stop in vocabulary)

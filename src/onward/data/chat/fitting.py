@@ -1,0 +1,132 @@
+"""Turns in the form that a template takes, so that it leaves out nothing that it could write."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from onward.data.chat.dialect import INLINE, Dialect
+from onward.data.chat.messages import Message, Turn
+from onward.data.values import as_list, unpacked
+
+Remark = Callable[[str], None]
+
+INSTRUCTING_ROLES = ("system", "developer")
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
+
+
+def fitted(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
+    turns = [part for turn in turns for part in _with_results_apart(turn, dialect)]
+    turns = _with_written_instructions(turns, dialect, remark)
+    return [Turn(_fitted(turn.message, index == 0, dialect), turn.learn) for index, turn in enumerate(turns)]
+
+
+def _with_results_apart(turn: Turn, dialect: Dialect) -> Iterator[Turn]:
+    """Gemma's `tool_responses` stand between a reply's calls and its text. Other templates need them as turns."""
+    message = dict(turn.message)
+    responses = as_list(message.pop("tool_responses", None), "the tool responses")
+    if not responses:
+        yield Turn(message, turn.learn)
+        return
+    if dialect.takes_responses and message["role"] == "assistant":
+        yield Turn(message | {"tool_responses": responses}, turn.learn)
+        return
+    calls = message.get("tool_calls", [])
+    if calls:
+        yield Turn(message | {"content": ""}, turn.learn)
+        message = {"role": message["role"], "content": message["content"]}
+    for number, response in enumerate(responses):
+        yield Turn(_result(response, calls[number] if number < len(calls) else {}), None)
+    if message["content"]:
+        yield Turn(message, turn.learn)
+
+
+def _result(response: Any, call: Message) -> Message:
+    result: Message = {"role": "tool"}
+    if "id" in call:
+        result["tool_call_id"] = call["id"]
+    if isinstance(response, dict) and "response" in response:
+        result["name"], response = response.get("name", ""), response["response"]
+    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
+    return result | {"content": text}
+
+
+def _with_written_instructions(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
+    """A system or developer turn that the template would drop or reject joins the nearest turn that it writes."""
+    kept: list[Turn] = []
+    waiting: list[Turn] = []
+    for turn in turns:
+        role = turn.message["role"]
+        written = dialect.later_roles if kept else dialect.opening_roles
+        if role in INSTRUCTING_ROLES and role not in written:
+            if "system" in written:
+                remark("developer turns written as system turns, since the chat template has no such role")
+                kept.append(Turn(turn.message | {"role": "system"}, turn.learn))
+            elif len(kept) == 1 and kept[0].message["role"] in INSTRUCTING_ROLES:
+                remark(f"{role} turns joined to the turn before, since the chat template writes one such turn")
+                kept[0] = _joined(kept[0], [kept[0], turn])
+            else:
+                waiting.append(turn)
+            continue
+        if waiting and role == "user":
+            turn = _joined(turn, [*waiting, turn])
+        elif waiting and kept and kept[-1].message["role"] == "user":
+            kept[-1] = _joined(kept[-1], [kept[-1], *waiting])
+        elif waiting:
+            kept.append(_joined(Turn({"role": "user"}, waiting[0].learn), waiting))
+        for moved in waiting:
+            remark(f"{moved.message['role']} turns put into a user turn, since the chat template would not write them")
+        kept.append(turn)
+        waiting = []
+    return kept + waiting
+
+
+def _joined(host: Turn, turns: Sequence[Turn]) -> Turn:
+    content = "\n\n".join(turn.message["content"] for turn in turns if turn.message["content"])
+    return Turn(host.message | {"content": content}, host.learn)
+
+
+def _fitted(message: Message, first: bool, dialect: Dialect) -> Message:
+    content = message["content"] or ""
+    if first and dialect.writes_bos:
+        content = content.removeprefix(dialect.bos)
+    if message["role"] != "assistant":
+        closers = [stop for stop in dialect.stops if dialect.after_question.startswith(stop)]
+        return message | {"content": _without_end(content, closers)}
+
+    reply = message | {"content": _without_end(content, [*dialect.all_stops, dialect.end_marker, dialect.eos])}
+    _place_reasoning(reply, dialect)
+    if calls := reply.pop("tool_calls", None):
+        reply["tool_calls"] = [dialect.call(call, _arguments(call)) for call in calls]
+        if not reply["content"] and (dialect.needs_null or (dialect.takes_null and message["content"] is None)):
+            reply["content"] = None
+    return reply
+
+
+def _without_end(content: str, tokens: Sequence[str]) -> str:
+    """The template ends the turn, so an end token that the text spells out would be doubled."""
+    for token in filter(None, tokens):
+        if content.rstrip().endswith(token):
+            return _without_end(re.sub(rf"(?:{re.escape(token)}\s*)+\Z", "", content), tokens)
+    return content
+
+
+def _place_reasoning(reply: Message, dialect: Dialect) -> None:
+    key, reasoning = dialect.reasoning_key, reply.get("reasoning_content")
+    if key is None:
+        return
+    if not reasoning and not dialect.keeps_inline and (inline := _INLINE_REASONING.fullmatch(reply["content"])):
+        reasoning, reply["content"] = inline[1].strip(), inline[2].lstrip()
+    if reasoning and key == INLINE:
+        reply["content"] = f"<think>\n{reply.pop('reasoning_content').strip()}\n</think>\n\n{reply['content']}"
+    elif reasoning:
+        reply.pop("reasoning_content", None)
+        reply[key] = reasoning
+
+
+def _arguments(call: Message) -> Any:
+    """As an object, so that the way in which their JSON text was escaped and spaced decides no token."""
+    arguments = unpacked(call["function"]["arguments"], "the arguments of a tool call")
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):  # encoded twice
+        return unpacked(arguments, "the arguments of a tool call")
+    return arguments
