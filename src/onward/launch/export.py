@@ -84,13 +84,18 @@ def _dtypes(blueprint: Blueprint, settings: Settings, model: Any) -> SavedDtypes
 def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
     if settings.task == "lm":
         companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
-        changes = {}
     else:
         files.write_file(folder / "labels.json", [files.json_bytes({"id2label": model.blueprint.config.id2label})])
-        # As in training, so that a pipeline or a plain call gives the evaluation's labels too.
-        changes = {"padding_side": "right", "truncation_side": "right", "model_max_length": settings.max_length}
-    if model.tokenizer is not None:
-        companions.write_tokenizer(folder, model.tokenizer, changes)
+    if model.tokenizer is None:
+        return
+    changes: dict[str, Any] = {}
+    if settings.task == "classify":  # as in training, so that a pipeline gives the evaluation's labels too
+        changes = {
+            "padding_side": "right",
+            "truncation_side": model.tokenizer.truncation_side,
+            "model_max_length": settings.max_length,
+        }
+    companions.write_tokenizer(folder, model.tokenizer, changes)
     if model.tokenizer_files:
         companions.copy_code(folder, model.tokenizer_files.code(TOKENIZER_CONFIG))
 

@@ -189,9 +189,11 @@ class Usage:
         ]
 
     def _encode_texts(self) -> list[str]:
-        texts = [(_SAMPLE, "Goodbye!")] if "pair" in self.origins.forms else [_SAMPLE]
+        texts = f"texts = {[_SAMPLE]!r}  # a row's several text fields are joined by a newline"
+        if "pair" in self.origins.forms:
+            texts = f"texts = {[(_SAMPLE, 'Goodbye!')]!r}"
         options = f'padding=True, truncation=True, max_length={self.settings.max_length}, return_tensors="pt"'
-        return [f"texts = {texts!r}", f"inputs = tokenizer(texts, {options}).to(model.device)"]
+        return [texts, f"inputs = tokenizer(texts, {options}).to(model.device)"]
 
 
 def _keywords(options: dict[str, Any]) -> list[str]:
