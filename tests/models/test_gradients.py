@@ -207,6 +207,24 @@ def test_a_model_of_one_layer_passes_the_proof():
     assert proof.relative_error(blueprint) < proof.TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "route", "reached_from"),
+    [
+        ("mistral", {}, (triangle.Triangle, "apply"), 49),
+        ("llama", {}, (attention.functional, "scaled_dot_product_attention"), 513),
+        ("gemma2", GEMMA, (attention, "checkpoint"), 513),
+    ],
+)
+def test_the_proof_finds_a_fault_in_each_route_that_the_documents_reach(
+    monkeypatch, model_type, changes, route, reached_from
+):
+    blueprint, sound = Blueprint(None, tiny.tiny_config(model_type, **changes), "lm"), getattr(*route)
+    assert proof.relative_error(blueprint, reached_from) < proof.TOLERANCE
+    monkeypatch.setattr(*route, lambda *arguments, **options: 1.1 * sound(*arguments, **options))
+    assert proof.relative_error(blueprint, reached_from - 1) < proof.TOLERANCE
+    assert proof.relative_error(blueprint, reached_from) > proof.TOLERANCE
+
+
 def test_a_rotary_embedding_that_follows_the_length_is_found_in_any_kind_of_layer():
     config = tiny.tiny_config("gemma3_text", **GEMMA, **WINDOWS)
     config.rope_parameters["full_attention"] |= {"rope_type": "dynamic", "factor": 2.0}

@@ -23,7 +23,7 @@ TEMPLATE = (
 AWKWARD = "Say \"it's\"\n```\n\\ {0} \u2028\U0001f600'''"
 END, PAD, TURN = 256, 257, 258
 QUICK = {"precision": "fp32", "fast_path": False, "micro_batch_tokens": 400, "logging_steps": 100, "eval_steps": 100}
-LEARNS = QUICK | {"learning_rate": 2e-2, "max_steps": 25, "batch_size": 1, "lr_scheduler_type": "constant"}
+LEARNS = QUICK | {"learning_rate": 5e-3, "max_steps": 40, "batch_size": 1, "lr_scheduler_type": "constant"}
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def chat_model(**changes):
 def test_a_chat_model_stops_at_the_end_of_its_turn(cli, extra):
     chat = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi"}]
     form = {"system_prompt": AWKWARD, "chat_template_kwargs": {"mark": ":"}}
-    model = chat_model(hidden_size=64, intermediate_size=64)
+    model = chat_model(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
     onward.train(model=model, data=[{"messages": chat}], output_dir="run", **form, **LEARNS, **extra)
     folders = ["run/final"]
     if extra == {"lora_rank": 8}:
@@ -76,7 +76,10 @@ def test_a_chat_model_stops_at_the_end_of_its_turn(cli, extra):
 
 @pytest.mark.parametrize(("separator", "joint"), [(None, b"\n"), (" => ", b" => ")])
 def test_a_plain_prompt_gets_its_separator_and_no_end_token(separator, joint):
-    model, tokenizer = tiny.write_model(Path("base"), max_position_embeddings=64), byte_tokenizer()
+    model, tokenizer = (
+        tiny.write_model(Path("base"), max_position_embeddings=64, initializer_range=0.2),
+        byte_tokenizer(),
+    )
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single="<|pad|> $A <|endoftext|>", special_tokens=[("<|pad|>", PAD), ("<|endoftext|>", END)]
     )

@@ -22,28 +22,33 @@ from onward.recipe.model_inputs import ModelInputs
 from onward.settings.schema import Settings
 from onward.store import files
 from onward.store.checkpoints import Checkpoint
-from onward.store.model_folder import writing_model
+from onward.store.model_folder import FINAL
 from onward.store.record import Origins, RunRecord, read_record
 
 MODEL = "model"  # the name of the weights in a checkpoint
 
 
 def write_model(
-    target: Path,
+    folder: Path,
     checkpoint: Checkpoint,
     model: ModelInputs,
     settings: Settings,
     *,
     merge: bool = False,
     typed_model: str | None = None,
+    destination: Path | None = None,
 ) -> None:
-    """`typed_model` is the base's name as the user gave it, where `settings.model` is not."""
+    """Fills an empty folder, whose files then move to `destination`: by default, the run's `final/`.
+
+    `typed_model` is the base's name as the user gave it, where `settings.model` is not.
+    """
     blueprint, record = model.blueprint, read_record(checkpoint.path)
     assert record is not None and record.origins is not None
     origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
     base = blueprint.files.name if blueprint.files.commit else typed_model or settings.model
+    destination = destination or Path(settings.output_dir).expanduser() / FINAL
     tensors = _weights(checkpoint)
-    with quiet_transformers(), writing_model(target) as folder:
+    with quiet_transformers():
         if is_adapter:
             with torch.device("meta"):
                 adapted = add_lora(blueprint.skeleton(), settings, origins.new_weights, origins.trained)
@@ -56,7 +61,7 @@ def write_model(
             config_name, config = CONFIG, export.model_config(whole, dtypes.main, with_code=blueprint.trust_remote_code)
             companions.copy_code(folder, blueprint.files.code(CONFIG))
         _write_companions(folder, model, settings, origins)
-        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, target)
+        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination)
         files.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
         files.write_file(folder / config_name, [config])
 

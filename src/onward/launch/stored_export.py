@@ -13,7 +13,7 @@ from onward.recipe.inputs import fit_config
 from onward.recipe.model_inputs import ModelInputs, find_model_files, load_model_inputs
 from onward.settings.schema import Settings
 from onward.store.checkpoints import Checkpoint
-from onward.store.model_folder import check_export_target
+from onward.store.model_folder import check_export_target, writing_model
 from onward.store.record import Origins, RunRecord, read_record
 
 _IF_MOVED = "If a file that the run used has moved, give --model, --tokenizer or --chat-template."
@@ -51,7 +51,8 @@ def export_checkpoint(
     _check_model(inputs, settings, record.fingerprints, merge=merge, is_named="model" in moved)
     fit_config(inputs, settings, origins.labels, pretokenized=origins.pretokenized)
     typed_model = moved.get("model") or record.settings["model"]
-    write_model(folder, checkpoint, inputs, settings, merge=merge, typed_model=typed_model)
+    with writing_model(folder) as staging:
+        write_model(staging, checkpoint, inputs, settings, merge=merge, typed_model=typed_model, destination=folder)
 
 
 def _settings_of(record: RunRecord, origins: Origins, dtype: str | None, moved: Mapping[str, str]) -> Settings:
