@@ -220,7 +220,7 @@ def test_the_proof_finds_a_fault_in_each_route_that_the_documents_reach(
 ):
     blueprint, sound = Blueprint(None, tiny.tiny_config(model_type, **changes), "lm"), getattr(*route)
     assert proof.relative_error(blueprint, reached_from) < proof.TOLERANCE
-    monkeypatch.setattr(*route, lambda *arguments, **options: 1.1 * sound(*arguments, **options))
+    monkeypatch.setattr(*route, lambda *arguments, **options: sound(*arguments, **options) + 0.1)
     assert proof.relative_error(blueprint, reached_from - 1) < proof.TOLERANCE
     assert proof.relative_error(blueprint, reached_from) > proof.TOLERANCE
 
