@@ -7,7 +7,6 @@ import click
 
 from onward import console
 from onward.cli.options import json_option, print_json
-from onward.errors import InputError
 
 
 @click.command("report")
@@ -23,15 +22,15 @@ def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
     from onward.report.summary import summarise
     from onward.report.terminal import as_text
 
-    if html and html.exists() and any(Path(path).exists() and html.samefile(path) for path in paths):
-        raise InputError(f"The page would replace the log {html}.", "Give --html a file of its own.")
+    if html:
+        from onward.report.page import check_page_path, write_summaries
+
+        check_page_path(html, [Path(path) for path in paths])
     summaries = summarise(run for path in paths for run in read_runs(path))
     for summary in summaries:
         for warning in summary.run.warnings:
             console.warn(f"{summary.run.name}: {warning}")
     if html:
-        from onward.report.page import write_summaries
-
         write_summaries(summaries, html)
         console.note(f"Wrote {html}")
     if as_json:

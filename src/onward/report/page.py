@@ -1,7 +1,7 @@
 """The report as one HTML file, with no scripts and nothing to fetch."""
 
 import functools
-import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,9 +16,19 @@ from onward.report.parts import Section
 from onward.report.sections import standard_sections
 from onward.report.summary import Summary, summarise
 
+# Pages from before the mark are known by their policy and their title.
+_OWN_PAGE = re.compile(
+    rb'<!doctype html>\s*<html lang="en">\s*<head>\s*<meta charset="utf-8">\s*(<meta name="generator" content="onward">'
+    rb'|<meta name="viewport"[^>]*>\s*<meta http-equiv="Content-Security-Policy"[^>]*>\s*'
+    rb"<title>[^<]* onward report</title>)"
+)
+_HEAD_BYTES = 2**16
+_OTHER_PLACE = "Choose another name for the page, or move that file away."
+
 
 def write_report(paths: Sequence[Path], to: Path, sections: Sequence[Section] = (), title: str = "") -> list[Summary]:
     """Read the logs and write their page. `sections` of the caller's own follow the findings."""
+    check_page_path(to, paths)
     summaries = summarise(run for path in paths for run in read_runs(path))
     write_summaries(summaries, to, sections, title)
     return summaries
@@ -34,16 +44,42 @@ def write_summaries(summaries: Sequence[Summary], to: Path, sections: Sequence[S
 def write_page(title: str, sections: Sequence[Section], to: Path) -> None:
     """A reader of `to` sees the old page or the new one, never a part."""
     page = render_page(title, sections)
-    unfinished = to.with_name(f".{to.name}.{os.getpid()}")
+    check_page_path(to)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
+        target = to.resolve()  # a link to a page stays a link
+        # The name is fixed, so that the next write clears what a kill left.
+        unfinished = target.with_name(f".{target.name}.onward-partial")
+        unfinished.unlink(missing_ok=True)
         try:
-            unfinished.write_text(page, encoding="utf-8")
-            unfinished.replace(to)
+            with unfinished.open("x", encoding="utf-8") as file:
+                file.write(page)
+            unfinished.replace(target)
         finally:
             unfinished.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"{to} cannot be written: {error.strerror}.", "Choose another place for the page.") from None
+        raise _cannot_be_written(to, error) from None
+
+
+def check_page_path(to: Path, logs: Sequence[Path] = ()) -> None:
+    """Refuses unless `to` is free, an empty file, or a page that onward wrote."""
+    try:
+        if not to.exists() and not to.is_symlink():
+            return
+        if to.is_file():
+            if any(log.exists() and to.samefile(log) for log in logs):
+                raise InputError(f"The page would replace the log {to}.", "Choose another name for the page.")
+            with to.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+            if not head or _OWN_PAGE.match(head):
+                return
+    except OSError as error:
+        raise _cannot_be_written(to, error) from None
+    raise InputError(f"{to} exists and is not a page that onward wrote, so it is not replaced.", _OTHER_PLACE)
+
+
+def _cannot_be_written(to: Path, error: OSError) -> InputError:
+    return InputError(f"{to} cannot be written: {error.strerror}.", "Choose another place for the page.")
 
 
 def render_page(title: str, sections: Sequence[Section]) -> str:
