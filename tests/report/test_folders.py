@@ -4,6 +4,7 @@ import pytest
 
 from onward.errors import InputError
 from onward.logs.read import read_runs
+from onward.logs.writers import FORMAT_VERSION
 
 
 def test_a_run_folder_is_one_run(run_folder, write, report):
@@ -42,7 +43,7 @@ def test_a_resume_says_what_changed(run_folder, report):
 
 def test_a_newer_format_is_refused(run_folder):
     path = run_folder() / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(InputError, match="newer onward"):
         read_runs(path.parent)
 

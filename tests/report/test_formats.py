@@ -29,19 +29,19 @@ def lines(template):
             "[default7]: iteration  STEP/  500 | consumed tokens: STEP000 | elapsed time per iteration (ms): 2000.0 | "
             "learning rate: 1.500E-07 | aux loss: 9.0 | lm loss: LOSSE+00 | loss scale: 4096.0 | grad norm: 16.4 | "
             "number of skipped iterations:   0 | number of nan iterations:   0 |",
-            {"tokens": 30000, "seconds": 42, "learning_rate": 1.5e-7, "grad_norm": 16.4, "skipped_steps": 0},
+            {"tokens": 30000, "seconds": 60, "learning_rate": 1.5e-7, "grad_norm": 16.4, "skipped_steps": 0},
         ),
         (
             "[rank0]:[titan] 2026-06-12 00:39:STEP,960 - root - INFO - \x1b[31mstep: STEP  \x1b[32mloss:  LOSS  "
             "grad_norm: 85.0  memory:  1.50GiB(5.57%)  tps: 12,280  tflops: 0.61  mfu: N/A\x1b[39m",
             {"memory": 1.5 * 2**30, "tokens_per_second_per_device": 12280, "seconds": 20},
         ),
-        ("iter STEP: loss LOSS, time 500.00ms, mfu -100.00%", {"seconds": 10.5}),
+        ("iter STEP: loss LOSS, time 500.00ms, mfu -100.00%", {"seconds": 15}),
         ("s:STEP trl:LOSS\ns:STEP tel:4.5", {"eval_loss": 4.5}),
         (
             "step STEP/99 | loss LOSS (+nanz)| norm 22.5 (+nanz)| lr 8.57e-07 | 1000.0 ms | 39.4% bf16 MFU | 2054 tok/s"
             "\nval loss 4.5",
-            {"grad_norm": 22.5, "tokens_per_second": 2054, "seconds": 21, "eval_loss": 4.5},
+            {"grad_norm": 22.5, "tokens_per_second": 2054, "seconds": 30, "eval_loss": 4.5},
         ),
         ("step:STEP/99 train_loss:LOSS train_time:STEP000ms step_avg:82.87ms", {"seconds": 30}),
         (

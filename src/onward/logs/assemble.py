@@ -1,28 +1,30 @@
 """Turns the columns of any log into runs: one curve for each quantity, with restarts merged."""
 
+import math
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from onward.logs import choices, limits, units
+from onward.logs import choices, limits, others, stages, trainers, units
 from onward.logs.columns import Column, Rows
 from onward.logs.names import MEMORY_FIELDS, is_measure
-from onward.logs.record import Curve, Floats, Indices, Restart, RunLog
+from onward.logs.record import Curve, Floats, Indices, Restart, RunLog, own_key
 from onward.logs.steps import Axis, axis_of, last_at_each_step, merged, restart_rows, superseded
 
-# Fields that help to read a log, and are no curve themselves.
-_SCAFFOLDING = {"step", "total_steps", "run", "split", "timestamp", "step_seconds", "closing_loss", "closing_seconds"}
+# Fields that help to read a log, and are not curves themselves.
+_SCAFFOLDING = {*others.LAYOUT_FIELDS, "timestamp", "step_seconds", "closing_loss", "closing_seconds"}
 # Printed on lines of their own, with no step. They belong to the last point before them.
-_PRINTED_APART = ("eval_", "devices", "total_steps", "closing_seconds", *MEMORY_FIELDS)
+_PRINTED_APART = ("eval_", "devices", "closing_seconds", *MEMORY_FIELDS)
 _SUMMARY_LABEL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average|avg|median|overall|all|", re.IGNORECASE)
 
 
 def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
-    """One run, or one for each value of a column such as `method`."""
+    """One run for each value of a column such as `method`, and for each stage that counts from the beginning."""
     name = name or rows.source.name
     columns, labels = rows.take_columns(), list(rows.labels)
-    columns = choices.with_evaluation_rows_apart(columns, labels)
+    columns = choices.with_evaluation_rows_apart(trainers.with_their_meanings(columns), labels)
     # A name that only an opening record of settings carries divides nothing.
     most = max(map(len, columns), default=0)
     by = next((column for column in columns if column.meaning.field == "run" and 2 * len(column) > most), None)
@@ -30,17 +32,29 @@ def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
     if len(codes) > limits.RUNS:
         raise limits.PastLimit(rows.source.path, f"holds over {limits.RUNS:,} runs")
     if not by or not any(labels[code] for code in codes):
-        return [_run(name, format, columns)]
+        return _stages(rows, name, format, columns)
     owners = [by.at(column.places) for column in columns]
-    runs = [
-        _run(labels[code] or name, format, [c.where(owner == code) for c, owner in zip(columns, owners, strict=True)])
-        for code in codes
-    ]
-    # A row of units or of totals is no run.
-    kept = [run for run, code in zip(runs, codes, strict=True) if _is_a_run(run, labels[code])] or runs
-    if left_out := [labels[code] for run, code in zip(runs, codes, strict=True) if run not in kept]:
+    runs = []
+    for code in codes:
+        own = [column.where(owner == code) for column, owner in zip(columns, owners, strict=True)]
+        runs += [(run, labels[code]) for run in _stages(rows, labels[code] or name, format, own)]
+    # A row of units or of totals is not a run.
+    kept = [run for run, label in runs if _is_a_run(run, label)] or [run for run, _ in runs]
+    if left_out := [label for run, label in runs if run not in kept]:
         rows.source.warnings.append(f"rows whose {by.name!r} is {left_out[0][:40]!r} are of no run, and are left out")
     return kept
+
+
+def _stages(rows: Rows, name: str, format: str, columns: list[Column]) -> list[RunLog]:
+    starts = stages.starts(columns, format)
+    if not starts:
+        return [_run(name, format, columns)]
+    if len(starts) >= limits.RUNS:
+        raise limits.PastLimit(rows.source.path, f"holds over {limits.RUNS:,} runs")
+    return [
+        _run(f"{name} (run {count} of {len(starts) + 1})", format, [column.between(*span) for column in columns])
+        for count, span in enumerate(pairwise([0, *starts, math.inf]), 1)
+    ]
 
 
 def _is_a_run(run: RunLog, label: str) -> bool:
@@ -49,9 +63,10 @@ def _is_a_run(run: RunLog, label: str) -> bool:
 
 
 def _run(name: str, format: str, columns: list[Column]) -> RunLog:
+    columns, assumptions = trainers.in_optimizer_steps(columns, format)
     candidates = choices.by_field(columns)
-    fields = {key: choices.best(found) for key, found in candidates.items()}
-    assumptions = choices.settle_on_a_loss(fields)
+    fields = {key: choices.best(found) for key, found in candidates.items() if key not in others.FIELDS}
+    assumptions += choices.settle_on_a_loss(fields)
     points = fields.get("loss") or next(
         (column for key, column in fields.items() if is_measure(key) or key == "closing_seconds"),
         next(iter(fields.values()), None),
@@ -62,32 +77,40 @@ def _run(name: str, format: str, columns: list[Column]) -> RunLog:
     points = points.where(np.isfinite(axis.steps.at(points.places)))
     point_steps = axis.steps.at(points.places)
     fields = _with_a_step(fields, axis)
-    assumptions += units.to_common_units(fields, point_steps.max())
+    as_logged = {key: column.values for key, column in fields.items()}
+    assumptions += [*axis.assumptions, *units.to_common_units(fields, point_steps.max())]
     restarts = _restarts(points, point_steps, fields)
+    _leave_out_what_needs_steps(fields, axis)
     _derive_running_totals(fields, axis, points.places[restarts])
 
-    curves = {}
+    curves, aliases = {}, {}
     for key, column in fields.items():
         if key not in _SCAFFOLDING:
-            curves[key] = merged(_steps_of(column, axis, points), column.values)
+            curves[key] = merged(axis.of(column, points), column.values)
+            if column.values is as_logged.get(key) and own_key(column.name) == column.name:
+                aliases[column.name] = key
+    if "reserved_memory" in curves and "memory" not in curves:
+        curves["memory"] = curves["reserved_memory"]  # it is all that torchtitan and ms-swift print
     if len(restarts) and "loss" in curves:
         stale = superseded(point_steps, restarts)[last_at_each_step(point_steps)]
         if stale.any():
             curves["superseded_loss"] = curves["loss"].where(stale)
     reached = max((float(curve.steps[-1]) for curve in curves.values()), default=float(point_steps.max()))
     if (closing := fields.get("closing_seconds")) and "seconds" not in curves and not len(restarts):
-        curves["seconds"] = Curve(_steps_of(closing, axis, points)[-1:], closing.values[-1:])
-    declared = fields.get("total_steps") if axis.unit == "step" and not axis.counted_by_epoch else None
+        curves["seconds"] = Curve(axis.of(closing, points)[-1:], closing.values[-1:])
+    other_curves, unchecked = others.as_logged(others.left_over(candidates, fields, axis), axis, points, format)
     return RunLog(
         name,
         format,
-        curves,
+        curves | other_curves,
         axis.unit,
         step=reached,
-        total_steps=int(declared.values[-1]) if declared and declared.values[-1] > 0 else None,
+        total_steps=axis.total_steps,
         status="complete" if _is_closed(fields, points) else None,
         restarts=tuple(Restart(float(point_steps[row]), float(point_steps[row - 1])) for row in restarts),
         assumptions=tuple(assumptions),
+        unchecked=unchecked,
+        aliases=aliases,
     )
 
 
@@ -97,6 +120,18 @@ def _restarts(points: Column, steps: Floats, fields: dict[str, Column]) -> Indic
         # A run that resumes just where it stopped repeats no step, but its clock begins again.
         rows = np.union1d(rows, units.resets(fields["seconds"].at(points.places)))
     return rows
+
+
+def _leave_out_what_needs_steps(fields: dict[str, Column], axis: Axis) -> None:
+    """A record or an epoch holds an unknown number of steps, so the cost of one step adds up to nothing."""
+    if axis.unit == "step":
+        return
+    fields.pop("step_flops", None)
+    if times := fields.get("step_seconds"):
+        # A plain `time` on the one line of an epoch is that of the epoch.
+        of_an_epoch = axis.unit == "epoch" and times.meaning.field == "seconds" and not (axis.steps.values % 1).any()
+        if not of_an_epoch:
+            del fields["step_seconds"]
 
 
 def _derive_running_totals(fields: dict[str, Column], axis: Axis, restart_places: Indices) -> None:
@@ -124,14 +159,6 @@ def _with_a_step(fields: dict[str, Column], axis: Axis) -> dict[str, Column]:
         if len(column):
             placed[key] = column
     return placed
-
-
-def _steps_of(column: Column, axis: Axis, points: Column) -> Floats:
-    steps = axis.steps.at(column.places)
-    if np.isfinite(steps).all():
-        return steps
-    before = np.concatenate([[0], axis.steps.at(points.places)])[np.searchsorted(points.places, column.places)]
-    return np.where(np.isfinite(steps), steps, before)
 
 
 def _is_closed(fields: dict[str, Column], points: Column) -> bool:

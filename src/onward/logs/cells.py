@@ -9,7 +9,11 @@ from itertools import compress
 from onward.logs.names import COUNT_FIELDS, TIME_FIELDS
 
 DURATION = r"(?:(\d+) days?, )?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)"
+SPELLED_DURATION = r"(?:\d+ ?(?:d|h|m|min) ?){1,3}\d+(?:\.\d+)? ?(?:m|min|s)\b"  # such as 1h 5m 20s
 
+_SPELLED_DURATION = re.compile(SPELLED_DURATION + r"|\d+(?:\.\d+)? ?(?:d|h|m|min|s|ms)")
+_DURATION_PART = re.compile(r"([\d.]+) ?([a-z]+)")
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1, "ms": 1e-3}
 _DURATION = re.compile(DURATION)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
@@ -26,7 +30,7 @@ def number(cell: object, field: str = "") -> float | None:
     if cell is None:
         return None
     text = str(cell).strip()
-    if ":" in text and field in TIME_FIELDS:
+    if field in TIME_FIELDS and is_time_with_unit(text):
         return _seconds(text)
     if text.lower() in _BLANKS:
         return None
@@ -34,6 +38,10 @@ def number(cell: object, field: str = "") -> float | None:
         return float(text)
     except ValueError:
         return _formatted(text, field)
+
+
+def is_time_with_unit(text: str) -> bool:
+    return ":" in text or bool(_SPELLED_DURATION.fullmatch(text))
 
 
 def is_number(cell: str) -> bool:
@@ -66,6 +74,10 @@ def _formatted(text: str, field: str) -> float:
 
 
 def _seconds(text: str) -> float:
+    if ":" not in text:
+        return sum(float(count) * _SECONDS_IN[unit] for count, unit in _DURATION_PART.findall(text))
+    if text[2:3] == "-":  # a year of two digits
+        text = f"20{text}"
     if text[4:5] == "-":
         moment = datetime.fromisoformat(text)
         return (moment - (_EPOCH.replace(tzinfo=UTC) if moment.tzinfo else _EPOCH)).total_seconds()

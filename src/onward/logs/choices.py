@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from onward.logs.columns import Column, joined
-from onward.logs.names import EVALUATED, EVALUATION_WORDS, TIME_FIELDS, Meaning
+from onward.logs.names import EVALUATED, EVALUATION_WORDS, OTHER, TIME_FIELDS, Meaning
 
-_ONLY_FINITE = {*TIME_FIELDS, "total_steps", "tokens", "examples", "devices"}
+_ONLY_FINITE = {*TIME_FIELDS, "total_steps", "counter_total", "tokens", "examples", "devices"}
 
 
 def with_evaluation_rows_apart(columns: list[Column], labels: list[str]) -> list[Column]:
@@ -19,9 +19,10 @@ def with_evaluation_rows_apart(columns: list[Column], labels: list[str]) -> list
         return columns
     result = []
     for column in columns:
-        if field := EVALUATED.get(column.meaning.field):
+        if field := (EVALUATED | {OTHER.field: OTHER.field}).get(column.meaning.field):
             evaluated = np.isin(split.at(column.places), codes)
-            result.append(replace(column.where(evaluated), meaning=replace(column.meaning, field=field)))
+            meaning = replace(column.meaning, field=field)
+            result.append(replace(column.where(evaluated), name=f"eval_{column.name}", meaning=meaning))
             column = column.where(~evaluated)
         result.append(column)
     return result
@@ -30,9 +31,12 @@ def with_evaluation_rows_apart(columns: list[Column], labels: list[str]) -> list
 def by_field(columns: list[Column]) -> dict[str, list[Column]]:
     found = defaultdict(list)
     for column in _with_summaries_apart(columns):
-        if column.meaning.field in _ONLY_FINITE or _fills_gaps_with_nan(column):
+        field = column.meaning.field
+        if field in _ONLY_FINITE or (field.startswith("eval_") and fills_gaps_with_nan(column)):
             column = column.where(np.isfinite(column.values))
-        if len(column) and not _is_no_share(column):
+        if _is_no_share(column):
+            column = replace(column, meaning=OTHER)
+        if len(column):
             found[column.meaning.field].append(column)
     return found
 
@@ -61,10 +65,8 @@ def _with_summaries_apart(columns: list[Column]) -> list[Column]:
     return [*kept, runtime.where(closing), replace(runtime, meaning=Meaning("seconds", scale=1))]
 
 
-def _fills_gaps_with_nan(column: Column) -> bool:
+def fills_gaps_with_nan(column: Column) -> bool:
     """Some writers put NaN in every row that has no evaluation."""
-    if not column.meaning.field.startswith("eval_"):
-        return False
     gaps = np.isnan(column.values)
     return bool(gaps.sum() * 2 >= len(gaps) and (gaps[:-1] & ~gaps[1:]).sum() >= 2)
 
@@ -73,7 +75,7 @@ def best(columns: list[Column]) -> Column:
     """The best name, unless it is only a stray mention beside a name that is used throughout."""
     by_name = defaultdict(list)
     for column in columns:
-        by_name[column.name.partition(" (")[0]].append(column)
+        by_name[column.stem].append(column)
     # A printed count goes from 900K to 1.2M, which makes two columns of one name.
     whole = [joined(alike) if len(alike) > 1 else alike[0] for alike in by_name.values()]
     most = max(map(len, whole))

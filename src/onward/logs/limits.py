@@ -9,7 +9,8 @@ JSON_DOCUMENT_BYTES = 256 * 2**20
 LINE_CHARACTERS = 2**20
 LINES = 20_000_000
 JSON_DEPTH = 200  # the parser's own
-COLUMNS = 1000
+COLUMNS = 1000  # of figures that onward knows
+OTHER_METRICS = 2000  # further ones are left out with a warning, and the file is still read
 RUNS = 1000
 FILES = 20_000
 

@@ -16,15 +16,19 @@ _MEAN = "(avg|average|mean|running|smooth|smoothed|reduced)"
 # and a `train` or `eval` have been taken off.
 SPELLINGS: dict[str, tuple[str, ...]] = {
     "step": (
-        f"(global|current|optimizer|opt) {_STEP}",
-        f"{_STEP}( num| no| number)?|num updates|updates?",
+        f"(global|current|optimizer|optim|opt|update) {_STEP}( max steps)?",
+        "steps?( num| no| number)?|num updates|updates?",
+        f"{_STEP}( num| no| number)?",
         "batch( idx)?|s",
     ),
     "total_steps": (f"(total|max)( optimization| train| training)? {_STEP}",),
+    # The reader of printed lines gives these names to a count that has none, such as `[10/200]`.
+    "counter": ("unnamed count",),
+    "counter_total": ("unnamed total",),
     "epoch": ("epochs?|ep",),
     "loss": (
         "loss step|step loss|batch loss",
-        "loss|lm loss|trl|global avg loss",
+        "loss|lm loss|trl|global avg loss|loss out",
         f"total loss|loss total|{_MEAN} (train |lm )?loss|loss {_MEAN}",
         "(ce|nll|xent|cross entropy|mlm|gpt|llm) ?loss|cross entropy|losses",
     ),
@@ -36,7 +40,7 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         "(acc|accuracy) epoch|epoch (acc|accuracy)",
         "(mean token|token|(sparse )?categorical|binary|top ?1) (acc|accuracy)|acc ?1|top ?1|rewards accuracies",
     ),
-    "reward": ("reward|reward mean|mean reward",),
+    "reward": ("reward|reward mean|(mean|average) reward",),
     "learning_rate": (
         "learning rate|lr|(current|last) lr",
         r"(lr|learning rate) (\w*adam\w*|sgd|rmsprop|lion|muon|group ?0|pg ?[01]|0)( pg1)?",
@@ -58,10 +62,10 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "devices": (f"world size|(num|n|number of) {_DEVICE}s?",),
     "step_flops": ("step flops|flops per step",),
     "seconds": ("elapsed train|wall ?time|runtime|relative time( process| wall)?", "total time|elapsed( time)?|time"),
-    "step_seconds": (f"(elapsed )?time per {_STEP}|{_STEP} time|dt|(sec|s) (per )?{_STEP}",),
+    "step_seconds": (f"(elapsed )?time per {_STEP}|{_STEP} time|dt|took|(sec|s) (per )?{_STEP}|end to end",),
     "device_seconds": (f"{_DEVICE} ?time",),
     "closing_seconds": ("(train )?train runtime",),
-    "timestamp": ("time ?stamp|date ?time",),
+    "timestamp": ("time ?stamp|date ?time|created at",),
     "memory": (
         f"({_MEMORY} )?(max|peak) ({_MEMORY} )?(allocated|alloc)|peak {_MEMORY}|live",
         f"({_MEMORY} )?(max|peak) ({_MEMORY} )?active|(max|{_DEVICE}|cuda) {_MEMORY}|{_MEMORY} (allocated|used|usage)",
@@ -70,6 +74,12 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "reserved_memory": (f"({_MEMORY} )?(max|peak|device) ({_MEMORY} )?reserved|{_MEMORY} reserved",),
     "run": ("method|run|run name|run id|experiment",),
     "split": ("split|mode|phase|stage",),
+    # Progress and timings, which follow from other figures or say nothing about the training.
+    "routine": (
+        "remaining( time)?|time (remaining|left)|eta|percentage|total flos|v num|unnamed 0|best metric",
+        "(train|eval|test) (.+ )?(samples|steps) per second|train speed (iter s|s it)",
+        "(eval|test) (.+ )?runtime|(eval|val) (model preparation )?time",
+    ),
 }
 
 TIME_FIELDS = frozenset({"seconds", "step_seconds", "device_seconds", "closing_seconds", "timestamp"})
@@ -106,6 +116,8 @@ _PATTERNS = [
     for rank, spelling in enumerate(spellings)
 ]
 _LONGEST_NAME = 200
+_LIKE_A_STEP = re.compile(r"step|iter|itr|update|batch|progress|^i$")
+_UNLIKE_A_STEP = re.compile(r"size|time|sec|loss|skip|token|sample|\b(per|max|total)\b")
 
 
 @dataclass(frozen=True)
@@ -113,6 +125,11 @@ class Meaning:
     field: str
     rank: float = 0  # among several names for one field, the lowest is used
     scale: float | None = None  # to seconds, bytes or ones, where the name gives a unit
+
+
+OTHER = Meaning("other")  # a metric that onward does not know
+ROUTINE = Meaning("routine")
+UNREADABLE = Meaning("unreadable")  # has an unknown name, and holds more than a number, such as `3 of 4`
 
 
 @functools.lru_cache(maxsize=8192)
@@ -143,6 +160,8 @@ def _with_unit(words: list[str], penalty: float) -> Meaning | None:
     if len(words) < 2 or words[-1] not in UNITS:
         return None
     if found := _with_role(words[:-1]):
+        if found[0] == ROUTINE.field:
+            return ROUTINE
         scale = _units_of(found[0]).get(words[-1])
         return Meaning(found[0], found[1] + penalty, scale) if scale else None
     # Nanotron prints `time_ms: 1.2K`.
@@ -184,6 +203,16 @@ def _other_loss(words: list[str]) -> Meaning | None:
     if words[0] in EVALUATION_WORDS:
         return Meaning("eval_loss/" + "_".join(words[1:-1]))
     return Meaning("other_loss", 0 if words[0] in _TRAINING_WORDS else 1)
+
+
+def plain(name: str) -> str:
+    """The name as `SPELLINGS` has it."""
+    return " ".join(_words(name))
+
+
+def may_be_a_step(name: str) -> bool:
+    """For a name that is not known, such as `n_iter`. Its values have to show that it counts up."""
+    return bool(_LIKE_A_STEP.search(plain(name))) and not _UNLIKE_A_STEP.search(plain(name))
 
 
 def field_of(name: str) -> str | None:

@@ -11,22 +11,23 @@ import numpy as np
 
 from onward.errors import InputError
 from onward.logs import limits
-from onward.logs.formats import audits, events, json_logs, printed, run_folder, tables, traces
+from onward.logs.formats import audits, events, json_logs, mlflow, printed, run_folder, tables, traces
 from onward.logs.record import RunLog
 from onward.logs.source import Source
 
 # Tried in this order, the strictest first. To read another format, add its reader here.
 TEXT_READERS: dict[Callable[[Source], list[RunLog] | None], str] = {
-    json_logs.read_lines: "JSON records, one a line (LLaMA-Factory)",
+    json_logs.read_lines: "JSON records, one a line (LLaMA-Factory, ms-swift, Lingua)",
     json_logs.read_document: "trainer_state.json (Trainer, TRL, Axolotl), and other JSON lists of records",
     audits.read: "the output of onward audit",
     traces.read_table: "the trace of onward profile",
     tables.read: "tables with a loss or accuracy column (Lightning, Keras), and W&B and TensorBoard exports",
     traces.read_values: "memory traces, one value a line",
-    printed.read: "printed lines with a step and a loss (Trainer, Megatron, torchtitan, nanoGPT, llm.c)",
+    printed.read: "printed lines with a step and a loss (Trainer, Megatron, torchtitan, nanoGPT, LitGPT and others)",
 }
 _FORMATS = "onward report reads:\n" + "\n".join(
-    f"  {kind}" for kind in ("onward's run folders", *TEXT_READERS.values(), "TensorBoard event files")
+    f"  {kind}"
+    for kind in ("onward's run folders", *TEXT_READERS.values(), "TensorBoard event files", "MLflow's stores")
 )
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # What stands beside logs and may quote one, or is large. A file that is named on its own is read whatever its name.
@@ -64,6 +65,8 @@ def _read_file(path: Path, name: str, later_events: Sequence[Path] = ()) -> list
     if path.stat().st_size > limits.FILE_BYTES:
         raise limits.PastLimit(path, f"is over {limits.FILE_BYTES >> 30} GiB")
     source = Source(path, name)
+    if mlflow.is_database(path):
+        return mlflow.read_database(path)
     runs = events.read(source, later_events)
     for reader in TEXT_READERS if not runs and source.is_text() else ():
         source.warnings.clear()
@@ -75,11 +78,15 @@ def _read_file(path: Path, name: str, later_events: Sequence[Path] = ()) -> list
     return [replace(run, warnings=tuple(source.warnings)) for run in runs]
 
 
+def _read_folder(folder: Path, name: str) -> list[RunLog]:
+    return [run_folder.read(folder, name)] if run_folder.is_run_folder(folder) else mlflow.read_folder(folder)
+
+
 def _logs_under(folder: Path) -> Iterator[Path]:
     """Run folders, and the files that may be logs."""
     for parent, folders, files in os.walk(folder):
         here = Path(parent)
-        if run_folder.is_run_folder(here):
+        if run_folder.is_run_folder(here) or mlflow.is_run_folder(here):
             folders.clear()
             yield here
             continue
@@ -98,7 +105,7 @@ def _read_all(given: Path, found: Iterable[Path], root: Path) -> list[RunLog]:
         named = first.parent if first.is_file() and events.is_event_file(first) else first
         name = named.resolve().name if named == root else str(named.relative_to(root))
         try:
-            runs += [run_folder.read(first, name)] if first.is_dir() else _read_file(first, name, later_events)
+            runs += _read_folder(first, name) if first.is_dir() else _read_file(first, name, later_events)
         except limits.PastLimit as error:
             passed_over.append(error.cause)
         except limits.NotALog:

@@ -12,6 +12,14 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 StepUnit = Literal["step", "epoch", "record", "sample"]
 
+# The keys of `RunLog.curves` to which a report gives a meaning.
+_KNOWN_KEYS = frozenset(
+    {"step", "epoch", "loss", "eval_loss", "superseded_loss", "accuracy", "eval_accuracy", "reward", "learning_rate"}
+    | {"grad_norm", "loss_scale", "skipped_steps", "step_flops", "devices", "tokens", "examples", "seconds"}
+    | {"device_seconds", "tokens_per_second", "tokens_per_second_per_device", "memory", "reserved_memory"}
+)
+_KNOWN_FAMILIES = ("eval_loss/", "non_finite/", "logged/")
+
 
 @dataclass(frozen=True, eq=False)
 class Curve:
@@ -62,10 +70,12 @@ class RunLog:
     cases: tuple[AuditCase, ...] = ()
     assumptions: tuple[str, ...] = ()  # units and meanings that had to be inferred
     warnings: tuple[str, ...] = ()  # what could not be read
+    unchecked: tuple[str, ...] = ()  # figures that onward does not understand; those that are numbers are in `curves`
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the log's own name -> the key in `curves`
 
     def curve(self, key: str) -> Curve:
-        """The curve of that key, empty if it was not logged."""
-        return self.curves.get(key, _EMPTY)
+        """The curve of that key or of that name in the log, empty if it was not logged."""
+        return self.curves.get(key, self.curves.get(self.aliases.get(key, key), _EMPTY))
 
     def records(self) -> list[dict[str, float]]:
         """One for each step, rising: `step`, and what was logged there under the keys of `curves`."""
@@ -74,6 +84,11 @@ class RunLog:
             for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
                 by_step.setdefault(step, {"step": int(step) if step.is_integer() else step})[key] = value
         return [by_step[step] for step in sorted(by_step)]
+
+
+def own_key(name: str) -> str:
+    """The key for a metric that is kept as it was logged. It never passes for a known figure of the same name."""
+    return f"logged/{name}" if name in _KNOWN_KEYS or name.startswith(_KNOWN_FAMILIES) else name
 
 
 def family(run: RunLog, key: str) -> dict[str, Curve]:

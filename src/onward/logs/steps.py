@@ -6,28 +6,56 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onward.logs.columns import Column, joined
-from onward.logs.names import Meaning
+from onward.logs.names import OTHER, Meaning, may_be_a_step
 from onward.logs.record import Curve, Floats, Indices, Mask, StepUnit
 
+Fields = Mapping[str, list[Column]]
+
 _LARGEST_STEP = 2.0**53
+_LARGEST_GUESSED_STEP = 1e9  # a larger count is a date, or tokens
 
 
 @dataclass(frozen=True)
 class Axis:
     unit: StepUnit
     steps: Column
-    counted_by_epoch: bool = False  # the log's own counter starts again in every epoch
+    total_steps: int | None = None
+    guessed: str | None = None  # the name of the column that was taken for the step by its values
+    assumptions: tuple[str, ...] = ()
+
+    def of(self, column: Column, points: Column) -> Floats:
+        """The step of each of the column's rows. A row that has none belongs to the last point before it."""
+        steps = self.steps.at(column.places)
+        if np.isfinite(steps).all():
+            return steps
+        before = np.concatenate([[0], self.steps.at(points.places)])[np.searchsorted(points.places, column.places)]
+        return np.where(np.isfinite(steps), steps, before)
 
 
-def axis_of(fields: Mapping[str, list[Column]], points: Column) -> Axis:
+def axis_of(fields: Fields, points: Column) -> Axis:
     """The step if the points have one, else the epoch, else the record's place."""
-    steps, epochs = _coalesced(fields.get("step", []), points), _coalesced(fields.get("epoch", []), points)
-    if steps is not None:
-        through = _through_epochs(steps, epochs, points) if epochs is not None else None
-        return Axis("step", steps) if through is None else Axis("step", through, counted_by_epoch=True)
-    if epochs is not None and _tell_points_apart(epochs, points):
-        return Axis("epoch", epochs)
+    named, epochs = fields.get("step", []), epochs_at(fields, points.places)
+    if steps := _coalesced(named, points):
+        return _through_epochs(Axis("step", steps, _total(fields, "total_steps")), fields, points)
+    unknown = [column for column in fields.get(OTHER.field, []) if may_be_a_step(column.name)]
+    for column in [*fields.get("counter", []), *unknown]:
+        steps = _coalesced([*named, replace(column, meaning=Meaning("step", rank=99))], points)
+        if steps and _counts_up(steps.at(points.places), epochs):
+            what = repr(column.name) if column.meaning == OTHER else "A number with no name"
+            total = _total(fields, "counter_total") or _total(fields, "total_steps")
+            axis = Axis("step", steps, total, column.name, (f"{what} counts up, and is read as the step.",))
+            return _through_epochs(axis, fields, points)
+    by_epoch = _coalesced(fields.get("epoch", []), points) or _from_headings(fields, points)
+    if by_epoch and _tell_points_apart(by_epoch, points):
+        return Axis("epoch", by_epoch)
     return Axis("record", Column("record", Meaning("step"), points.places, np.arange(1.0, len(points) + 1)))
+
+
+def _total(fields: Fields, field: str) -> int | None:
+    if field not in fields:
+        return None
+    last = max(fields[field], key=len).values[-1]
+    return int(last) if last > 0 else None
 
 
 def _coalesced(columns: list[Column], points: Column) -> Column | None:
@@ -39,14 +67,52 @@ def _coalesced(columns: list[Column], points: Column) -> Column | None:
     return merged if 2 * np.isfinite(merged.at(points.places)).sum() >= len(points) else None
 
 
-def _through_epochs(steps: Column, epochs: Column, points: Column) -> Column | None:
-    falls = np.diff(steps.at(points.places)) < 0
-    if not falls.any() or not (np.diff(epochs.at(points.places))[falls] >= 1).all():
+def _counts_up(values: Floats, epochs: Floats) -> bool:
+    """A rank, a line number or the day of the month may stand where other logs have the step."""
+    known = np.isfinite(values)
+    values, epochs = values[known], epochs[known]
+    moves = np.diff(values)
+    rises, falls = (moves > 0).sum(), ((moves < 0) & ~(np.diff(epochs) >= 1)).sum()
+    if (values % 1 != 0).any() or values.max() >= _LARGEST_GUESSED_STEP or 16 * rises <= len(moves):
+        return False
+    return bool(5 * falls <= min(rises, len(np.unique(values))))
+
+
+def epochs_at(fields: Fields, places: Indices) -> Floats:
+    """The latest epoch that the log has named at each place, which may be on a line of its own. NaN if none ever is."""
+    # `epochs: 3` on a line of its own is a setting.
+    columns = [column for column in fields.get("epoch", []) if len(column) > 1 or not column.name.endswith("s")]
+    if not columns:
+        return np.full(len(places), np.nan)
+    epochs = joined(columns)
+    # A line such as `epoch 1 done` follows the rows of its epoch.
+    values = np.concatenate([epochs.values[:1] - 1, epochs.values])
+    return values[np.searchsorted(epochs.places, places, side="right")]
+
+
+def _from_headings(fields: Fields, points: Column) -> Column | None:
+    """Keras prints `Epoch 3/10` above the line with the loss."""
+    if not any(column.places[0] < points.places[0] for column in fields.get("epoch", [])):
         return None
-    epoch = np.floor(epochs.at(steps.places))
-    in_an_epoch = steps.values.max() + (steps.values.min() == 0)
-    through = replace(steps, values=steps.values + (epoch - np.nanmin(epoch)) * in_an_epoch)
-    return through.where(np.isfinite(epoch))
+    epochs = epochs_at(fields, points.places)
+    return Column("epoch", Meaning("epoch"), points.places, epochs) if np.isfinite(epochs).all() else None
+
+
+def _through_epochs(axis: Axis, fields: Fields, points: Column) -> Axis:
+    """Counts on where the log's own step starts again in every epoch."""
+    places = points.places[np.isfinite(axis.steps.at(points.places))]
+    steps, epochs = axis.steps.at(places), epochs_at(fields, places)
+    at_new_epoch = np.diff(steps)[np.diff(epochs) >= 1]
+    if not len(at_new_epoch) or (at_new_epoch > 0).any() or not (at_new_epoch.any() or np.ptp(steps) == 0):
+        return axis
+    length, assumptions = axis.total_steps or 0, axis.assumptions
+    # Beside a step that starts again, the total is that of an epoch, unless the log stops far short of it.
+    if not steps.max() <= length < 1.5 * (steps.max() + np.diff(steps).max()):
+        length = int(steps.max()) + bool(steps.min() == 0)
+        assumptions += (f"The step starts again in each epoch, and an epoch is read as {length:,} steps.",)
+    done = np.floor(epochs_at(fields, axis.steps.places)) - np.floor(np.nanmin(epochs))
+    through = replace(axis.steps, values=axis.steps.values + done.clip(min=0) * length)
+    return replace(axis, steps=through.where(np.isfinite(done)), total_steps=None, assumptions=assumptions)
 
 
 def _tell_points_apart(epochs: Column, points: Column) -> bool:

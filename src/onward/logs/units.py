@@ -1,5 +1,6 @@
 """Brings times to seconds of training, memory to bytes and accuracy to a fraction, and says what it had to infer."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from onward.logs.names import MEMORY_FIELDS
 from onward.logs.record import Floats, Indices
 
 _YEAR_2001 = 1e9
+_A_MEAN_TIME = re.compile("per|iteration-time|end_to_end")  # Megatron's and torchtitan's, over all steps since the last
 
 
 def to_common_units(fields: dict[str, Column], last_step: float) -> list[str]:
@@ -98,8 +100,10 @@ def seconds_from_dates(dates: Column, restart_places: Indices) -> Floats:
 def seconds_from_step_times(steps: Floats, times: Column) -> Floats:
     """A logged step stands for those since the one before. Steps that a rank repeats count once."""
     done = np.diff(steps, prepend=steps[0] - 1).clip(min=0)
+    if 1 < steps[0] <= done[1:3].max(initial=0):
+        done[0] = steps[0]  # the log has the run from its start
     unlogged = times.values
-    if "per" not in times.name:
-        # Megatron's time `per iteration` is a mean. nanoGPT's is of that one step, with any evaluation before it.
+    if not _A_MEAN_TIME.search(times.name):
+        # nanoGPT's time is of that one step, with any evaluation before it.
         unlogged = np.minimum(times.values, np.append(times.values[1:], times.values[-1]))
     return np.asarray((done * unlogged + (done > 0) * (times.values - unlogged)).cumsum())

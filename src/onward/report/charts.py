@@ -57,6 +57,11 @@ class Charts:
     def gradient_norm(self) -> Iterator[LineChart]:
         return self._by_step("Gradient norm", "L2 norm", _keys(norm="grad_norm"), allow_log=True)
 
+    def as_logged(self, key: str) -> Iterator[LineChart]:
+        """A metric that onward does not know. A ring marks where it first was not finite."""
+        for chart in self._by_step(key, "as logged", _keys(metric=key)):
+            yield replace(chart, marks=[mark for line in chart.lines for mark in _first_gap(line)])
+
     def throughput(self) -> Iterator[LineChart]:
         speeds = {id(run): throughput(run) for _, _, run in self._runs}
         for unit in dict.fromkeys(unit for _, unit in speeds.values()):
@@ -70,7 +75,11 @@ class Charts:
 
     def memory(self) -> Iterator[LineChart]:
         size, unit = _memory_unit([run for _, _, run in self._runs])
-        curves = _keys(allocated="memory", reserved="reserved_memory")
+
+        def curves(run: RunLog) -> dict[str, Curve]:
+            allocated, reserved = run.curve("memory"), run.curve("reserved_memory")
+            return {"reserved": reserved} if allocated is reserved else {"allocated": allocated, "reserved": reserved}
+
         return self._by_step("Memory", unit, curves, scale=1 / size, from_zero=True)
 
     def accuracy_for_cost(self) -> Iterator[LineChart]:
@@ -139,6 +148,14 @@ def _marks(summary: Summary) -> Iterator[Mark]:
             label = "" if finding.kind in named else finding.kind
             named.add(finding.kind)
             yield Mark(finding.step, float(np.interp(finding.step, loss.steps, loss.values)), label)
+
+
+def _first_gap(line: Line) -> Iterator[Mark]:
+    x, y = np.asarray(line.x, float), np.asarray(line.y, float)
+    finite = np.isfinite(y)
+    if finite.any() and not finite.all():
+        step = x[finite.argmin()]
+        yield Mark(step, float(np.interp(step, x[finite], y[finite])), "not finite")
 
 
 def _gigaflops(run: RunLog) -> Curve:

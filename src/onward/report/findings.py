@@ -29,6 +29,7 @@ def findings_of(run: RunLog, total_steps: int | None, seconds_left: float | None
         *_growing_memory(run),
         *_inexact_cases(run),
         *_incomplete(run, total_steps, seconds_left),
+        *_without_steps(run),
         *(Finding("assumed_unit", None, assumption, alarm=False) for assumption in run.assumptions),
     ]
     return sorted(_within_reason(found), key=lambda finding: not finding.alarm)
@@ -52,10 +53,21 @@ def _non_finite(run: RunLog) -> Iterator[Finding]:
         if len(bad := curve.steps[~np.isfinite(curve.values)]):
             share = f"{len(bad):,} of {len(curve):,} entries"
             yield Finding("non_finite", bad[0], f"{subject} is not finite in {share}, first at {place(run, bad[0])}.")
-    if others := family(run, "non_finite"):
+    others = family(run, "non_finite")
+    for key in ("accuracy", "eval_accuracy", "reward", "learning_rate"):
+        curve = run.curve(key)
+        if not np.isfinite(curve.values).all():
+            others[key] = curve.where(~np.isfinite(curve.values))
+    if others:
         first = min(curve.steps[0] for curve in others.values())
         names = ", ".join(list(others)[:4]) + (f" and {len(others) - 4} more" if len(others) > 4 else "")
         yield Finding("non_finite", first, f"Values of {names} are not finite, first at {place(run, first)}.")
+
+
+def _without_steps(run: RunLog) -> Iterator[Finding]:
+    if run.step_unit == "record":
+        message = "No step was found in the log, so its records are numbered instead."
+        yield Finding("no_step", None, f"{message} Figures for one step, such as its time, are not added up.", False)
 
 
 def _skipped_updates(run: RunLog) -> Iterator[Finding]:

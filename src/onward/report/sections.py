@@ -9,8 +9,10 @@ from onward.report.charts import Charts
 from onward.report.facts import facts_of
 from onward.report.parts import BarChart, Facts, Part, Section, Sentences, Table, Text
 from onward.report.summary import Summary
+from onward.report.wording import PARTLY_CHECKED, unchecked_figures
 
 _ABSENT = "\N{EN DASH}"
+_MOST_OTHER_CHARTS = 24
 
 
 def standard_sections(summaries: Sequence[Summary]) -> list[Section]:
@@ -27,6 +29,7 @@ def standard_sections(summaries: Sequence[Summary]) -> list[Section]:
         Section("Accuracy for the cost", list(charts.accuracy_for_cost()) if len(runs) > 1 else []),
         Section("Optimizer", [*charts.rate(), *charts.gradient_norm()]),
         Section("Throughput and memory", [*charts.throughput(), *charts.memory(), *_peaks(summaries, names)]),
+        Section("Other metrics", _other_metrics(runs, charts)),
         Section("Memory trace", list(charts.traces())),
         Section("Resume audit", [_grid(run, name) for run, name in zip(runs, names, strict=True) if run.cases]),
     ]
@@ -46,10 +49,35 @@ def _findings(summaries: Sequence[Summary], names: list[str]) -> Sentences:
             items.append(
                 Text(lead + finding.message, "bad" if finding.alarm else "note", finding.kind.replace("_", " "))
             )
+        if summary.run.unchecked:
+            items.append(Text(lead + unchecked_figures(summary.run.unchecked), "note", "unchecked"))
         items += [Text(lead + warning, "note", "not read") for warning in summary.run.warnings]
-    if not any(item.tone == "bad" for item in items):
-        items.insert(0, Text("Nothing in the log points to a fault.", "good", "no alarms"))
+    if not any(summary.has_alarms for summary in summaries):
+        if all(summary.is_wholly_checked for summary in summaries):
+            items.insert(0, Text("Nothing in the log points to a fault.", "good", "no alarms"))
+        else:
+            items.insert(0, Text(PARTLY_CHECKED, "note", "partly checked"))
     return Sentences(sorted(items, key=lambda item: item.tone == "note"))
+
+
+def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[Part]:
+    """Those that went wrong come first, then those that change. The ones that get no chart are named."""
+    interest: dict[str, tuple[bool, bool]] = {}
+    for run in runs:
+        for key in run.unchecked:
+            curve = run.curve(key)
+            finite = curve.finite().values
+            changes = len(finite) > 1 and bool(finite.min() < finite.max())
+            interest[key] = max(interest.get(key, (False, False)), (len(finite) < len(curve), changes))
+    drawn: list[Part] = []
+    rest = []
+    for key in sorted(interest, key=interest.__getitem__, reverse=True):
+        chart = next(charts.as_logged(key), None) if len(drawn) < _MOST_OTHER_CHARTS else None
+        if chart:
+            drawn.append(chart)
+        else:
+            rest.append(key)
+    return [*drawn, Sentences([f"Not drawn: {', '.join(rest)}."])] if rest else drawn
 
 
 def _figures(summaries: Sequence[Summary], names: list[str]) -> Part:

@@ -26,7 +26,9 @@ def spikes(run: RunLog, loss: Curve) -> list[Finding]:
     found = []
     for event in np.split(rows, np.flatnonzero(np.diff(rows) > size) + 1) if len(rows) else ():
         top = event[loss.values[event].argmax()]
-        before, step = level[event[0]], loss.steps[top]
+        # `level` lags on a falling curve, and the values just before are lifted by a spike that builds up.
+        just_before = loss.values[max(0, event[0] - 3) : max(1, event[0])]
+        before, step = min(level[event[0]], np.median(just_before)), loss.steps[top]
         rise = loss.values[top] - before
         back = np.flatnonzero(loss.values[top : top + 50 * size] < before + 0.2 * rise)
         after = f"was back by {place(run, loss.steps[top + back[0]])}" if len(back) else "did not come back soon"

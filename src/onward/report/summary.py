@@ -21,6 +21,15 @@ class Summary:
     schedule: RecoveredSchedule | None
     findings: list[Finding]
 
+    @property
+    def has_alarms(self) -> bool:
+        return any(finding.alarm for finding in self.findings)
+
+    @property
+    def is_wholly_checked(self) -> bool:
+        """Only then may a report say that there are no alarms."""
+        return not self.run.unchecked and not self.run.warnings
+
     def as_json(self) -> dict[str, Any]:
         run = self.run
         document: dict[str, Any] = {"name": run.name, "format": run.format, "step_unit": run.step_unit}
@@ -28,6 +37,8 @@ class Summary:
         document |= {key: _plain(value, whole=key in _COUNTS) for key, value in self.figures.items()}
         if self.schedule:
             document["schedule"] = {key: value for key, value in asdict(self.schedule).items() if value is not None}
+        document |= {"unchecked": list(run.unchecked)} if run.unchecked else {}
+        document |= {"warnings": list(run.warnings)} if run.warnings else {}
         document["findings"] = [
             asdict(finding) | {"step": None if finding.step is None else _plain(finding.step, whole=True)}
             for finding in self.findings

@@ -11,10 +11,11 @@ from onward.logs.record import Curve, RunLog
 from onward.report.facts import facts_of
 from onward.report.series import current_loss
 from onward.report.summary import Summary
-from onward.report.wording import figure
+from onward.report.wording import PARTLY_CHECKED, figure, unchecked_figures
 
 _PLOT_ROWS = 8
 _PLOT_COLUMNS = 60
+_MOST_NAMES = 100
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
@@ -31,8 +32,14 @@ def _lines(summary: Summary, width: int) -> list[str]:
     lines += [*_plot(run, min(_PLOT_COLUMNS, width - 16)), ""]
     for finding in summary.findings:
         lines += _wrapped(f"  {'!' if finding.alarm else '-'} {finding.kind}: ", finding.message, width, indent=4)
-    if not any(finding.alarm for finding in summary.findings):
-        lines.append("  No alarms.")
+    if run.unchecked:
+        more = len(run.unchecked) - _MOST_NAMES
+        rest = f" --json names {more:,} more." if more > 0 else ""
+        lines += _wrapped("  - unchecked: ", unchecked_figures(run.unchecked[:_MOST_NAMES]) + rest, width, indent=4)
+    for warning in run.warnings:
+        lines += _wrapped("  - not read: ", warning, width, indent=4)
+    if not summary.has_alarms:
+        lines += _wrapped("  ", "No alarms." if summary.is_wholly_checked else PARTLY_CHECKED, width)
     return lines
 
 

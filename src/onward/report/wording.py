@@ -1,8 +1,11 @@
 """Numbers as a report writes them."""
 
 import math
+from collections.abc import Sequence
 
 from onward.logs.record import RunLog
+
+PARTLY_CHECKED = "The figures that were checked show no fault, but not all were checked."
 
 
 def figure(value: float) -> str:
@@ -24,6 +27,10 @@ def compact(value: float) -> str:
         if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{suffix}"
     return figure(value)
+
+
+def unchecked_figures(names: Sequence[str]) -> str:
+    return f"onward does not know these figures, and has not judged their course: {', '.join(names)}."
 
 
 def place(run: RunLog, step: float) -> str:

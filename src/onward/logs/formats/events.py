@@ -22,7 +22,8 @@ def read(source: Source, later_files: Sequence[Path] = ()) -> list[RunLog]:
     rows = Rows(source)
     scalars = (scalar for path in (source.path, *later_files) for scalar in _scalars(path))
     for place, (tag, *cells) in enumerate(scalars, 1):
-        rows.add(place, ("global step", "timestamp", tag), cells)
+        if not tag.endswith(" vs samples"):  # Megatron writes each figure again, with samples in place of the step
+            rows.add(place, ("global step", "timestamp", tag), cells)
     return runs_from(rows, "tensorboard_events")
 
 

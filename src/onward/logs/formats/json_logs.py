@@ -64,8 +64,9 @@ def read_document(source: Source) -> list[RunLog] | None:
             raise
         return None  # printed text may begin with a dictionary
     if isinstance(document, dict) and isinstance(history := document.get("log_history"), list):
-        rows = history_rows(source, history if whole else history[:-1])
-        return [_with_state(run, document) for run in runs_from(rows, "trainer_state")]
+        rows = _history_rows(source, history if whole else history[:-1])
+        *earlier, last = runs_from(rows, "trainer_state")
+        return [*earlier, _with_state(last, document)]
     records = _records_of(document)[: None if whole else -1]
     if records and all(isinstance(record, list) and len(record) == 3 for record in records):
         if all(isinstance(record[0], float) and record[0] > 1e9 for record in records):
@@ -124,7 +125,7 @@ def _rows_of(source: Source, records: Iterable[Any]) -> Rows:
     return rows
 
 
-def history_rows(source: Source, history: list[Any]) -> Rows:
+def _history_rows(source: Source, history: list[Any]) -> Rows:
     """In a Trainer state, a loss of null stands for one that was not finite."""
     for entry in history:
         if isinstance(entry, dict) and None in entry.values():

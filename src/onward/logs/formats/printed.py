@@ -4,49 +4,34 @@ A log has few layouts once its digits are all made 0. Each is worked out once, a
 """
 
 import functools
-import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
 from onward.logs.assemble import runs_from
-from onward.logs.cells import DURATION
 from onward.logs.columns import Rows
-from onward.logs.names import EVALUATION_WORDS, LABEL_FIELDS, MEASURES, UNITS, field_of, is_measure
+from onward.logs.formats.printed_figures import Figure, figures_in
+from onward.logs.names import LABEL_FIELDS, TIME_FIELDS, field_of, is_measure
 from onward.logs.record import RunLog
 from onward.logs.source import Source
 
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_VALUE = re.compile(
-    r"(?<![\w@])(?<![\w]\.)(?:"
-    r"(?P<date>0000-00-00[ T]00:00:00(?:[.,]0+)?)"
-    rf"|(?P<duration>{DURATION})(?![0:])"
-    r"|(?P<number>[-+]?(?:0{1,3}(?:,000)+(?!0)|0++)(?:\.0*+)?+(?:e[-+]?0+)?+)"
-    r"|(?P<non_finite>[-+]?(?:nan|inf|infinity)\b)(?! iterations)"
-    r")(?:(?P<gap> ?)(?P<unit>%|[a-z]+(?:/[a-z]+)*+)(?![\w=]| ?:))?",
-    re.IGNORECASE,
-)
-# The words that may name the value after them, with a unit in brackets and whatever leads up to the value.
-_NAME = re.compile(
-    r"(?P<words>(?<![\w/@.-])[a-z_][\w/@.-]*+(?: [a-z_][\w/@.-]*+){0,6}) ?(?P<unit>\([\w/%]+\))?"
-    r"[\s'\":=#]*+(?:(?:tensor|array|np\.float0+)\()?\[?\s*$",
-    re.IGNORECASE,
-)
-_EVALUATION = re.compile(rf"(?<![\w/.-])({'|'.join(EVALUATION_WORDS)})(?![\w/.-])", re.IGNORECASE)
-# nanoGPT's descendants write `250 train 3.28`.
-_BARE_NAMES = {"train": "train loss", "val": "val loss"}
-_BARE_RECORD = re.compile(rf"\s*0+ ({'|'.join(_BARE_NAMES)}) \S+\s*")
-_NAME_REACH = 100
 _LONGEST_LINE = 10_000  # a longer one is a dump of settings or of data
 _FEWEST_BARE_LOSSES = 3  # fewer, with no step or epoch, may be prose
+_NOT_A_METRIC = re.compile(r".*(\.py|\b(rank|cuda|node|pid|worker|line|version))|gpu|device", re.IGNORECASE)
+_NOT_OF_STEPS = re.compile("sample|example|token|seen|correct", re.IGNORECASE)
+_SHARE_OF_SAMPLES = re.compile(r" \( *0+%\)\]")  # PyTorch's examples print `[640/60000 (1%)]`
+_PROGRESS_BAR = re.compile(r" \[00:")
+_AFTER_AN_EPOCH = re.compile(r"\] ?\[ *|, +|\|")
 
 
 @dataclass(frozen=True)
 class _Layout:
     names: tuple[str, ...]
     cells: Callable[[str], Sequence[Any]]
+    digits: Callable[[str], Any] | None  # those in the names, as of `pass@8`
 
 
 def read(source: Source) -> list[RunLog]:
@@ -57,12 +42,20 @@ def read(source: Source) -> list[RunLog]:
         for text, shape in zip(block.split("\n"), shapes.split("\n"), strict=True):
             line += 1
             if len(shape) < _LONGEST_LINE and (layout := layout_of(shape)):
-                rows.add(line, layout.names, layout.cells(text))
+                names = _with_digits(layout.names, layout.digits(text)) if layout.digits else layout.names
+                rows.add(line, names, layout.cells(text))
     return [run for run in runs_from(rows, "printed") if _is_a_log(run)]
 
 
+@functools.lru_cache(maxsize=4096)
+def _with_digits(names: tuple[str, ...], digits: Sequence[str]) -> tuple[str, ...]:
+    rest = iter(digits)
+    return tuple(re.sub("0", lambda _: next(rest, "0"), name) for name in names)
+
+
 def _is_a_log(run: RunLog) -> bool:
-    measured = max((len(curve) for key, curve in run.curves.items() if is_measure(key)), default=0)
+    measures = [curve for key, curve in run.curves.items() if is_measure(key) and key not in run.unchecked]
+    measured = max(map(len, measures), default=0)
     if run.step_unit == "record":
         return measured >= _FEWEST_BARE_LOSSES
     return measured > 0 or run.status == "complete"
@@ -71,62 +64,93 @@ def _is_a_log(run: RunLog) -> bool:
 def _layout(shape: str) -> _Layout | None:
     if "0" not in shape and "nan" not in shape.lower():
         return None
-    found: dict[str, slice] = {}
-    doubtful: dict[str, slice] = {}
-    gone_wrong: list[str] = []
-    end, previous, role = 0, None, ""
-    for value in _VALUE.finditer(shape):
-        kind = next(kind for kind in ("date", "duration", "number", "non_finite") if value[kind])
-        before, unit = shape[end : value.start()], value["unit"] or ""
-        if value["gap"] and not _is_unit(unit):
-            unit = ""  # it is the next name
-        if kind == "date":
-            name, others = "timestamp", ""
-        elif not end and not before.strip() and _BARE_RECORD.fullmatch(shape):
-            name, others = "step", ""
-        elif previous == "step" and (word := before.strip()) in _BARE_NAMES:
-            name, others = _BARE_NAMES[word], ""
-        elif previous == "step" and before.strip() in ("/", "of"):
-            name, others = "total steps", ""
-        else:
-            name, others = _name_in(before[-_NAME_REACH:], unit)
-        previous, end = field_of(name), value.end() if unit else value.end(kind)
-        role = [role, *_EVALUATION.findall(others)][-1]  # Megatron prints `validation loss ... on test set`
-        if previous and previous not in LABEL_FIELDS:
-            name = f"{role} {name}" if role and previous in MEASURES and field_of(f"{role} {name}") else name
-            if not (others[-2:-1].isalpha() and others[-1] == " "):
-                found.setdefault(name, slice(*value.span(kind)))
-            # `aux loss: 1` ends in a known name too, and `the last loss 1` is prose.
-            elif not is_measure(previous) or before.rstrip().endswith((":", "=")):
-                doubtful.setdefault(name, slice(*value.span(kind)))
-        elif kind == "non_finite" and before.rstrip(" '\"").endswith("':"):
-            gone_wrong.append(name)
-    taken = {field_of(name) for name in found}
-    found |= {name: place for name, place in doubtful.items() if field_of(name) not in taken}
-    if not found.keys() - {"timestamp"}:
+    figures = figures_in(shape)
+    known = _known(figures)
+    fields = {field_of(figure.name) for figure in known}
+    measured = any(map(is_measure, fields))
+    counted = _counter(shape, figures, known) if measured and "step" not in fields else []
+    taken = {figure.cell.start for figure in (*known, *counted)}
+    others = [
+        replace(figure, name=figure.own_name)
+        for figure in figures
+        if figure.cell.start not in taken and _is_a_metric(figure, measured, bool(fields & {"step", "epoch"}))
+    ]
+    totals = [
+        replace(figure, name="total steps", cell=figure.total)
+        for figure in known
+        if figure.total and field_of(figure.name) == "step"
+    ]
+    # Names that differ in their digits look alike here.
+    kept: dict[tuple[str, int], Figure] = {}
+    for figure in (*known, *totals, *counted, *others):
+        kept.setdefault((figure.name, figure.cell.start if "0" in figure.name else 0), figure)
+    names = tuple(name for name, _ in kept)
+    if not set(names) - {"timestamp"}:
         return None
-    places = list(found.values())
-    if len(places) > 1 and not gone_wrong:
-        return _Layout(tuple(found), itemgetter(*places))
-    return _Layout((*found, *gone_wrong), lambda text: [*(text[at] for at in places), *[math.nan] * len(gone_wrong)])
+    cells = [figure.cell for figure in kept.values()]
+    digits = [place for figure in kept.values() for place in figure.digits_in_name(shape)]
+    sliced = itemgetter(*cells) if len(cells) > 1 else lambda text: [text[cells[0]]]
+    return _Layout(names, sliced, itemgetter(*digits) if digits else None)
 
 
-def _is_unit(word: str) -> bool:
-    return "/" in word or word in ("s", "%") or (len(word) > 1 and word.lower() in UNITS)
+def _known(figures: list[Figure]) -> list[Figure]:
+    found: dict[str, Figure] = {}
+    usable = [figure for figure in figures if field_of(figure.name) not in (None, *LABEL_FIELDS)]
+    for figure in usable:
+        if not figure.after_a_word:
+            found.setdefault(figure.name, figure)
+    taken = set(map(field_of, found))
+    for figure in usable:
+        field = field_of(figure.name)
+        # `data time` and `params norm` only end in a known name, and `the last loss 1` is prose.
+        is_another = field in (*TIME_FIELDS, "grad_norm") or (is_measure(field) and not figure.is_labelled)
+        if field not in taken and not is_another:
+            found.setdefault(figure.name, figure)
+    return list(found.values())
 
 
-@functools.lru_cache(maxsize=4096)
-def _name_in(before: str, unit: str) -> tuple[str, str]:
-    """The longest known name at the end of `before`, and the text that is left in front of it."""
-    if not (match := _NAME.search(before)):
-        # llm.c prints `| 2551.58 ms | 205476 tok/s`.
-        bare = "step time (ms)" if unit == "ms" else unit if "/" in unit else ""
-        return (bare if before.rstrip().endswith(("|", ",")) else ""), before
-    words = match["words"].split(" ")
-    units = [f" ({unit})"] * bool(unit) + [f" {match['unit']}"] * bool(match["unit"]) + [""]
-    names = [(" ".join(words[first:]), suffix) for first in range(len(words)) for suffix in units]
-    known = [(name, suffix) for name, suffix in names if field_of(name + suffix)]
-    # Any words in front of `loss` pass for a loss of the user's own, so the usual names go first.
-    usual = [(name, suffix) for name, suffix in known if field_of(name + suffix) != "other_loss"]
-    name, suffix = (usual or known or [(words[-1], "")])[0]
-    return name + suffix, before[: match.end("words") - len(name)]
+def _counter(shape: str, figures: list[Figure], known: list[Figure]) -> list[Figure]:
+    """What may be the step on a line that names none, as in `10 | loss 2.1` or `Epoch [2][10/200] loss: 2.1`."""
+    measures = [figure for figure in known if is_measure(field_of(figure.name))]
+    counts = [
+        figure
+        for figure in figures
+        if _may_count(figure, shape)
+        and (figure.cell.start < measures[0].cell.start or _PROGRESS_BAR.match(shape, figure.end))
+    ]
+    if not counts:
+        return []
+    count = counts[-1]
+    if len(counts) > 1 and shape.startswith("|Loss: ", counts[-2].end):
+        count = counts.pop(-2)  # torchtune's `epoch|step|Loss: ` stands before a bar that counts within the epoch
+        counts[-1] = count
+    if count.total and all(str(field_of(figure.name)).startswith("eval_") for figure in measures):
+        return []  # it counts the batches of an evaluation
+    found = [replace(count, name="unnamed count")]
+    if count.total:
+        found.append(replace(count, name="unnamed total", cell=count.total))
+    if len(counts) > 1 and _AFTER_AN_EPOCH.fullmatch(shape, counts[-2].end, count.cell.start):
+        found.append(replace(counts[-2], name="epoch"))
+    return found
+
+
+def _may_count(figure: Figure, shape: str) -> bool:
+    if not shape[figure.cell].isdigit() or figure.unit or _SHARE_OF_SAMPLES.match(shape, figure.end):
+        return False
+    if not figure.own_name:
+        return shape[: figure.cell.start][-1:] in " \t[(|#"
+    return bool(figure.total) and not field_of(figure.name) and not _NOT_OF_STEPS.search(figure.own_name)
+
+
+def _is_a_metric(figure: Figure, beside_a_loss: bool, beside_a_step: bool) -> bool:
+    """The further a line is from a record of training, the more a number has to look like a metric."""
+    name = figure.own_name
+    if not name or figure.kind in ("date", "duration") or _NOT_A_METRIC.fullmatch(name):
+        return False
+    if field_of(name) not in (None, "other_loss"):
+        return False
+    if beside_a_loss:
+        return True
+    if beside_a_step:
+        return figure.is_labelled or figure.lead.lstrip().startswith("|")
+    return figure.is_labelled and figure.kind != "whole"
