@@ -201,3 +201,12 @@ def test_fp16_finding_its_scale_is_no_fault():
     assert findings(loss=falling(), skipped_steps=early * 1.0, loss_scale=np.full(400, 4096)) == [("loss_scale", 1)]
     assert findings(loss=falling(), skipped_steps=early * 1.0, loss_scale=np.ones(400)) == [("non_finite", 1)]
     assert findings(loss=falling(), grad_norm=np.where(early | early[::-1], np.nan, 1)) == [("non_finite", 1)]
+
+
+@pytest.mark.parametrize("step", [12, 25])
+def test_a_spike_s_message_gives_the_level_just_before_it(write, report, step):
+    losses = {row: 20 if row == step else 2 + 8 * 0.5**row for row in range(1, 301)}
+    (run,) = report(write("".join(f"step {row} loss {loss:.2f}\n" for row, loss in losses.items())))
+    (found,) = run["findings"]
+    level = float(found["message"].partition("from about ")[2].split()[0])
+    assert (found["kind"], found["step"], level) == ("spike", step, pytest.approx(2, abs=0.02))

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from onward.errors import InputError
 from onward.report.page import render_page, write_report
 from onward.report.parts import AreaChart, BarChart, Line, LineChart, Section, Sentences, Table
 
@@ -114,3 +115,25 @@ def test_in_a_browser_the_charts_are_drawn_and_fit_a_phone(run_folder, page, wri
     assert drawn >= 6
     assert overflow <= 0
     assert injected == 0
+
+
+@pytest.mark.parametrize("content", ["<!doctype html>\n<title>My onward report</title>\n", "step,loss\n1,2\n"])
+def test_a_file_that_onward_did_not_write_is_never_replaced(cli, write, tmp_path, content):
+    write(METHODS, "logs/metrics.csv")
+    mine = write(content, "logs/mine")
+    (tmp_path / "link").symlink_to(mine)
+    for target in (mine, tmp_path / "link"):
+        result = cli("report", tmp_path / "logs", "--html", target)
+        assert (result.returncode, "not a page that onward wrote" in result.stderr) == (2, True)
+        with pytest.raises(InputError, match="not replaced"):
+            write_report([tmp_path / "logs"], target)
+    assert mine.read_text() == content
+
+
+@pytest.mark.parametrize("removed", ["", '<meta name="generator" content="onward">\n'], ids=["marked", "older"])
+def test_onward_s_own_page_is_replaced_with_what_a_kill_left(run_folder, page, write, removed):
+    old = page(run_folder("old"))
+    assert removed in old
+    write(old.replace(removed, ""), "out/report.html")
+    write("<!doctype", "out/.report.html.onward-partial")
+    assert "<h1>new</h1>" in page(run_folder("new"))

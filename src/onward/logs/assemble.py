@@ -77,10 +77,11 @@ def _run(name: str, format: str, columns: list[Column]) -> RunLog:
     points = points.where(np.isfinite(axis.steps.at(points.places)))
     point_steps = axis.steps.at(points.places)
     fields = _with_a_step(fields, axis)
+    units.sort_out_times(fields)
+    _leave_out_what_needs_steps(fields, axis)
     as_logged = {key: column.values for key, column in fields.items()}
     assumptions += [*axis.assumptions, *units.to_common_units(fields, point_steps.max())]
     restarts = _restarts(points, point_steps, fields)
-    _leave_out_what_needs_steps(fields, axis)
     _derive_running_totals(fields, axis, points.places[restarts])
 
     curves, aliases = {}, {}

@@ -28,7 +28,7 @@ MEANINGS: dict[tuple[str, ...], dict[str, Meaning]] = {
         "time": Meaning("seconds", scale=1),
     },
     # LLaMA-Factory
-    ("current steps", "remaining time"): {
+    ("current steps", "percentage"): {
         "throughput": Meaning("tokens_per_second"),
         "vram allocated": _MEMORY_GIB,
         "vram reserved": _RESERVED_GIB,

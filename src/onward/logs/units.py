@@ -15,7 +15,6 @@ _A_MEAN_TIME = re.compile("per|iteration-time|end_to_end")  # Megatron's and tor
 
 def to_common_units(fields: dict[str, Column], last_step: float) -> list[str]:
     """Rewrites `fields`, and returns the assumptions."""
-    _sort_out_times(fields)
     assumptions = []
     inferred = {key: _inferred_unit(key, fields, last_step) for key in fields if fields[key].meaning.scale is None}
     for key, column in fields.items():
@@ -35,7 +34,7 @@ def is_running_total(values: Floats) -> bool:
     return len(values) < 3 or bool(values.max() > values[0] and (moves < 0).mean() <= 0.2)
 
 
-def _sort_out_times(fields: dict[str, Column]) -> None:
+def sort_out_times(fields: dict[str, Column]) -> None:
     """`time` may be the date, the time so far, or the time of one step."""
     if (column := fields.get("seconds")) is None:
         return
@@ -100,7 +99,7 @@ def seconds_from_dates(dates: Column, restart_places: Indices) -> Floats:
 def seconds_from_step_times(steps: Floats, times: Column) -> Floats:
     """A logged step stands for those since the one before. Steps that a rank repeats count once."""
     done = np.diff(steps, prepend=steps[0] - 1).clip(min=0)
-    if 1 < steps[0] <= done[1:3].max(initial=0):
+    if 1 < steps[0] <= done[done > 0][1:3].max(initial=0):
         done[0] = steps[0]  # the log has the run from its start
     unlogged = times.values
     if not _A_MEAN_TIME.search(times.name):

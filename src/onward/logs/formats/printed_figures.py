@@ -24,7 +24,8 @@ _NAME = re.compile(
 )
 _ROLES = "|".join(EVALUATION_WORDS)
 _EVALUATION = re.compile(rf"(?<![\w/.-])({_ROLES})(?![\w/.-])", re.IGNORECASE)
-_EVALUATION_IN_BRACKETS = re.compile(rf"\w\(({_ROLES})\)")  # MMEngine prints `Iter(val) [10/50]`
+_EVALUATION_HEADING = re.compile(rf"\b({_ROLES})[):\s\[]*$", re.IGNORECASE)  # `Test: [10/50]`, `Iter(val) [10/50]`
+_SPEEDS = ("tokens_per_second", "tokens_per_second_per_device")
 _LOG_LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING)\b:?")
 _LABEL_END = re.compile(r"[:=][\s'\"\[]*(\w+(\.\w+)?\()?$")
 _MFU = re.compile(r" (\w+ )?MFU")  # llm.c names it afterwards
@@ -85,12 +86,18 @@ def figures_in(shape: str) -> list[Figure]:
         if not own_name and unit == "%" and _MFU.match(shape, end):
             own_name = "MFU"
         # Megatron prints `validation loss ... on test set`.
-        in_brackets = _EVALUATION_IN_BRACKETS.findall(lead)
-        role = [role, *_EVALUATION.findall(others), *in_brackets][-1]
-        if role and field_of(name) in MEASURES and field_of(f"{role} {name}"):
+        role = [role, *_EVALUATION.findall(others)][-1]
+        starts_a_bar = unit == "%" and shape.startswith("|", end)
+        if (heading := _EVALUATION_HEADING.search(lead)) and (starts_a_bar or lead.rstrip().endswith("[")):
+            role = heading[1]
+            if field_of(name) != "epoch":
+                name = own_name = ""  # it counts the batches of an evaluation
+        elif starts_a_bar:
+            name = own_name = ""
+        elif role and field_of(name) in MEASURES and field_of(f"{role} {name}"):
             name = f"{role} {name}"
-        elif in_brackets and field_of(name) == "step":
-            name = own_name = ""  # it counts the batches of an evaluation
+        elif role and field_of(name) in _SPEEDS and all(field_of(figure.name) != "loss" for figure in figures):
+            name, own_name = "", f"{role} {name}"  # torchtitan prints the speed of its evaluation in the same words
         kind = "whole" if value[kind].isdigit() else kind
         after_a_word = others[-2:-1].isalpha() and others[-1] == " "
         figures.append(Figure(name, own_name, after_a_word, kind, cell, unit, lead))
