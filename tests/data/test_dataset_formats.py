@@ -229,6 +229,7 @@ ROWS = [
     ({"prompt": "Q", "completion": " A"}, "Q[[ A$]]"),
     ({"prompt": "Q", "completion": '[{"role": "admin"}]'}, 'Q\n[[[{"role": "admin"}]$]]'),
     ({"prompt": "Write", "completion": json.dumps(ASKED)}, f"Write\n[[{json.dumps(ASKED)}$]]"),
+    (chat(*ASKED, documents=[{"title": "T", "text": "C"}]), "<system>T\n\nC$" + QA),
     (chat(*ASKED, context="C"), "<system>C$" + QA),
     (chat(*ASKED, answer="7", label="maths", loss=0.3, weight=1), QA),
     (chat(*ASKED, image=float("nan"), images=[{"bytes": None, "path": ""}]), QA),

@@ -48,7 +48,6 @@ def test_shakespeare_gets_the_tokens_of_the_whole_text(prepare, instruct):
         ("ag_news_test.csv", {"task": "classify", "label_field": 1, "text_field": "2,3"}, 7600, 0),
         ("odd_parts_loss_weight.jsonl", {}, 150, 0),
         ("odd_sharegpt_missing_turns.json", {}, 1, 0),
-        ("odd_tool_calls_no_content.jsonl", {}, 10, 5),  # the template writes no tool calls
     ],
 )
 def test_every_row_is_accounted_for(name, keys, rows, skipped, prepare, instruct):
@@ -57,7 +56,12 @@ def test_every_row_is_accounted_for(name, keys, rows, skipped, prepare, instruct
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("odd_content_parts_image.jsonl", "images"), ("odd_python_repr_not_json.jsonl", "Python dict")]
+    ("name", "cause"),
+    [
+        ("odd_content_parts_image.jsonl", "images"),
+        ("odd_python_repr_not_json.jsonl", "Python dict"),
+        ("odd_tool_calls_no_content.jsonl", "drops the list of tools"),
+    ],
 )
 def test_the_rest_is_refused_for_a_stated_reason(name, cause, refusal, instruct):
     assert cause in refusal(str(DATA / name), instruct)

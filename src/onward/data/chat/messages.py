@@ -20,7 +20,7 @@ from onward.data.chat.parts import (
 )
 from onward.data.chat.tools import first_of, read_calls
 from onward.data.rows import BadRow, SkipRow, folded
-from onward.data.values import as_list, as_number, has_content, json_in_cell
+from onward.data.values import as_list, as_number, has_content, is_missing, json_in_cell
 
 Message = dict[str, Any]
 
@@ -38,7 +38,7 @@ _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling 
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "author")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_CALL_KEYS = ("tool_calls", "function_call")
+_CALL_KEYS = ("tool_calls", "toolcalls", "function_call")
 _CONTENT_KEYS = frozenset(("content", "value", "parts", "refusal", "tool_responses", *_CALL_KEYS, *_REASONING_KEYS))
 _MEDIA_KEYS = frozenset(("image", "images", "audio", "video"))
 _READ_KEYS = _CONTENT_KEYS.union(_ROLE_KEYS, MARK_KEYS, ("eot", "prefix", "ipython"))
@@ -109,7 +109,8 @@ def role_of(item: Any) -> str | None:
 def _read_item(item: Any, what: str) -> Iterator[_Draft]:
     if not isinstance(item, Mapping):
         raise BadRow(f"{what} should be an object with a role and content, but is {reprlib.repr(item)}")
-    known = {folded(key): value for key, value in item.items() if value is not None}
+    given = {key: value for key, value in item.items() if not is_missing(value)}
+    known = {folded(key): value for key, value in given.items()}
     spelling = folded(first_of(known, _ROLE_KEYS) or ("user" if "parts" in known else ""))
     learn = None if MARK_KEYS.isdisjoint(known) else read_mark(known, what)
     if not spelling:
@@ -122,7 +123,7 @@ def _read_item(item: Any, what: str) -> Iterator[_Draft]:
     if any(known[key] and has_content(known[key]) for key in _MEDIA_KEYS.intersection(known)):
         raise SkipRow("images, audio or video, which onward does not train on")
 
-    others = {key: value for key, value in item.items() if value is not None and folded(key) not in _READ_KEYS}
+    others = {key: value for key, value in given.items() if folded(key) not in _READ_KEYS}
     drafts = _drafts(_ROLES[spelling], _pieces(known, spelling, what), learn, others, what)
     if details := first_of(known, DETAIL_KEYS):
         for draft in drafts:

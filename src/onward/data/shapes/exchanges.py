@@ -95,6 +95,8 @@ def _passages(values: Values) -> list[str]:
         items = json_in_cell(value)
         if isinstance(items, list) and all(isinstance(item, str) for item in items):
             texts += [as_text(item, "the context") for item in items]
+        elif isinstance(documents := transposed(items), list) and all(map(_is_document, documents)):
+            texts += [as_text(one.get(key), "the context") for one in documents for key in ("title", "text")]
         elif isinstance(value, Mapping | list):
             raise BadRow(
                 "the context should be text or a list of texts, but holds an object",
@@ -103,6 +105,10 @@ def _passages(values: Values) -> list[str]:
         else:
             texts.append(as_text(value, "the context"))
     return texts
+
+
+def _is_document(item: Any) -> bool:
+    return isinstance(item, Mapping) and "text" in item and item.keys() <= {"id", "title", "text"}
 
 
 def as_turns(side: Side, role: str) -> list[Turn]:
