@@ -43,7 +43,7 @@ def chat(*messages, **more):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    tokenizer = byte_tokenizer().__class__(tokenizer_object=byte_tokenizer().backend_tokenizer, eos_token=END)
+    tokenizer = byte_tokenizer()
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 

@@ -103,7 +103,7 @@ def _readings(shape: Shape, free: list[str], filled: set[str], given: Named) -> 
 
 def _beats(reading: _Reading, other: _Reading) -> bool:
     """As Alpaca beats the prompt and completion that its `input` and `output` could also be."""
-    if other.shape.name in reading.shape.outranks:
+    if other.shape.name in reading.shape.outranks or (reading.shape.pretokenized and not other.shape.pretokenized):
         return True
     # A `prompt` beside Alpaca's fields may be made from them, with the answer in it.
     if reading.shape is other.shape or reading.shape is PROMPT:
