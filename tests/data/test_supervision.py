@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from onward.data.chat.messages import Turn
+from onward.data.chat.messages import Turn, read_turns
 from onward.data.chat.template import ChatTemplate, end_of_turn_tokens
 from onward.data.rows import BadRow
 from onward.data.tokenizer import byte_tokenizer, load_tokenizer
@@ -43,7 +43,7 @@ THOUGHTFUL = [user("Q1"), reply("A1", reasoning_content="T1"), user("Q2"), reply
 
 def shown(tokenizer, messages, tools=None, train_on="responses", remarks=None, **kwargs):
     """Each document, with «» around what is learnt."""
-    turns = [Turn({key: one[key] for key in one if key != "learn"}, one.get("learn")) for one in messages]
+    turns = read_turns(messages)
     remark = ([] if remarks is None else remarks).append
     documents = []
     for text, spans in ChatTemplate(tokenizer).mark(turns, tools, train_on, remark, kwargs):
@@ -99,14 +99,14 @@ def test_under_train_on_all_each_turn_is_learnt_once(chatting):
 
 
 def test_under_train_on_all_a_weight_of_0_holds_for_any_turn(writing):
-    messages = [user("Q1", learn=False), reply("A1", learn=False), *TWO_ROUNDS[2:]]
+    messages = [user("Q1", weight=0), reply("A1", weight=0), *TWO_ROUNDS[2:]]
     assert shown(writing(), messages, train_on="all") == [
         "«<user>»Q1«</s><assistant>»A1</s>«<user>Q2</s><assistant>A2</s>»"
     ]
 
 
 @pytest.mark.parametrize("train_on", ["responses", "all"])
-@pytest.mark.parametrize("family", ["inside", "thinking", "channels", "headers"])
+@pytest.mark.parametrize("family", ["inside", "responses", "thinking", "channels", "headers"])
 @pytest.mark.parametrize(
     "messages",
     [
@@ -114,10 +114,12 @@ def test_under_train_on_all_a_weight_of_0_holds_for_any_turn(writing):
         pytest.param([calling(), RESULT, calling(), RESULT, reply("High.")], id="one id twice"),
         pytest.param([calling(), RESULT | {"content": "<gauge>"}, reply("High.")], id="a tag alone"),
         pytest.param([calling(), user("<tool_response>gauge</tool_response>"), reply("High.")], id="a user turn"),
-        pytest.param([calling("High.", tool_responses=[{"name": "tide", "response": {"gauge": 1}}])], id="its own"),
+        pytest.param(
+            [calling(tool_responses=[{"id": "call00001", "response": {"gauge": 1}}]), reply("High.")], id="its own"
+        ),
     ],
 )
-def test_a_tool_s_output_is_context_and_never_learnt(messages, family, train_on, chatting):
+def test_tool_output_is_context_and_never_learnt(messages, family, train_on, chatting):
     documents = shown(chatting(family), [user("Q"), *messages], train_on=train_on)
     learnt = "".join(supervised(documents))
     assert "gauge" in documents[-1]
@@ -127,10 +129,10 @@ def test_a_tool_s_output_is_context_and_never_learnt(messages, family, train_on,
 
 
 def test_a_result_inside_the_turn_is_left_out_with_its_tags(chatting):
-    message = calling("High.", tool_responses=[{"name": "tide", "response": 137}])
-    assert supervised(shown(chatting("inside"), [user("Q"), message])) == [
-        '<call>{"port": "North"}</call>',
-        "High.</s>",
+    message = calling("High.", tool_responses=[{"name": "tide", "response": {"gauge": 137}}])
+    assert shown(chatting("responses"), [user("Q"), message]) == [
+        "<|head|>user\nQ</s>"
+        '<|head|>assistant\n«<call>{"port": "North"}</call>»<result>{"gauge": 137}</result>«High.</s>»'
     ]
     messages = [user("Q"), calling("I will look."), RESULT, reply("High.")]
     assert supervised(shown(chatting("inside"), messages)) == [
@@ -140,7 +142,7 @@ def test_a_result_inside_the_turn_is_left_out_with_its_tags(chatting):
 
 
 def test_no_end_token_is_learnt_in_the_middle_of_a_turn(writing):
-    messages = [user("Q"), reply("A1"), reply("A2", learn=False)]
+    messages = [user("Q"), reply("A1"), reply("A2", weight=0)]
     assert shown(writing(), messages) == ["<user>Q</s><assistant>«A1»</s><assistant>A2</s>"]
     calls_apart = writing(
         "<{{ m.role }}>{{ m.content }}</s>"
@@ -157,7 +159,7 @@ def test_no_end_token_is_learnt_in_the_middle_of_a_turn(writing):
         ("prefilled", THOUGHTFUL, None, "reasoning"),
         ("chatml", THOUGHTFUL, None, "reasoning"),
         ("chatml", [user("Q"), calling("A")], None, "tool calls"),
-        ("chatml", [user("Q"), calling(learn=False), RESULT, reply("A")], None, "tool calls"),
+        ("chatml", [user("Q"), calling(weight=0), RESULT, reply("A")], None, "tool calls"),
         ("chatml", TWO_ROUNDS, TOOLS, "the list of tools"),
         ("headers", [user("Q"), calling(count=2)], None, "tool calls"),
         ("headers", [user("Q"), calling("I will look.")], None, "the text beside a tool call"),
@@ -331,7 +333,7 @@ def published(name):
     ("name", "with_tools"),
     [("gemma3", False), ("phi3", False), ("smollm2", False), ("llama3_1", True), ("qwen2_5", True), ("gemma4", True)],
 )
-def test_published_templates_give_the_spans_of_trl_s_generation_markers(name, with_tools):
+def test_published_templates_give_the_spans_of_the_generation_markers_in_trl(name, with_tools):
     messages = [user("Q0"), calling(), RESULT, *TWO_ROUNDS[1:]] if with_tools else TWO_ROUNDS
     tools, marked = TOOLS if with_tools else None, published(f"{name}_training")
     encoded = marked.apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=True)

@@ -29,6 +29,7 @@ _PROBE_TOOL = {
     "function": {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
 }
 _QUESTION, _REPLY, _THOUGHT, _ARGUMENT, _OTHER, _NEXT, _LAST = map(mark, range(7))
+_RESULT = {"role": "tool", "content": _OTHER, "tool_call_id": _CALL_ID, "name": "probe"}
 
 
 class Rejected(Exception):
@@ -176,7 +177,8 @@ class Dialect:
         ends_alike = _ARGUMENT in with_null and after_last_mark(with_null) == after_last_mark(with_empty)
         self.takes_null = ends_alike and with_null.count("None") <= with_empty.count("None")
         responses = [{"name": "probe", "response": _OTHER}]
-        self.takes_responses = _OTHER in self._answered(self._calling(tool_responses=responses))
+        writes_responses = _OTHER in self._answered(self._calling(tool_responses=responses))
+        self.needs_responses = writes_responses and _OTHER not in self._answered(self._calling(), _RESULT)
 
     def _probe_reasoning(self) -> None:
         def writes(key: str) -> bool:  # Gemma 4 writes reasoning beside calls alone
@@ -206,8 +208,7 @@ class Dialect:
         self.stops |= set(map(self._last_marker, endings)) & self._tokens - inside
 
         # GLM closes no turn: its models stop by writing the token that opens the next one.
-        result = _say("tool", _OTHER, tool_call_id=_CALL_ID, name="probe")
-        after_call = self._answered(self._calling(**null), result).removeprefix(one_call)
+        after_call = self._answered(self._calling(**null), _RESULT).removeprefix(one_call)
         self.reply_stop = self.call_stop = self.eos
         if not self.end_marker:
             self.reply_stop = self._opener(self._between.removeprefix(self.ending), inside) or self.eos

@@ -1,13 +1,14 @@
 """Turns in the form that a template takes, so that it leaves out nothing that it could write."""
 
-import json
+import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onward.data.chat.dialect import INLINE, Dialect
 from onward.data.chat.messages import Message, Turn
-from onward.data.values import as_list, unpacked
+from onward.data.rows import BadRow
+from onward.data.values import unpacked
 
 Remark = Callable[[str], None]
 
@@ -16,39 +17,39 @@ _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 
 
 def fitted(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
-    turns = [part for turn in turns for part in _with_results_apart(turn, dialect)]
+    if dialect.needs_responses:
+        turns = _with_results_inside(turns)
     turns = _with_written_instructions(turns, dialect, remark)
     return [Turn(_fitted(turn.message, index == 0, dialect), turn.learn) for index, turn in enumerate(turns)]
 
 
-def _with_results_apart(turn: Turn, dialect: Dialect) -> Iterator[Turn]:
-    """Gemma's `tool_responses` stand between a reply's calls and its text. Other templates need them as turns."""
-    message = dict(turn.message)
-    responses = as_list(message.pop("tool_responses", None), "the tool responses")
-    if not responses:
-        yield Turn(message, turn.learn)
-        return
-    if dialect.takes_responses and message["role"] == "assistant":
-        yield Turn(message | {"tool_responses": responses}, turn.learn)
-        return
-    calls = message.get("tool_calls", [])
-    if calls:
-        yield Turn(message | {"content": ""}, turn.learn)
-        message = {"role": message["role"], "content": message["content"]}
-    for number, response in enumerate(responses):
-        yield Turn(_result(response, calls[number] if number < len(calls) else {}), None)
-    if message["content"]:
-        yield Turn(message, turn.learn)
+def _with_results_inside(turns: Sequence[Turn]) -> list[Turn]:
+    """For a template that writes results only from a reply's `tool_responses`, between its calls and its text."""
+    kept: list[Turn] = []
+    for turn in turns:
+        message = turn.message
+        before = kept[-1].message if kept else {}
+        if message["role"] == "tool" and "tool_calls" in before:
+            response = {"name": message.get("name", ""), "response": _structured(message["content"])}
+            responses = [*before.get("tool_responses", []), response]
+            kept[-1] = kept[-1]._replace(message=before | {"tool_responses": responses})
+        elif "tool_responses" in before and not before["content"] and _is_answer(turn, kept[-1]):
+            kept[-1] = kept[-1]._replace(message=before | {"content": message["content"]})
+        else:
+            kept.append(turn)
+    return kept
 
 
-def _result(response: Any, call: Message) -> Message:
-    result: Message = {"role": "tool"}
-    if "id" in call:
-        result["tool_call_id"] = call["id"]
-    if isinstance(response, dict) and "response" in response:
-        result["name"], response = response.get("name", ""), response["response"]
-    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
-    return result | {"content": text}
+def _is_answer(turn: Turn, call: Turn) -> bool:
+    text_alone = turn.message.keys().isdisjoint(("tool_calls", "reasoning_content"))
+    return turn.message["role"] == "assistant" and text_alone and (turn.learn is False) == (call.learn is False)
+
+
+def _structured(result: str) -> Any:
+    with contextlib.suppress(BadRow):
+        if result.startswith(("{", "[")):
+            return unpacked(result, "a tool's result")
+    return result
 
 
 def _with_written_instructions(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:

@@ -54,6 +54,8 @@ class _Marking:
         marked = dict(message)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._dialect.call(call, {"key": self._mark("tool calls")}) for call in calls]
+        if responses := message.get("tool_responses"):
+            marked["tool_responses"] = [one | {"response": self._mark("a tool's result")} for one in responses]
         if content and learnt:
             thought, tag, answer = throughout(content, self._numbers).rpartition("</think>")
             marked["content"] = self._need(thought, "a reply's reasoning") + tag
