@@ -195,7 +195,7 @@ class Dialect:
     def _probe_stops(self) -> None:
         """`stops` are the tokens at which generation must stop, and none of them stands inside a reply."""
         thought = {self.reasoning_key or "reasoning_content": _THOUGHT}
-        null = {"content": None} if self.needs_null else {}
+        null: Message = {"content": None} if self.needs_null else {}
         reply, one_call, two_calls = (
             self.without_trailer(self._answered(message))
             for message in (_say("assistant", _REPLY, **thought), self._calling(**null), self._calling(2, **null))

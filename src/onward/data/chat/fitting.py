@@ -95,7 +95,8 @@ def _fitted(message: Message, first: bool, dialect: Dialect) -> Message:
         closers = [stop for stop in dialect.stops if dialect.after_question.startswith(stop)]
         return message | {"content": _without_end(content, closers)}
 
-    reply = message | {"content": _without_end(content, [*dialect.all_stops, dialect.end_marker, dialect.eos])}
+    ends = sorted({*dialect.all_stops, dialect.end_marker, dialect.eos}, key=len, reverse=True)
+    reply: Message = message | {"content": _without_end(content, ends)}
     _place_reasoning(reply, dialect)
     if calls := reply.pop("tool_calls", None):
         reply["tool_calls"] = [dialect.call(call, _arguments(call)) for call in calls]
