@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,11 +13,12 @@ from onward import console, signals
 from onward.core.examples import IGNORED
 from onward.data.cache import Writer
 from onward.data.counts import Tally, record
-from onward.data.encoder import SEGMENT_CHARACTERS, Encoder
+from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
 from onward.data.reader import EntrySpec, Place, RecordReader
 from onward.data.rows import BadRow, LongText
 from onward.data.shapes.records import Chat, Classified, Kind, Marked, Record, TokenRow, Tokens
-from onward.data.sources import NEXT_DOCUMENT
+from onward.data.sources import NEXT_DOCUMENT, class_record
+from onward.data.special_tokens import SpecialTokens, check_for_zeros
 
 # The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
 _BATCH_CHARACTERS = 2**20
@@ -52,20 +54,26 @@ class _Builder:
         assert self._spec.encoder is not None, "the reader refuses text where there is no tokenizer"
         return self._spec.encoder
 
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(self._encoder)
+
     def write_text(self) -> None:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
         self._count_form("text")
         for batch in self._batches(self._segments(), lambda segment: len(segment.text)):
             pieces, ends, count = [], [], 0
-            for segment, ids in zip(batch, self._encoder.encode([segment.text for segment in batch]), strict=True):
+            texts = [self._special.trimmed(one.text, start=one.first, end=one.last) for one in batch]
+            for segment, ids in zip(batch, self._encoder.encode(texts), strict=True):
                 del ids[: segment.repeated_tokens]
-                if segment.first and segment.last and not ids:
+                if segment.first and segment.last and ids in ([], ending):
                     record(self.tally.skipped, "no text that the tokenizer keeps", *segment.place)
                 else:
                     if segment.first and ids[: len(opening)] != opening:
                         ids[:0] = opening
                     if segment.last:
-                        ids += ending
+                        if ids[-1:] != ending:
+                            ids += ending
                         ends.append(count + len(ids))
                 count += len(ids)
                 pieces.append(ids)
@@ -77,16 +85,27 @@ class _Builder:
 
     def write_supervised(self) -> None:
         for batch in self._batches(self._reader.records(), _size):
-            marked = self._tokenize_marked([item for _, item in batch if isinstance(item, Marked | Chat)])
+            marked = self._tokenize_marked([(place, item) for place, item in batch if isinstance(item, Marked | Chat)])
             examples = []
             for place, item in batch:
-                documents = item.documents if isinstance(item, TokenRow) else next(marked)
+                documents = self._unpadded(item, place) if isinstance(item, TokenRow) else next(marked)
                 if kept := self._within_limit(documents, place):
                     self._count_form(_FORMS[type(item)])
                     examples.append(self._joined(kept))
             if examples:
                 ids, labels = zip(*examples, strict=True)
                 self._write_examples(ids, np.concatenate(labels))
+
+    def _unpadded(self, row: TokenRow, place: Place) -> Sequence[Tokens]:
+        documents = [self._special.unpadded(one) for one in row.documents] if self._spec.encoder else row.documents
+        if any(len(one.labels) < len(given.labels) for one, given in zip(documents, row.documents, strict=True)):
+            record(self.tally.remarks, "rows whose padding, which no mask shows, is removed", *place)
+        try:
+            for document in documents:
+                check_for_zeros(document)
+        except BadRow as problem:
+            raise self._reader.error(problem, place) from None
+        return documents
 
     def _within_limit(self, documents: Sequence[Tokens], place: Place) -> list[Tokens]:
         """Each document cut at max_length. One with nothing to supervise is dropped, since no other attends to it."""
@@ -117,30 +136,51 @@ class _Builder:
 
     def write_classes(self) -> None:
         numbers: dict[str, int] = {}
+        limit = self._spec.max_length
         for batch in self._batches(self._reader.records(), _size):
             rows = [(place, item) for place, item in batch if isinstance(item, Classified)]
-            texts = [item.content for _, item in rows if isinstance(item.content, str)]
-            encoded = iter(self._encoder.encode(texts) if texts else ())
-            documents, classes = [], []
-            for place, (content, label) in rows:
-                ids, closing = content, []
-                if isinstance(ids, str):
-                    closing = self._encoder.closing[: self._spec.max_length - 1]
-                    ids = np.array(self._encoder.opening + next(encoded) + closing, dtype=np.int64)
-                if not len(ids):
+            texts = [self._classified_text(item, place) for place, item in rows if isinstance(item.content, str)]
+            encoded = self._encoder.encode_framed(texts, limit) if texts else iter(())
+            examples, classes = [], []
+            for place, item in rows:
+                ids, types, length = next(encoded) if isinstance(item.content, str) else self._cut_ids(item)
+                if not length:
                     record(self.tally.skipped, "no tokens", *place)
                     continue
                 self._check_vocabulary(ids, place)
-                if self._count_truncation(len(ids), place):  # an encoder expects its closing token in any case
-                    ids = np.concatenate([ids[: self._spec.max_length - len(closing)], ids[len(ids) - len(closing) :]])
-                record(self.tally.classes, label, *place, bounded=False)
-                self._count_form("class")
+                self._count_truncation(length, place)
+                record(self.tally.classes, item.label, *place, bounded=False)
                 self.tally.longest = max(self.tally.longest, len(ids))
-                documents.append(ids)
-                classes.append(numbers.setdefault(label, len(numbers)))
+                if types is not None and types.any():
+                    self.tally.token_types = max(self.tally.token_types, int(types.max()) + 1)
+                examples.append(ids)
+                classes.append(class_record(numbers.setdefault(item.label, len(numbers)), types))
             self.tally.targets += len(classes)
-            if documents:
-                self._write_examples(documents, np.array(classes))
+            if examples:
+                self._write_examples(examples, np.concatenate(classes))
+
+    def _classified_text(self, item: Classified, place: Place) -> str | tuple[str, str]:
+        assert isinstance(item.content, str)
+        first, second = self._special.bare(item.content), self._special.bare(item.second)
+        if second and self._encoder.separates_pairs:
+            self._count_form("pair")
+            return first, second
+        if second:
+            what = "pairs that are joined by a newline, since the tokenizer has no separator for pairs"
+            record(self.tally.remarks, what, *place)
+        self._count_form("class")
+        return "\n".join(filter(None, (first, second)))
+
+    def _cut_ids(self, item: Classified) -> Framed:
+        """Ready-made ids keep their closing token, as a text would."""
+        ids, limit = item.content, self._spec.max_length
+        assert not isinstance(ids, str)
+        self._count_form("class")
+        kept = np.arange(min(len(ids), limit))
+        closing = self._encoder.closing if self._spec.encoder else []
+        if len(ids) > limit > len(closing) > 0 and ids[-len(closing) :].tolist() == closing:
+            kept[-len(closing) :] += len(ids) - limit
+        return Framed(ids[kept], None if item.token_types is None else item.token_types[kept], len(ids))
 
     def _segments(self) -> Iterator[_Segment]:
         for place, text in self._reader.records():
@@ -152,13 +192,21 @@ class _Builder:
             for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
                 yield _Segment(place, part, repeated, number == 0, last)
 
-    def _tokenize_marked(self, items: list[Marked | Chat]) -> Iterator[list[Tokens]]:
+    def _tokenize_marked(self, items: list[tuple[Place, Marked | Chat]]) -> Iterator[list[Tokens]]:
         """The documents of each item."""
-        groups = [item.documents if isinstance(item, Chat) else [item] for item in items]
+        groups = [self._without_doubles(item, place) for place, item in items]
         marked = [document for group in groups for document in group]
         encoded = self._encoder.encode_marked([one.text for one in marked], [one.spans for one in marked])
-        for item, group in zip(items, groups, strict=True):
+        for (_, item), group in zip(items, groups, strict=True):
             yield [self._labelled(*next(encoded), framed=isinstance(item, Chat)) for _ in group]
+
+    def _without_doubles(self, item: Marked | Chat, place: Place) -> list[Marked]:
+        if isinstance(item, Marked):
+            return [self._special.trimmed_prompt(item)]
+        documents = [self._special.undoubled(document) for document in item.documents]
+        if any(one.text != given.text for one, given in zip(documents, item.documents, strict=True)):
+            record(self.tally.remarks, "chats that spell out a begin or end token, which is kept once", *place)
+        return documents
 
     def _labelled(self, ids: list[int], learn: NDArray[np.bool_], *, framed: bool) -> Tokens:
         encoder = self._encoder
@@ -179,10 +227,9 @@ class _Builder:
         if form not in self.tally.forms:
             self.tally.forms.append(form)
 
-    def _count_truncation(self, length: int, place: Place) -> bool:
-        if too_long := length > self._spec.max_length:
+    def _count_truncation(self, length: int, place: Place) -> None:
+        if length > self._spec.max_length:
             record(self.tally.truncated, f"longer than max_length ({self._spec.max_length} tokens)", *place)
-        return too_long
 
     def _check_vocabulary(self, ids: NDArray[Any], place: Place, what: str = "token id") -> None:
         size = self._spec.vocab_size
@@ -213,5 +260,7 @@ def _size(placed: tuple[Place, Record]) -> int:
     item = placed[1]
     if isinstance(item, Chat | TokenRow):
         return sum(len(document[0]) for document in item.documents)
-    assert isinstance(item, Marked | Classified)
-    return len(item[0])
+    if isinstance(item, Classified):
+        return len(item.content) + len(item.second)
+    assert isinstance(item, Marked)
+    return len(item.text)

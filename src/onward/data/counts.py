@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
 
@@ -26,6 +26,7 @@ class Tally(BaseModel):
     pretokenized: bool = False
     targets: int = 0
     longest: int = 0  # the tokens of the longest document, other than plain text
+    token_types: int = 0  # how many a model must have for these rows; 0 if they use only the first
     several_documents: bool = False  # in some example
     forms: list[str] = []  # among: text, prompt, chat, ids, class, pair
     rendered: str = ""  # a checksum of the chats' text, where more than the rows and the template decide it
@@ -57,6 +58,17 @@ class Counts:
     supervised_tokens: int
     reasons: Mapping[str, int] = field(default_factory=dict)  # why rows were skipped
     remarks: Mapping[str, int] = field(default_factory=dict)  # what else was left out or changed
+
+    def without(self, reason: str, *, rows: int, examples: int, tokens: int, targets: int) -> "Counts":
+        """After these are skipped too."""
+        return replace(
+            self,
+            examples=self.examples - examples,
+            skipped=self.skipped + rows,
+            tokens=self.tokens - tokens,
+            supervised_tokens=self.supervised_tokens - targets,
+            reasons={**self.reasons, reason: rows} if rows else self.reasons,
+        )
 
 
 def total(counts: Iterable[Counts]) -> Counts:

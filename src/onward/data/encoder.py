@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,12 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Of the start that the two have in common. By bisection, since comparing slices runs at the speed of C."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
+
+
+class Framed(NamedTuple):
+    input_ids: NDArray[np.int64]
+    token_types: NDArray[np.int64] | None
+    length: int  # before truncation
 
 
 class Encoder:
@@ -51,12 +57,35 @@ class Encoder:
         options = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
         parts = [rules, tokenizer.special_tokens_map, tokenizer.chat_template, self.opening, self.closing]
         parts += [tokenizer.split_special_tokens] if self._backend else [type(tokenizer).__name__, options]
+        parts += [tokenizer.truncation_side, tokenizer.model_input_names]
         return new_checksum(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+
+    @cached_property
+    def separates_pairs(self) -> bool:
+        """Whether the tokenizer puts a token of its own between the two texts of a pair."""
+        is_added = self.tokenizer("a", "a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return bool(re.search("01+0", "".join(map(str, is_added))))
+
+    def encode_framed(self, texts: Sequence[str | tuple[str, str]], limit: int) -> Iterator[Framed]:
+        """Texts and pairs as the tokenizer itself gives them to a classifier, truncated at `limit`."""
+        if not texts:
+            return
+        options: dict[str, Any] = {"return_attention_mask": False, "verbose": False}
+        whole = self.tokenizer(list(texts), **options)
+        for index, text in enumerate(texts):
+            encoded, length = {key: rows[index] for key, rows in whole.items()}, len(whole["input_ids"][index])
+            if length > limit:
+                cut = self.tokenizer([text], truncation=True, max_length=limit, **options)
+                encoded = {key: rows[0][:limit] for key, rows in cut.items()}
+                if self._backend:
+                    self._backend.no_truncation()  # or it would stay on, and be saved with the tokenizer
+            types = np.array(encoded["token_type_ids"], dtype=np.int64) if "token_type_ids" in encoded else None
+            yield Framed(np.array(encoded["input_ids"], dtype=np.int64), types, length)
 
     def encode_marked(
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]]

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from onward.console import counted
-from onward.core.examples import Source
 from onward.data.build import build
 from onward.data.cache import CachedTokens, cached_tokens
 from onward.data.counts import Counts, Finding
 from onward.data.formats import READERS
 from onward.data.formats.plain import read_plain_text
+from onward.data.origins import Origin
 from onward.data.reader import EntrySpec, RecordReader
 from onward.data.rows import place
 from onward.data.shapes.records import Kind
-from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Documents, PackedText, combined
+from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
@@ -31,37 +31,39 @@ class Entry:
     kind: Kind
     cached: CachedTokens
     other_files: Sequence[Path]
+    window: int  # the length that plain text is cut into
+    found: Sequence[Origin]  # the spec's origins, and those that are left out because they are held out
 
     @property
     def checksum(self) -> str:
         rendered = filter(None, [self.cached.tally.rendered])
-        return combined(*(origin.checksum for origin in self.spec.origins), *rendered)
+        return combined(*(origin.checksum for origin in self.found), *rendered)
 
-    def source(self, label_names: Sequence[str]) -> Source:
+    def source(self, class_numbers: Mapping[str, int]) -> Cut:
         if self.kind == "classes":
-            return ClassifiedDocuments(self.cached, label_names)
+            return ClassifiedDocuments(self.cached, class_numbers)
         if self.kind == "supervised":
             return Documents(self.cached)
-        return PackedText(self.cached, self.spec.max_length, self.spec.max_rows if self._has_text_files else None)
+        return PackedText(self.cached, self.window, self.spec.max_rows if self.has_text_files else None)
 
     @property
     def samples(self) -> int:
         """What the entry takes of `max_samples`."""
-        return max(self.cached.tally.rows, len(self.source(())) if self._has_text_files else 0)
+        return max(self.cached.tally.rows, len(self.source({})) if self.has_text_files else 0)
 
     @property
     def longest_document(self) -> int:
         """Plain text counts as if each example were one document."""
         if self.kind == "text":
-            return min(self.spec.max_length, len(self.cached.tokens))
+            return min(self.window, len(self.cached.tokens))
         return self.cached.tally.longest
 
     @property
-    def _has_text_files(self) -> bool:
+    def has_text_files(self) -> bool:
         """The one row of a text file may be a whole corpus, so there `max_samples` limits the examples as well."""
         return any(READERS.get(origin.format) is read_plain_text for origin in self.spec.origins)
 
-    def counts(self, source: Source) -> Counts:
+    def counts(self, source: Cut) -> Counts:
         tally = self.cached.tally
         return Counts(
             rows=tally.rows,
@@ -81,7 +83,9 @@ class Entry:
         if len(names := [origin.name for origin in self.spec.origins]) > 1:  # a folder may also hold the test split
             listed = names if len(names) <= _LISTED_FILES else [*names[: _LISTED_FILES - 1], "...", names[-1]]
             lines.append(f"{len(names):,} files: {', '.join(listed)}")
-        if tally.cut_short or counts.tokens < len(self.cached.tokens):
+        if left_out := [origin.name for origin in self.found if origin.name not in names]:
+            lines.append(f"{counted(len(left_out), 'file')} of eval_data left out of training (first: {left_out[0]})")
+        if tally.cut_short or (self.kind == "text" and self.source({}).ends[-1] < len(self.cached.tokens)):
             lines.append("max_samples leaves the rest out")
         lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
         lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
@@ -101,14 +105,16 @@ class Entry:
         return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
 
 
-def load_entry(name: str, path: str, spec: EntrySpec, other_files: Sequence[Path]) -> Entry:
+def load_entry(
+    name: str, path: str, spec: EntrySpec, other_files: Sequence[Path], *, window: int, found: Sequence[Origin]
+) -> Entry:
     kind = RecordReader(spec).first_kind()
     if kind is None:
         raise InputError(f"{path} has no rows, so there is nothing to supervise.", "Give a file with data in it.")
-    if kind == "text" and spec.max_length < MIN_PACKED_LENGTH:
-        raise InputError(f"max_length {spec.max_length} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
+    if kind == "text" and window < MIN_PACKED_LENGTH:
+        raise InputError(f"max_length {window} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
     cached = cached_tokens(_key(spec, kind), spec.vocab_size, partial(build, spec, kind, name))
-    entry = Entry(name, spec, kind, cached, other_files)
+    entry = Entry(name, spec, kind, cached, other_files, window, found)
     if not len(cached.ends):
         reasons = "".join(f"\n  {line}" for line in entry.findings("skipped", cached.tally.skipped))
         raise InputError(f"{path} has nothing to supervise.{reasons}", _remedy(" ".join(cached.tally.skipped)))

@@ -3,29 +3,35 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from onward.console import counted
-from onward.core.examples import Source
+from onward.core.examples import IGNORED, Source
 from onward.core.seeds import derive_seed, shuffled
 from onward.data.counts import Counts, total
 from onward.data.encoder import Encoder
 from onward.data.entries import Entry, load_entry
-from onward.data.origins import GivenRows, find_origins, short_name
+from onward.data.held_out import Share, without_held_out
+from onward.data.labels import Classes, find_classes
+from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.reader import EntrySpec
-from onward.data.shapes.recognise import named_fields
-from onward.data.sources import Concatenation, Selection, combined
+from onward.data.shapes.recognise import Named, named_fields
+from onward.data.sources import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.system_prompt import read_system_prompt
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
-_LISTED_CLASSES = 10
+_PROMPT_SETTINGS = {
+    "system_prompt": ({"chat"}, "chats"),
+    "chat_template_kwargs": ({"chat"}, "chats"),
+    "prompt_separator": ({"prompt"}, "plain prompts and completions"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,9 @@ class PreparedData:
     system_prompt: str | None  # the setting's text
     forms: tuple[str, ...]  # of the training examples, among: text, prompt, chat, ids, class, pair
     longest_document: int  # in tokens, held-out data included
+    max_length: int  # the setting, or what it has grown to
+    token_types: int  # how many the model must have; 0 if the examples use only the first
+    new_head: bool  # whether the model's trained head is for other labels
 
 
 def prepare_data(
@@ -62,42 +71,44 @@ def prepare_data(
     rows: GivenRows | None = None,
     commits: Mapping[str, str] | None = None,
     labels: Sequence[str] = (),
+    head_labels: Sequence[str] = (),
+    grow_to: int | None = None,
 ) -> PreparedData:
-    """`settings.max_length` must be resolved. An entry whose path is a key of `rows` is read from there."""
+    """`settings.max_length` must be resolved; with `grow_to`, it grows up to that length to fit the longest row.
+
+    An entry whose path is a key of `rows` is read from there. `labels` is the order of an earlier launch, and
+    `head_labels` that of the model's trained head.
+    """
     _check_settings(settings)
+    assert settings.max_length is not None
     system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
     encoder = None if tokenizer is None else Encoder(tokenizer)
-    loader = _Loader(settings, encoder, vocab_size, rows or {}, commits or {}, system_prompt)
-    training, held_out = loader.training(), loader.held_out()
-    label_names = _label_names(training, held_out) if settings.task == "classify" else ()
+    limit = grow_to or settings.max_length
+    loader = _Loader(settings, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit)
+    training, held_out, max_length = loader.load(settings.max_length)
+    entries = (*training, *held_out)
+    classes = find_classes(training, held_out, head_labels, labels) if settings.task == "classify" else Classes()
 
-    parts, evaluation, counts, notes = [], {}, [], []
-    for entry, given in zip(training, settings.data, strict=True):
-        source = entry.source(label_names)
-        counts.append(entry.counts(source))
-        notes += entry.notes(counts[-1])
-        if settings.eval_fraction:
-            source, evaluation[entry.name] = _hold_out(source, entry.name, settings)
-            notes.append(f"{entry.name}: {counted(len(evaluation[entry.name]), 'example')} held out for evaluation")
-        parts.append(Part(entry.name, source, given.weight))
-    for entry in held_out:
-        evaluation[entry.name] = entry.source(label_names)
-        notes += [f"evaluation set {line}" for line in entry.notes(entry.counts(evaluation[entry.name]))]
-    for name, source in evaluation.items():
-        if settings.eval_max_samples and len(source) > settings.eval_max_samples:
-            evaluation[name] = _split(source, settings.eval_max_samples, derive_seed(settings.seed, "evaluated"))[1]
-            notes.append(f"{name}: eval_max_samples keeps {len(evaluation[name]):,} of {len(source):,} examples")
-    if label_names:
-        more = ", ..." if len(label_names) > _LISTED_CLASSES else ""
-        notes.append(f"{len(label_names):,} classes: {', '.join(label_names[:_LISTED_CLASSES])}{more}")
+    shares = [_share(entry, classes) for entry in training]
+    if settings.eval_fraction:
+        shares, held_shares = map(list, zip(*(_hold_out(share, settings) for share in shares), strict=True))
+    else:
+        held_shares = [_share(entry, classes) for entry in held_out]
+    parts, counts, notes = _training_parts(shares, held_shares, settings)
+    evaluation, evaluation_notes = _evaluation_sets(held_shares, settings)
+    notes += [*evaluation_notes, *classes.notes, *_idle_settings(settings, entries)]
+    if max_length != settings.max_length:
+        reason = "the most that the model has room for" if max_length == limit else "so that no row is cut"
+        also = "; plain text is cut into examples of that length too" * any(one.kind == "text" for one in entries)
+        notes.append(f"max_length is {max_length:,} in place of {settings.max_length:,}, {reason}{also}")
 
-    origins = [origin for entry in (*training, *held_out) for origin in entry.spec.origins]
+    origins = [origin for entry in entries for origin in entry.found]
     return PreparedData(
         train=tuple(parts),
         source=parts[0].source if len(parts) == 1 else Concatenation([part.source for part in parts]),
         evaluation=evaluation,
-        label_names=label_names,
-        pretokenized=any(entry.cached.tally.pretokenized for entry in (*training, *held_out)),
+        label_names=classes.names,
+        pretokenized=any(entry.cached.tally.pretokenized for entry in entries),
         counts=total(counts),
         notes=tuple(notes),
         fingerprints=_fingerprints(settings, tokenizer, training, held_out),
@@ -105,8 +116,78 @@ def prepare_data(
         files=tuple(filter(None, [*(origin.path for origin in origins), prompt_file])),
         system_prompt=system_prompt,
         forms=tuple(dict.fromkeys(form for entry in training for form in entry.cached.tally.forms)),
-        longest_document=max(entry.longest_document for entry in (*training, *held_out)),
+        longest_document=max(entry.longest_document for entry in entries),
+        max_length=max_length,
+        token_types=max(entry.cached.tally.token_types for entry in entries),
+        new_head=classes.new_head,
     )
+
+
+def _share(entry: Entry, classes: Classes) -> Share:
+    """All of the entry's examples that have something to learn."""
+    source = entry.source(classes.numbers)
+    chosen = np.ones(len(source), dtype=bool)
+    counts = entry.counts(source)
+    if isinstance(source, ClassifiedDocuments) and (source.classes == IGNORED).any():
+        chosen = source.classes != IGNORED
+        count = int(np.count_nonzero(~chosen))
+        if not chosen.any():
+            raise InputError(
+                f"{entry.name} has only the label -1, which marks a row without one.", "Give labelled rows."
+            )
+        tokens = int(source.lengths[~chosen].sum())
+        counts = counts.without("no label (-1)", rows=count, examples=count, tokens=tokens, targets=count)
+    return Share(entry, source, chosen, counts)
+
+
+def _training_parts(
+    shares: Sequence[Share], held_out: Sequence[Share], settings: Settings
+) -> tuple[list[Part], list[Counts], list[str]]:
+    parts, all_counts, notes = [], [], []
+    remainders = without_held_out(shares, held_out)
+    for number, (share, (source, counts), given) in enumerate(zip(shares, remainders, settings.data, strict=True)):
+        name = share.entry.name
+        all_counts.append(counts)
+        notes += share.entry.notes(counts)
+        if settings.eval_fraction:
+            notes.append(f"{name}: {counted(int(held_out[number].chosen.sum()), 'example')} held out for evaluation")
+        if counts.tokens < share.counts.tokens:
+            what = counted(counts.skipped - share.counts.skipped, "row")
+            if share.entry.kind == "text":
+                what = counted(share.counts.tokens - counts.tokens, "token")
+            notes.append(f"{name}: {what} left out of training, since the held-out data has the same content")
+        if len(source):
+            parts.append(Part(name, source, given.weight))
+    if not parts:
+        raise InputError(
+            "Every example of data is also held out for evaluation, so none is left to train on.",
+            "The rows repeat each other: give more varied data, or leave eval_fraction out."
+            if settings.eval_fraction
+            else "Give eval_data other rows than those of data, or use eval_fraction in its place.",
+        )
+    return parts, all_counts, notes
+
+
+def _evaluation_sets(shares: Sequence[Share], settings: Settings) -> tuple[dict[str, Source], list[str]]:
+    sets, notes = {}, []
+    for share in shares:
+        name, source, most = share.entry.name, share.selection(), settings.eval_max_samples
+        if not settings.eval_fraction:
+            notes += [f"evaluation set {line}" for line in share.entry.notes(share.counts)]
+        if most and len(source) > most:
+            notes.append(f"{name}: eval_max_samples keeps {most:,} of {len(source):,} examples")
+            source = Selection(source, np.sort(_drawn(most, len(source), derive_seed(settings.seed, "evaluated"))))
+        sets[name] = source
+    return sets, notes
+
+
+def _idle_settings(settings: Settings, entries: Sequence[Entry]) -> list[str]:
+    forms = {form for entry in entries for form in entry.cached.tally.forms}
+    return [
+        f"{key} has no effect: it is for {purpose}, and the data has none"
+        for key, (serves, purpose) in _PROMPT_SETTINGS.items()
+        if getattr(settings, key) is not None and not forms & serves
+    ]
 
 
 @dataclass(frozen=True)
@@ -117,14 +198,40 @@ class _Loader:
     rows: GivenRows
     commits: Mapping[str, str]
     system_prompt: str | None
+    limit: int  # where a row is cut
+    _origins: dict[tuple[int, bool], tuple[list[Origin], list[Path]]] = field(default_factory=dict)
 
-    def training(self) -> list[Entry]:
+    def load(self, max_length: int) -> tuple[list[Entry], list[Entry], int]:
+        """The entries of data and of eval_data, and a max_length that holds their longest row.
+
+        Rows are cut at the limit, so they are tokenized once, and give the same tokens as at the length returned.
+        """
+        while True:
+            training, held_out = self._training(max_length), self._held_out(max_length)
+            longest = max(entry.cached.tally.longest for entry in (*training, *held_out))
+            if longest <= max_length:
+                return training, held_out, max_length
+            max_length = self._length_for(longest)  # plain text, and so its share of max_samples, follows it
+
+    def _length_for(self, longest: int) -> int:
+        tokens = self.settings.batch_tokens
+        if not tokens:
+            return longest
+        for length in range(longest, min(self.limit, tokens) + 1):
+            if tokens % length == 0:
+                return length
+        raise InputError(
+            f"A held-out row has {longest:,} tokens, and no max_length that holds it divides batch_tokens {tokens}.",
+            f"Use a multiple of {longest} for batch_tokens, or set max_length to cut the row.",
+        )
+
+    def _training(self, window: int) -> list[Entry]:
         """`max_samples` is shared evenly, and what a short entry leaves goes to those after it."""
         entries: list[Entry] = []
         given, left = self.settings.data, self.settings.max_samples
-        for name, one in zip(_names(given), given, strict=True):
-            share = None if left is None else left // (len(given) - len(entries))
-            entries.append(entry := self._load(name, one, share, held_out=False))
+        for number, one in enumerate(given):
+            share = None if left is None else left // (len(given) - number)
+            entries.append(entry := self._load(number, window, share, held_out=False))
             if left is not None:
                 left -= entry.samples
             if self.settings.batch_tokens and entry.kind != "text":
@@ -134,25 +241,37 @@ class _Loader:
                 )
         return entries
 
-    def held_out(self) -> list[Entry]:
-        given = self.settings.eval_data
-        return [self._load(name, one, None, held_out=True) for name, one in zip(_names(given), given, strict=True)]
+    def _held_out(self, window: int) -> list[Entry]:
+        return [self._load(number, window, None, held_out=True) for number in range(len(self.settings.eval_data))]
 
-    def _load(self, name: str, given: DataEntry, max_rows: int | None, *, held_out: bool) -> Entry:
+    def _load(self, number: int, window: int, max_rows: int | None, *, held_out: bool) -> Entry:
         settings = self.settings
-        assert settings.max_length is not None
-        named = named_fields(given, settings)
-        origins, other_files = find_origins(
-            given,
-            self.rows,
-            held_out=held_out,
-            commit=self.commits.get(given.path),
-            output_dir=Path(settings.output_dir),
-        )
+        group = settings.eval_data if held_out else settings.data
+        named = named_fields(group[number], settings)
+        found, other_files = self._find(number, held_out=held_out)
+        origins = found if held_out else self._not_held_out(found, named)
         spec = EntrySpec(
-            origins, named, settings, self.encoder, self.vocab_size, settings.max_length, max_rows, self.system_prompt
+            origins, named, settings, self.encoder, self.vocab_size, self.limit, max_rows, self.system_prompt
         )
-        return load_entry(name, given.path, spec, other_files)
+        return load_entry(_names(group)[number], group[number].path, spec, other_files, window=window, found=found)
+
+    def _not_held_out(self, origins: list[Origin], named: Named) -> list[Origin]:
+        """By checksum, which also finds a link or a copy. If none is left, the rows are left out one by one later."""
+        held_out = {
+            origin.checksum
+            for number, given in enumerate(self.settings.eval_data)
+            if named_fields(given, self.settings) == named
+            for origin in self._find(number, held_out=True)[0]
+        }
+        return [origin for origin in origins if origin.checksum not in held_out] or origins
+
+    def _find(self, number: int, *, held_out: bool) -> tuple[list[Origin], list[Path]]:
+        if (number, held_out) not in self._origins:
+            given = (self.settings.eval_data if held_out else self.settings.data)[number]
+            commit, output_dir = self.commits.get(given.path), Path(self.settings.output_dir)
+            found = find_origins(given, self.rows, held_out=held_out, commit=commit, output_dir=output_dir)
+            self._origins[number, held_out] = found
+        return self._origins[number, held_out]
 
 
 def _check_settings(settings: Settings) -> None:
@@ -190,38 +309,22 @@ def _names(entries: Sequence[DataEntry]) -> list[str]:
     return names
 
 
-def _label_names(training: Sequence[Entry], held_out: Sequence[Entry]) -> tuple[str, ...]:
-    labels = {label for entry in training for label in entry.cached.tally.classes}
-    if len(labels) < 2:
+def _hold_out(share: Share, settings: Settings) -> tuple[Share, Share]:
+    """The examples to train on, and those that `eval_fraction` holds out."""
+    indices = np.flatnonzero(share.chosen)
+    if len(indices) < 2:
         raise InputError(
-            f"Every row of data has the same label, {min(labels)!r}.",
-            "Check label_field. If the file is sorted by class, max_samples reads only its first rows.",
-        )
-    for entry in held_out:
-        for label, finding in entry.cached.tally.classes.items():
-            if label not in labels:
-                raise InputError(
-                    f"eval_data has the label {label!r}, which no row of data has ({entry.first(finding)}).",
-                    "Spell the labels alike in both, or remove those rows.",
-                )
-    return tuple(sorted(labels, key=lambda label: (float(label) if _NUMBER.fullmatch(label) else np.inf, label)))
-
-
-def _hold_out(source: Source, name: str, settings: Settings) -> tuple[Source, Source]:
-    if len(source) < 2:
-        raise InputError(
-            f"{name} gives a single example, so eval_fraction would leave none to train on.",
+            f"{share.entry.name} gives a single example, so eval_fraction would leave none to train on.",
             "Give more data, a shorter max_length for plain text, or eval_data in place of eval_fraction.",
         )
-    count = min(max(1, round(settings.eval_fraction * len(source))), len(source) - 1)
-    return _split(source, count, derive_seed(settings.seed, "held out"))
+    count = min(max(1, round(settings.eval_fraction * len(indices))), len(indices) - 1)
+    drawn = np.zeros_like(share.chosen)
+    drawn[indices[_drawn(count, len(indices), derive_seed(settings.seed, "held out"))]] = True
+    return replace(share, chosen=share.chosen & ~drawn), replace(share, chosen=drawn)
 
 
-def _split(source: Source, count: int, seed: int) -> tuple[Source, Source]:
-    """The rest, and `count` examples drawn by the seed; each in the source's order."""
-    drawn = np.zeros(len(source), dtype=bool)
-    drawn[shuffled(np.arange(count, dtype=np.int64), len(source), seed)] = True
-    return Selection(source, np.flatnonzero(~drawn)), Selection(source, np.flatnonzero(drawn))
+def _drawn(count: int, size: int, seed: int) -> NDArray[np.int64]:
+    return shuffled(np.arange(count, dtype=np.int64), size, seed)
 
 
 def _fingerprints(

@@ -2,13 +2,14 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onward.core.examples import IGNORED, Example, Source
+from onward.core.token_types import TypedExample
 from onward.data.cache import CachedTokens
 from onward.store.checksums import new_checksum
 
@@ -16,33 +17,49 @@ from onward.store.checksums import new_checksum
 MIN_PACKED_LENGTH = 4
 # In the cache, the label of a token that starts a further document of its example. No first token is supervised.
 NEXT_DOCUMENT = -101
+_BLOCK = 2**24
+
+Range = tuple[int, int]  # of an entry's tokens, the end not included
 
 
 def combined(*parts: object) -> str:
     return new_checksum("\x00".join(map(str, parts)).encode()).hexdigest()
 
 
-class _Cut:
+class Cut:
     """The tokens, cut into examples at `ends`."""
 
     def __init__(self, cached: CachedTokens, ends: NDArray[np.int64], *settings: object) -> None:
-        self._cached = cached
-        self._ends = ends
+        self.cached = cached
+        self.ends = ends
         self.fingerprint = combined(cached.fingerprint, *settings)
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self._ends, prepend=0)
+        return np.diff(self.ends, prepend=0)
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.ends)
+
+    @property
+    def document_ends(self) -> NDArray[np.int64]:
+        """In the cached tokens."""
+        if not self.cached.tally.several_documents:
+            return self.cached.ends
+        labels = self.cached.labels
+        blocks = range(0, len(labels), _BLOCK)
+        inner = [start + np.flatnonzero(labels[start : start + _BLOCK] == NEXT_DOCUMENT) for start in blocks]
+        return np.sort(np.concatenate([self.cached.ends, *inner]))
+
+    def __getitem__(self, index: int) -> Example:
+        raise NotImplementedError
 
     def _bounds(self, index: int) -> tuple[int, int]:
         index = range(len(self))[index]
-        return int(self._ends[index - 1]) if index else 0, int(self._ends[index])
+        return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
 
 
-class Documents(_Cut):
+class Documents(Cut):
     """Examples of one document or of several, with a label for each token."""
 
     def __init__(self, cached: CachedTokens) -> None:
@@ -50,28 +67,40 @@ class Documents(_Cut):
 
     def __getitem__(self, index: int) -> Example:
         start, end = self._bounds(index)
-        labels = self._cached.labels[start:end].astype(np.int64)
+        labels = self.cached.labels[start:end].astype(np.int64)
         starts = np.flatnonzero(labels == NEXT_DOCUMENT)
         labels[starts] = IGNORED
         lengths = np.diff(starts, prepend=0, append=end - start)
-        return Example(self._cached.tokens[start:end].astype(np.int64), labels, tuple(lengths.tolist()))
+        return Example(self.cached.tokens[start:end].astype(np.int64), labels, tuple(lengths.tolist()))
 
 
-class ClassifiedDocuments(_Cut):
-    """One document an example, with its class's place among `label_names`."""
+def class_record(number: int, token_types: NDArray[np.int64] | None) -> NDArray[np.int64]:
+    """A classifier's example among the cache's labels: its class, then any token types as negative numbers."""
+    if token_types is None or not token_types.any():
+        return np.array([number])
+    return np.concatenate([[number], -1 - token_types])
 
-    def __init__(self, cached: CachedTokens, label_names: Sequence[str]) -> None:
-        numbers = {name: number for number, name in enumerate(label_names)}
-        self._classes = np.array([numbers[name] for name in cached.tally.classes], dtype=np.int64)
-        super().__init__(cached, cached.ends, self._classes.tolist())
+
+class ClassifiedDocuments(Cut):
+    """One document an example. `numbers` gives the class of each label, or IGNORED."""
+
+    def __init__(self, cached: CachedTokens, numbers: Mapping[str, int]) -> None:
+        classes = np.array([numbers[label] for label in cached.tally.classes], dtype=np.int64)
+        super().__init__(cached, cached.ends, classes.tolist())
+        self._records = np.append(np.flatnonzero(cached.labels >= 0), len(cached.labels))
+        self.classes: NDArray[np.int64] = classes[cached.labels[self._records[:-1]]]
 
     def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
         start, end = self._bounds(index)
-        label = self._classes[self._cached.labels[[index]]]
-        return Example(self._cached.tokens[start:end].astype(np.int64), label, (end - start,))
+        tokens, label = self.cached.tokens[start:end].astype(np.int64), self.classes[[index]]
+        types = self.cached.labels[self._records[index] + 1 : self._records[index + 1]].astype(np.int64)
+        if len(types):
+            return TypedExample(tokens, label, (end - start,), -1 - types)
+        return Example(tokens, label, (end - start,))
 
 
-class PackedText(_Cut):
+class PackedText(Cut):
     """Documents end to end, cut every `max_length` tokens."""
 
     def __init__(self, cached: CachedTokens, max_length: int, max_examples: int | None = None) -> None:
@@ -83,19 +112,43 @@ class PackedText(_Cut):
 
     def count_targets(self) -> int:
         """Every token but the first of each piece."""
-        documents = self._cached.ends
-        within = np.searchsorted(documents, self._ends)
-        pieces = int(within[-1]) + len(self) - int(np.count_nonzero(documents[within[:-1]] == self._ends[:-1]))
-        return int(self._ends[-1]) - pieces
+        documents = self.cached.ends
+        within = np.searchsorted(documents, self.ends)
+        pieces = int(within[-1]) + len(self) - int(np.count_nonzero(documents[within[:-1]] == self.ends[:-1]))
+        return int(self.ends[-1]) - pieces
 
     def __getitem__(self, index: int) -> Example:
-        start, end = self._bounds(index)
-        first, last = np.searchsorted(self._cached.ends, [start + 1, end])
-        edges = np.concatenate([[start], self._cached.ends[first:last], [end]]) - start
-        tokens = self._cached.tokens[start:end].astype(np.int64)
+        return self.example_of(self.pieces(*self._bounds(index)))
+
+    def pieces(self, start: int, end: int) -> list[Range]:
+        """That range of the tokens, cut where documents end."""
+        first, last = np.searchsorted(self.cached.ends, [start + 1, end])
+        return list(itertools.pairwise([start, *self.cached.ends[first:last].tolist(), end]))
+
+    def example_of(self, pieces: Sequence[Range]) -> Example:
+        lengths = tuple(end - start for start, end in pieces)
+        tokens = np.concatenate([self.cached.tokens[start:end] for start, end in pieces]).astype(np.int64)
         labels = tokens.copy()
-        labels[edges[:-1]] = IGNORED
-        return Example(tokens, labels, tuple(np.diff(edges).tolist()))
+        labels[np.cumsum([0, *lengths[:-1]])] = IGNORED
+        return Example(tokens, labels, lengths)
+
+
+class TrimmedText:
+    """Packed text, of which some examples keep only the given pieces."""
+
+    def __init__(self, text: PackedText, pieces: Mapping[int, Sequence[Range]]) -> None:
+        self._text, self._pieces = text, pieces
+        self.fingerprint = combined(text.fingerprint, sorted(pieces.items()))
+        self.lengths = text.lengths.copy()
+        for index, kept in pieces.items():
+            self.lengths[index] = sum(end - start for start, end in kept)
+
+    def __len__(self) -> int:
+        return len(self._text)
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        return self._text.example_of(self._pieces[index]) if index in self._pieces else self._text[index]
 
 
 class Selection:

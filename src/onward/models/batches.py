@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from onward.core.examples import IGNORED, Example
+from onward.core.token_types import TypedExample
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -65,6 +66,7 @@ class PaddedBatch(_Movable):
     attention_mask: torch.Tensor
     targets: torch.Tensor
     tokens: int
+    token_type_ids: torch.Tensor | None = None
 
     @property
     def target_count(self) -> int:
@@ -77,4 +79,14 @@ def pad(examples: Sequence[Example], pad_token_id: int) -> PaddedBatch:
     input_ids = np.full(mask.shape, pad_token_id, dtype=np.int64)
     input_ids[mask] = np.concatenate([example.input_ids for example in examples])
     targets = torch.tensor(np.concatenate([example.labels for example in examples]), dtype=torch.int64)
-    return PaddedBatch(torch.tensor(input_ids), torch.tensor(mask, dtype=torch.int64), targets, int(lengths.sum()))
+    types = np.zeros_like(input_ids)
+    for row, example in zip(types, examples, strict=True):
+        if isinstance(example, TypedExample):
+            row[: len(example.input_ids)] = example.token_type_ids
+    return PaddedBatch(
+        input_ids=torch.tensor(input_ids),
+        attention_mask=torch.tensor(mask, dtype=torch.int64),
+        targets=targets,
+        tokens=int(lengths.sum()),
+        token_type_ids=torch.tensor(types) if types.any() else None,
+    )

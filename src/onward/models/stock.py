@@ -70,5 +70,6 @@ class Classifier(nn.Module):
         return pad(examples, self.model.config.get_text_config().pad_token_id)
 
     def forward(self, batch: PaddedBatch, scale: float) -> Loss:
-        logits = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
+        types = {} if batch.token_type_ids is None else {"token_type_ids": batch.token_type_ids}
+        logits = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **types).logits
         return _scored(logits, batch.targets, scale, count_correct=not self.training)

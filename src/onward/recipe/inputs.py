@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from onward import console
 from onward.data.origins import GivenRows
@@ -13,6 +14,11 @@ from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import Settings
 
 DEFAULT_MAX_LENGTH = 2048
+_NO_LIMIT = 2**31 - 1
+# The model types whose positions start after the padding index.
+_POSITIONS_AFTER_PADDING = (
+    *("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "luke", "ibert", "data2vec-text", "xmod"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,26 @@ def load_inputs(
     """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
     model = load_model_inputs(settings, commits)
     config, tokenizer = model.blueprint.config, model.tokenizer
-    limit = position_limit(config)
-    if settings.task == "classify" and limit and config.model_type.endswith(("roberta", "mpnet", "camembert")):
-        limit -= 2  # their positions start after the padding index
-    settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH))
+    limit = _positions(config, settings)
+    grow_to = None if settings.max_length else _room(limit, tokenizer, settings)
+    settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
         vocabulary = max(vocabulary, len(tokenizer))
-    data = prepare_data(settings, tokenizer, vocab_size=vocabulary, rows=rows, commits=commits, labels=labels)
+    data = prepare_data(
+        settings,
+        tokenizer,
+        vocab_size=vocabulary,
+        rows=rows,
+        commits=commits,
+        labels=labels,
+        head_labels=_head_labels(config, settings),
+        grow_to=grow_to,
+    )
+    settings = settings.resolved(data.max_length)
+    _check_token_types(config, data)
+    if data.new_head:
+        model = dataclasses.replace(model, blueprint=dataclasses.replace(model.blueprint, new_head=True))
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
     inputs = Inputs(**vars(model), settings=settings, data=data)
@@ -55,6 +73,38 @@ def load_inputs(
             raise InputError(cause, f"Set max_length to {limit} or less.")
         console.warn(f"{cause} Its rotary embedding goes on past them.")
     return inputs
+
+
+def _positions(config: Any, settings: Settings) -> int | None:
+    limit = position_limit(config)
+    if settings.task == "classify" and limit and config.model_type.startswith(_POSITIONS_AFTER_PADDING):
+        return limit - 2
+    return limit
+
+
+def _room(positions: int | None, tokenizer: Any, settings: Settings) -> int:
+    """The longest that the default max_length may get. A classifier is cut where its tokenizer will cut it in use."""
+    room = positions or _NO_LIMIT
+    if settings.task == "classify" and tokenizer is not None:
+        return min(room, int(tokenizer.model_max_length))
+    return room
+
+
+def _head_labels(config: Any, settings: Settings) -> list[str]:
+    """In the order of the head's rows, if the model is a trained classifier."""
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    if settings.from_scratch or not is_classifier:
+        return []
+    return [str(config.id2label[number]) for number in sorted(config.id2label)]
+
+
+def _check_token_types(config: Any, data: PreparedData) -> None:
+    known = getattr(config.get_text_config(), "type_vocab_size", 0)
+    if known and data.token_types > known:
+        raise InputError(
+            f"The examples have {data.token_types} token types, and the model's type_vocab_size is {known}.",
+            "Use the tokenizer that belongs to the model, or leave token_type_ids out of the rows.",
+        )
 
 
 def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *, pretokenized: bool) -> list[str]:

@@ -44,6 +44,8 @@ class TokenRow(NamedTuple):
 class Classified(NamedTuple):
     content: str | NDArray[np.int64]
     label: str
+    second: str = ""  # the other text of a pair
+    token_types: NDArray[np.int64] | None = None  # of ready-made ids
 
 
 Record = str | LongText | Marked | Chat | TokenRow | Classified

@@ -1,0 +1,208 @@
+"""Keeps held-out content out of training, wherever it comes back.
+
+Documents are compared by their tokens. A few sampled tokens rule out nearly all of them at once, so that only likely
+copies are read whole. Where a copy is found, the same range of it is left out as is held out of the original.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward import signals
+from onward.core.examples import Source, count_targets
+from onward.data.counts import Counts
+from onward.data.entries import Entry
+from onward.data.sources import Cut, PackedText, Range, Selection, TrimmedText
+from onward.store.checksums import new_checksum
+
+Places = NDArray[np.int64]
+
+_REASON = "also held out"
+_SAMPLED_TOKENS = 8
+_BLOCK = 2**20
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some of an entry's examples."""
+
+    entry: Entry
+    source: Cut
+    chosen: NDArray[np.bool_]  # for each example of the source
+    counts: Counts  # of the whole entry
+
+    def selection(self) -> Source:
+        return _selection(self.source, self.chosen)
+
+
+def _selection(source: Source, chosen: NDArray[np.bool_]) -> Source:
+    return source if chosen.all() else Selection(source, np.flatnonzero(chosen))
+
+
+def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list[tuple[Source, Counts]]:
+    """What is left of each share to train on, and its entry's counts after that."""
+    if not held_out:
+        return [(share.selection(), share.counts) for share in shares]
+    documents = [_pieces(share, share.source.document_ends) for share in held_out]
+    windows = [_pieces(share, share.source.ends) for share in held_out if isinstance(share.source, PackedText)]
+    remainders = []
+    for share in shares:
+        source = share.source
+        copies = list(_copies(source, source.document_ends, documents))
+        if isinstance(source, PackedText):
+            copies += _copies(source, source.ends, windows)
+        if not copies:
+            remainders.append((share.selection(), share.counts))
+        elif isinstance(source, PackedText):
+            remainders.append(_trim_text(share, source, _merged(copies)))
+        else:
+            remainders.append(_drop_examples(share, _merged(copies)))
+    return remainders
+
+
+class _Pieces(NamedTuple):
+    """The held-out ranges of an entry's tokens, each within one document."""
+
+    source: Cut
+    starts: Places
+    ends: Places
+    documents: Places  # their numbers
+    document_starts: Places
+    document_ends: Places
+    probes: NDArray[np.uint64]  # of their documents
+
+
+def _pieces(share: Share, document_ends: Places) -> _Pieces:
+    ends = np.union1d(share.source.ends, document_ends[document_ends < share.source.ends[-1]])
+    starts = _starts(ends)
+    is_held_out = share.chosen[np.searchsorted(share.source.ends, ends)]
+    starts, ends = starts[is_held_out], ends[is_held_out]
+    documents = np.searchsorted(document_ends, ends)
+    bounds = _starts(document_ends)[documents], document_ends[documents]
+    return _Pieces(share.source, starts, ends, documents, *bounds, _probes(share.source.cached.tokens, *bounds))
+
+
+def _starts(ends: Places) -> Places:
+    return np.concatenate([[0], ends[:-1]])
+
+
+def _probes(tokens: NDArray[Any], starts: Places, ends: Places) -> NDArray[np.uint64]:
+    """A hash of each range's length and of a few of its tokens."""
+    probes = (ends - starts).astype(np.uint64)
+    for first in range(0, len(probes), _BLOCK):
+        signals.leave_if_stopped()
+        block = slice(first, first + _BLOCK)
+        lengths = ends[block] - starts[block]
+        for part in range(1, 2 * _SAMPLED_TOKENS, 2):
+            probes[block] *= _MULTIPLIER
+            probes[block] += tokens[starts[block] + lengths * part // (2 * _SAMPLED_TOKENS)]
+    return probes
+
+
+def _copies(source: Cut, ends: Places, held_out: Sequence[_Pieces]) -> Iterator[Range]:
+    """The held-out ranges of those among the source's documents that equal another, held-out one."""
+    if not held_out:
+        return
+    tokens, starts = source.cached.tokens, _starts(ends)
+    probes = _probes(tokens, starts, ends)
+    known, pieces = np.unique(np.concatenate([one.probes for one in held_out]), return_counts=True)
+    nearest = np.minimum(np.searchsorted(known, probes), len(known) - 1)
+    matches = np.where(known[nearest] == probes, pieces[nearest], 0)
+    for one in held_out:
+        if one.source is source:  # a document that eval_fraction holds out is not a copy of itself
+            matches -= np.bincount(one.documents, minlength=len(ends))
+    suspects = np.flatnonzero(matches > 0)
+    ranges = _ranges_by_content(held_out, probes[suspects])
+    for start, end in zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True):
+        signals.leave_if_stopped()
+        for first, last in ranges.get(_digest(tokens, start, end), ()):
+            yield start + first, start + last
+
+
+def _ranges_by_content(held_out: Sequence[_Pieces], probes: NDArray[np.uint64]) -> dict[bytes, set[Range]]:
+    """For the documents with one of these probes: what is held out of each, counted from its start."""
+    ranges: dict[bytes, set[Range]] = defaultdict(set)
+    for one in held_out:
+        digests: dict[int, bytes] = {}
+        for piece in np.flatnonzero(np.isin(one.probes, probes)):
+            start = int(one.document_starts[piece])
+            if start not in digests:
+                digests[start] = _digest(one.source.cached.tokens, start, int(one.document_ends[piece]))
+            ranges[digests[start]].add((int(one.starts[piece]) - start, int(one.ends[piece]) - start))
+    return ranges
+
+
+def _digest(tokens: NDArray[Any], start: int, end: int) -> bytes:
+    checksum = new_checksum()
+    for first in range(start, end, _BLOCK):
+        checksum.update(tokens[first : min(first + _BLOCK, end)].tobytes())
+    return checksum.digest()
+
+
+class _Gaps(NamedTuple):
+    """Ranges of an entry's tokens that are left out, in order, and apart from each other."""
+
+    starts: Places
+    ends: Places
+
+    def within(self, ends: Places) -> Places:
+        """The tokens left out of each range, for ranges that lie end to end."""
+        before = np.searchsorted(self.starts, ends)
+        totals = np.concatenate([[0], np.cumsum(self.ends - self.starts)])[before]
+        beyond = np.maximum(np.concatenate([[0], self.ends])[before] - ends, 0)
+        return np.diff(totals - beyond, prepend=0)
+
+    def around(self, start: int, end: int) -> list[Range]:
+        """What is left of the range."""
+        inside = slice(np.searchsorted(self.ends, start, side="right"), np.searchsorted(self.starts, end))
+        edges = zip([start, *self.ends[inside].tolist()], [*self.starts[inside].tolist(), end], strict=True)
+        return [(first, last) for first, last in edges if first < last]
+
+
+def _merged(ranges: Sequence[Range]) -> _Gaps:
+    starts, ends = np.array(sorted(ranges), dtype=np.int64).T
+    reach = np.maximum.accumulate(ends)
+    is_apart = starts[1:] > reach[:-1]
+    return _Gaps(starts[np.append(True, is_apart)], reach[np.append(is_apart, True)])
+
+
+def _drop_examples(share: Share, gaps: _Gaps) -> tuple[Source, Counts]:
+    """A packed row goes if it holds a held-out one. Chats that only begin alike are different chats."""
+    source = share.source
+    copied = gaps.within(source.ends)
+    dropped = share.chosen & (copied > 0 if share.entry.cached.tally.pretokenized else copied == source.lengths)
+    indices = np.flatnonzero(dropped).tolist()
+    targets = sum(count_targets(source[index]) for index in indices)
+    tokens = int(source.lengths[dropped].sum())
+    counts = share.counts.without(_REASON, rows=len(indices), examples=len(indices), tokens=tokens, targets=targets)
+    return _selection(source, share.chosen & ~dropped), counts
+
+
+def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> tuple[Source, Counts]:
+    """The examples stay where they are cut, and lose the pieces that are held out."""
+    chosen, trimmed = share.chosen.copy(), {}
+    tokens = targets = 0
+    for index in np.flatnonzero(share.chosen & (gaps.within(text.ends) > 0)).tolist():
+        end = int(text.ends[index])
+        start = end - int(text.lengths[index])
+        pieces = [piece for left in gaps.around(start, end) for piece in text.pieces(*left)]
+        kept = [(first, last) for first, last in pieces if last - first > 1]  # a lone token has no target
+        lost = end - start - sum(last - first for first, last in kept)
+        tokens += lost
+        targets += lost - len(text.pieces(start, end)) + len(kept)
+        if kept:
+            trimmed[index] = kept
+        else:
+            chosen[index] = False
+    documents = text.cached.ends
+    is_copy = gaps.within(documents) == np.diff(documents, prepend=0)
+    examples_of_copies = np.searchsorted(text.ends, documents[is_copy & (documents <= text.ends[-1])])
+    rows = int(np.count_nonzero(share.chosen[examples_of_copies]))
+    examples = int(np.count_nonzero(share.chosen & ~chosen))
+    counts = share.counts.without(_REASON, rows=rows, examples=examples, tokens=tokens, targets=targets)
+    return _selection(TrimmedText(text, trimmed) if trimmed else text, chosen), counts
