@@ -109,7 +109,7 @@ def _generation_settings(model: ModelInputs, settings: Settings, origins: Origin
     generation = companions.generation_settings(model.blueprint, from_scratch=settings.from_scratch)
     tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
     if tokenizer is not None:
-        learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer)]
+        learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, settings.chat_template_kwargs)]
         if not origins.pretokenized:  # the base's numbers may be those of another tokenizer, and mean words here
             special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
             inherited = [token for token in inherited if token in special]

@@ -63,8 +63,10 @@ class Usage:
         if self.is_adapter:
             names.append("GenerationConfig" if self.settings.task == "lm" else "AutoConfig")
             names += ["BitsAndBytesConfig"] if self.settings.load_in_4bit else []
-            lines = ["import os", "", *lines, "from peft import PeftConfig, PeftModel"]
-        return [*lines, f"from transformers import {', '.join(sorted(names))}"]
+            lines.append("import peft")
+            if not self.inputs.blueprint.files.commit:
+                lines.append("import os")
+        return [*sorted(lines), f"from transformers import {', '.join(sorted(names))}"]
 
     def _model_options(self) -> list[str]:
         options = _keywords(self.inputs.blueprint.attention_options)
@@ -101,7 +103,7 @@ class Usage:
         lines.append(f"model = {self._model_class}.from_pretrained({', '.join([*source, *options])})")
         if self.settings.task == "lm":
             lines.append("model.generation_config = GenerationConfig.from_pretrained(folder)  # peft does not read it")
-        return [*lines, "model = PeftModel.from_pretrained(model, folder)"]
+        return [*lines, "model = peft.PeftModel.from_pretrained(model, folder)"]
 
     def _find_base(self) -> str:
         files = self.inputs.blueprint.files
@@ -112,7 +114,7 @@ class Usage:
             return f"base = os.path.join(folder, {relative.as_posix()!r})  # where the base model is"
         return (
             "# Where the base model is. adapter_config.json has the path that the training command gave.\n"
-            "base = os.path.expanduser(PeftConfig.from_pretrained(folder).base_model_name_or_path)"
+            "base = os.path.expanduser(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path)"
         )
 
     def _generate(self) -> list[str]:
