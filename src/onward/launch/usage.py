@@ -101,9 +101,15 @@ class Usage:
             lines.append(f"four_bits = BitsAndBytesConfig({four_bits})  # the adapter has learnt beside these weights")
             options.append("quantization_config=four_bits")
         lines.append(f"model = {self._model_class}.from_pretrained({', '.join([*source, *options])})")
+        if self.settings.load_in_4bit:
+            lines += [
+                "for module in model.modules():  # or some CPUs would repack the weights, and round otherwise",
+                "    module.support_avx512bf16_for_cpu = False",
+            ]
         if self.settings.task == "lm":
             lines.append("model.generation_config = GenerationConfig.from_pretrained(folder)  # peft does not read it")
-        return [*lines, "model = peft.PeftModel.from_pretrained(model, folder)"]
+        as_trained = "" if self.precision == torch.float32 else ", autocast_adapter_dtype=False"
+        return [*lines, f"model = peft.PeftModel.from_pretrained(model, folder{as_trained})"]
 
     def _find_base(self) -> str:
         files = self.inputs.blueprint.files
