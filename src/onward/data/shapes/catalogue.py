@@ -16,7 +16,7 @@ from onward.data.shapes.exchanges import (
 )
 from onward.data.shapes.preferences import ONLY_CHOSEN, learn_chosen, ranked_pair
 from onward.data.shapes.records import Chat, Context, Marked, Record, Shape, Values
-from onward.data.shapes.token_ids import TOKEN_IDS
+from onward.data.shapes.token_ids import TOKEN_IDS, TORCHTUNE_TOKENS
 from onward.data.values import as_list, as_number, as_text, json_in_cell
 
 
@@ -147,6 +147,6 @@ PROMPT = Shape(
 TEXT = Shape("text", "text", _text, required={"text": ("text",)}, optional={}, outranks=("segments",))
 SEGMENTS = Shape("segments", "supervised", _segments, required={"segments": ("segments",)}, optional={})
 
-SHAPES = (TOKEN_IDS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
+SHAPES = (TOKEN_IDS, TORCHTUNE_TOKENS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
 # The formats that have prompts, and so can take a system turn.
 WITH_PROMPTS = (PAIR, CHAT, ALPACA, PROMPT)
