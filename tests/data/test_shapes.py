@@ -156,7 +156,7 @@ def test_several_text_fields_are_joined_by_a_newline(prepare):
 @pytest.mark.parametrize(
     ("labels", "names", "numbers"),
     [
-        ([10, "9", 2.0, " 1.0e+01", -1], ("-1", "2", "9", "10"), [3, 2, 1, 3, 0]),
+        ([10, "9", 2.0, " 1.0e+01", -1], ("2", "9", "10"), [2, 1, 0, 2]),
         (["pos", "neg", None, "pos "], ("neg", "pos"), [1, 0, 1]),
         ([True, "FALSE"], ("false", "true"), [1, 0]),
     ],
@@ -169,8 +169,9 @@ def test_classes_have_a_stable_order(labels, names, numbers, prepare):
 
 
 def test_evaluation_sets_share_the_classes_of_the_training_data(prepare, refusal, write):
-    rows = [{"text": "hi", "label": label} for label in "abc"]
-    data = prepare(rows, task="classify", eval_data=write("dev.jsonl", rows[:0:-1]))
+    rows = [{"text": f"hi {label}", "label": label} for label in "abc"]
+    held_out = [{"text": f"yo {label}", "label": label} for label in "cb"]
+    data = prepare(rows, task="classify", eval_data=write("dev.jsonl", held_out))
     assert [example.labels.tolist() for example in data.evaluation["dev"]] == [[2], [1]]
     assert "'c', which no row of data has (first: dev.jsonl, line 1)" in refusal(
         rows[:2], task="classify", eval_data="dev.jsonl"

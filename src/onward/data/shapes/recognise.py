@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from onward.data.rows import BadRow, LongText, folded
 from onward.data.shapes.catalogue import PAIR, PROMPT, SHAPES
-from onward.data.shapes.layout import WATCHED_FIELDS, Layout, Named
+from onward.data.shapes.layout import WATCHED_FIELDS, Layout
+from onward.data.shapes.layout import Named as Named
 from onward.data.shapes.records import Shape
 from onward.data.values import is_empty
 from onward.errors import InputError
