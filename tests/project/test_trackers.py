@@ -7,6 +7,10 @@ import sys
 import pytest
 
 import onward
+from onward.logs.entry import LogEntry
+from onward.logs.trackers import catch_up, make_trackers
+from project.wandb_server import Server
+from resume import loop
 from support import tiny
 
 
@@ -29,6 +33,82 @@ def test_tensorboard_shows_one_curve_with_each_step_once(job, tmp_path):
     assert [event.value for event in events] == pytest.approx(tiny.losses(tmp_path / "run"))
 
 
+def test_tensorboard_keeps_the_times_of_earlier_launches_and_the_files_of_others(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def times():
+        (own,) = tmp_path.glob("tensorboard/events.*.onward.*")
+        return [event.wall_time for event in EventAccumulator(str(own)).Reload().Scalars("train/loss")]
+
+    others = tmp_path / "tensorboard/events.out.tfevents.1.host.2.0"
+    loop.stopped(tmp_path, report_to="tensorboard", stop_at_step=4, logging_steps=1)
+    others.write_text("a script's own")
+    first = times()
+    loop.train(tmp_path, report_to="tensorboard", logging_steps=1)
+    assert len(set(first)) == 4 and times()[:4] == first and len(times()) == 8
+    assert others.read_text() == "a script's own"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A stand-in for W&B on loopback, which is all that the client is told of."""
+    with Server() as server:
+        variables = {"BASE_URL": server.url, "API_KEY": "0" * 40, "ERROR_REPORTING": "false", "MODE": "online"}
+        variables |= {f"{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")}
+        variables["X_FILE_STREAM_TRANSMIT_INTERVAL"] = "0.1"
+        for name, value in variables.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        yield server
+
+
+def test_wandb_gets_what_an_outage_kept_from_it_and_shows_how_each_launch_ended(tmp_path, server, capsys):
+    def launch(**options):
+        return loop.train(tmp_path / "run", report_to="wandb", logging_steps=1, save_steps=1, **options)
+
+    def go_down_after_step_4(run, micro, passes):
+        if micro.step == 5:
+            tiny.wait_until(lambda: 4 in server.steps)
+            server.is_down = True
+
+    def fail_in_step_8(run, micro, passes):
+        if micro.step == 8:
+            tiny.wait_until(lambda: 7 in server.steps)
+            raise ZeroDivisionError
+
+    with pytest.raises(onward.Stopped):
+        launch(stop_at_step=2, after_pass=lambda *_: tiny.wait_until(lambda: server.has_run))
+    assert (server.steps, server.exit_codes, server.was_preempted) == ([1, 2], [75], True)
+    with pytest.raises(onward.Stopped):
+        launch(stop_at_step=6, after_pass=go_down_after_step_4)
+    assert server.steps == [1, 2, 3, 4] and "wandb failed (no answer" in capsys.readouterr().err
+    server.is_down = False
+    with pytest.raises(ZeroDivisionError):
+        launch(after_pass=fail_in_step_8)
+    assert (server.steps, server.exit_codes) == ([1, 2, 3, 4, 5, 6, 7], [75, 1])
+
+
+def test_a_complete_run_sends_what_wandb_lacks_once(tmp_path, server):
+    entries = [LogEntry({"step": 1, "loss": 2.0}, 1, 1), LogEntry({"step": 1, "eval_loss": 3.0}, 1, 1)]
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/sent.json").write_text("a script's own")
+    for _ in range(2):
+        catch_up(make_trackers(["wandb"], tmp_path, "a1", None, {}), entries)
+    assert (server.steps, server.exit_codes) == ([1, 1], [0])
+    assert (tmp_path / "wandb/set-aside/sent.json").read_text() == "a script's own"
+
+
+def test_a_run_trains_and_stops_while_wandb_is_down_from_the_start(tmp_path, server, capsys):
+    server.is_down = True
+    loop.stopped(tmp_path / "run", report_to="wandb", stop_at_step=7)
+    assert "wandb failed" in capsys.readouterr().err and not (tmp_path / "run/wandb/sent.json").exists()
+
+
+def test_a_missing_tracker_is_reported_before_the_model_is_looked_for(job, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(onward.InputError, match="pip install tensorboard"):
+        onward.train(**job | {"model": tmp_path / "absent"}, report_to="tensorboard", output_dir=tmp_path / "run")
+
+
 def offline_rows(path):
     """A .wandb file is a 7-byte header and then records, each behind a checksum, a length and a kind."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -47,17 +127,9 @@ def offline_rows(path):
                 yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
-def test_wandb_gets_one_run_with_each_step_once(job, tmp_path, monkeypatch):
-    import wandb
-
+def test_wandb_gets_one_run_with_each_step_once(job, tmp_path, monkeypatch, server):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
-    try:
-        train_with_steps_done_twice(job, tmp_path / "run", "wandb")
-    finally:
-        wandb.teardown()
+    train_with_steps_done_twice(job, tmp_path / "run", "wandb")
     files = sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     rows = [row for path in files for row in offline_rows(path)]
     assert {path.name for path in files} == {f"run-{tiny.record(tmp_path / 'run')['id']}.wandb"}
@@ -69,7 +141,7 @@ def test_a_trackers_failure_stops_nothing_and_changes_no_weight(cli, job, tmp_pa
     def fail(self, event):
         raise ConnectionError("the tracker is down")
 
-    monkeypatch.setattr("tensorboard.summary.writer.event_file_writer.EventFileWriter.add_event", fail)
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", fail)
     result = cli("train", *tiny.flags(**job, report_to="tensorboard", output_dir=tmp_path / "tracked"))
     onward.train(**job, output_dir=tmp_path / "plain")
     assert result.returncode == 0 and result.stderr.count("the tracker is down") == 1

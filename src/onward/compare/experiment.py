@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from onward import console, signals
+from onward import atomic_io, console, signals
 from onward.compare.page import write_comparison
 from onward.compare.process import call_apart
 from onward.compare.results import Result, read_results, write_metrics
 from onward.compare.summary import Outcome, outcome_of, sentences_of
 from onward.compare.trials import Trial
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
+from onward.ledger import Ledger
 from onward.settings.units import parse_duration
 from onward.store.folder import REPORT
 from onward.store.lock import FolderLock
@@ -82,4 +83,6 @@ def _publish(comparison: Comparison, results: Sequence[Result], folder: Path) ->
         comparison.sentences = sentences_of(results, comparison.failures)
         if results:
             write_metrics(results, folder)
+            with atomic_io.writing(folder):
+                Ledger(folder).claim(REPORT)
             write_comparison(results, comparison.sentences, folder / REPORT)

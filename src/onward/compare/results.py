@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.compare.trials import Trial
+from onward.ledger import Ledger
 from onward.logs.writers import read_log_history
 from onward.store import files
 from onward.store.record import read_record
@@ -91,11 +92,11 @@ def write_metrics(results: Sequence[Result], folder: Path) -> None:
             result.label: list(result.rows[seed]) for result in results if seed in result.rows
         }
     with files.writing(folder):
+        ledger = Ledger(folder)
+        ledger.claim(*tables)
         for name, table in tables.items():
             files.replace_file(folder / name, _as_csv(table))
-        for earlier in folder.glob("metrics_seed*.csv"):
-            if earlier.name not in tables:
-                earlier.unlink()
+        ledger.remove(*(name for name in ledger.names() if name.startswith("metrics_seed") and name not in tables))
 
 
 def _mean_rows(result: Result) -> list[Row]:

@@ -11,6 +11,7 @@ from onward import console
 from onward.core.world import World, join_ranks
 from onward.errors import InputError
 from onward.launch.switches import prepare_cuda, threads_within_quota
+from onward.logs.trackers import require_trackers
 from onward.plan.hardware import choose_device, require_present
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import Settings
@@ -24,6 +25,7 @@ _LOCAL_KEYS = {"model", "tokenizer", "data", "eval_data", "chat_template", "outp
 def joined_world(settings: Settings) -> Iterator[World]:
     device, _ = choose_device(settings)
     require_present(device)
+    require_trackers(settings.report_to)
     if device == "cuda":
         prepare_cuda(deterministic=settings.deterministic)
     joined = join_ranks(use_cuda=device == "cuda")

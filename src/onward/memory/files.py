@@ -1,11 +1,15 @@
 """Writes a trace as two tables and a page."""
 
+import contextlib
 import csv
+import fcntl
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from onward.console import printable
 from onward.errors import InputError
+from onward.ledger import Ledger
 from onward.memory.ledger import KINDS, Place
 from onward.memory.page import trace_sections
 from onward.memory.trace import Trace
@@ -23,6 +27,7 @@ def write_files(trace: Trace, folder: Path, rank: int, title: str = "Memory", se
     """`sections` of the caller's own follow the chart."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _claim(folder, [file_of_rank(folder, name, rank).name for name in NAMES])
         _write_rows(trace, file_of_rank(folder, TRACE, rank))
         file_of_rank(folder, UTILIZATION, rank).write_text("".join(f"{live / 2**20}\n" for live in trace.samples))
     except OSError as error:
@@ -31,6 +36,18 @@ def write_files(trace: Trace, folder: Path, rank: int, title: str = "Memory", se
         ) from None
     overview, *details = trace_sections(trace)
     write_page(title, [overview, *sections, *details], file_of_rank(folder, PAGE, rank))
+
+
+def _claim(folder: Path, names: list[str]) -> None:
+    """Ranks may write at once. Where the lock does not hold, the record may miss a name, which is only moved aside."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError):  # another machine has just replaced the record
+            Ledger(folder).claim(*names)
+    finally:
+        os.close(descriptor)
 
 
 def _write_rows(trace: Trace, to: Path) -> None:

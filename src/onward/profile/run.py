@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from onward import atomic_io
 from onward.core.world import World
 from onward.errors import InputError
 from onward.launch.job import open_job
 from onward.launch.ranks import joined_world
-from onward.memory.files import NAMES, write_files
+from onward.ledger import Ledger
+from onward.memory.files import NAMES, file_of_rank, write_files
 from onward.profile.steps import trace_steps
 from onward.profile.summary import Profile, beside_the_plan, summarise
 from onward.settings.schema import Settings
@@ -34,14 +36,15 @@ _ONLY_STEPS = {
 def profile_job(settings: Settings, steps: int) -> list[Profile]:
     """Write each rank's files. Gives the profiles of all ranks on the first, and none on the others."""
     folder = Path(settings.output_dir) / FOLDER
-    with joined_world(settings) as world:
+    only_steps = settings.model_copy(update=_ONLY_STEPS)
+    with joined_world(only_steps) as world:
         with _scratch_in(folder, world) as scratch:
-            in_scratch = settings.model_copy(update={**_ONLY_STEPS, "output_dir": scratch})
+            in_scratch = only_steps.model_copy(update={"output_dir": scratch})
             with open_job(in_scratch, time.monotonic()) as job:
                 assert job is not None  # a new folder holds no complete run
                 tracer = trace_steps(job, steps)
                 trace, profile = summarise(job, tracer, folder, may_compile=settings.compile is not False)
-        world.first(lambda: _remove_other_ranks_files(folder))
+        world.first(lambda: _claim_files(folder, world.size))
         profiles = world.gather(profile)
         title = f"Memory of {settings.model}" + (f", rank {world.rank} of {world.size}" if world.size > 1 else "")
         world.each_own(lambda: write_files(trace, folder, world.rank, title, beside_the_plan(profile, profiles)))
@@ -69,8 +72,10 @@ def _scratch_in(folder: Path, world: World) -> Iterator[str]:
                 folder.rmdir()  # only if it is empty
 
 
-def _remove_other_ranks_files(folder: Path) -> None:
-    """An earlier profile may have had more ranks."""
-    for name in NAMES:
-        for path in folder.glob(name.replace(".", ".rank[0-9]*.")):
-            path.unlink()
+def _claim_files(folder: Path, ranks: int) -> None:
+    """Those of an earlier profile with more ranks go."""
+    ledger, names = Ledger(folder), {file_of_rank(folder, name, rank).name for name in NAMES for rank in range(ranks)}
+    with atomic_io.writing(folder):
+        folder.mkdir(exist_ok=True)
+        ledger.remove(*ledger.names() - names)
+        ledger.claim(*names)

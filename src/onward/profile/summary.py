@@ -90,7 +90,6 @@ def summarise(job: Job, tracer: MemoryTracer, folder: Path, *, may_compile: bool
 
 
 def _reserved_peak(job: Job) -> int | None:
-    """The allocator gives nothing back unasked, so the figure holds although each log entry resets its peaks."""
     device = job.plan.choices.torch_device
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
 
