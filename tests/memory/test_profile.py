@@ -9,6 +9,7 @@ import torch
 
 from onward.cli.main import main
 from onward.launch.job import open_job
+from onward.ledger import LEDGER, SET_ASIDE, Ledger
 from onward.memory.tracer import MemoryTracer
 from onward.profile.steps import trace_steps
 from onward.settings.load import load_settings
@@ -41,14 +42,17 @@ def test_a_profile_gives_its_files_and_figures_and_leaves_the_run_alone(cli, job
     assert cli("train", *flags).returncode == 75
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     (run / "profile").mkdir()
-    (run / "profile" / "memory_trace.rank1.csv").touch()
+    Ledger(run / "profile").claim("memory_trace.rank1.csv")  # as a profile of two ranks did
+    for name in ("memory_trace.rank1.csv", "memory_trace.rank2.csv", "report.html"):
+        (run / "profile" / name).write_text("from before")
 
     result = cli("profile", *flags, "--steps", 2, "--json")
 
     assert result.returncode == 0, result.stderr
-    assert sorted(os.listdir(run / "profile")) == FILES
+    assert set(os.listdir(run / "profile")) == {*FILES, LEDGER, SET_ASIDE, "memory_trace.rank2.csv"}
+    assert (run / "profile" / SET_ASIDE / "report.html").read_text() == "from before"
     assert {
-        path: path.read_bytes() for path in run.rglob("*") if path.is_file() and "profile" not in path.parent.name
+        path: path.read_bytes() for path in run.rglob("*") if path.is_file() and run / "profile" not in path.parents
     } == before
     figures, count = json.loads(result.stdout), weight_count(job)
     with (run / "profile" / "memory_trace.csv").open() as file:
@@ -127,7 +131,7 @@ def test_each_rank_writes_its_own_files_and_holds_half_the_state_under_fsdp(job,
     ended = on_ranks(2, main, ["profile", *flags]).expect(0)
     assert ["Live tensors peak at" in output for output in ended.outputs] == [True, False]
     folder = tmp_path / "run" / "profile"
-    assert sorted(os.listdir(folder)) == sorted([*FILES, *(name.replace(".", ".rank1.") for name in FILES)])
+    assert sorted(os.listdir(folder)) == sorted([*FILES, LEDGER, *(name.replace(".", ".rank1.") for name in FILES)])
     for name in ("memory_trace.csv", "memory_trace.rank1.csv"):
         with (folder / name).open() as file:
             *_, last = csv.DictReader(file)

@@ -55,7 +55,6 @@ def server(tmp_path, monkeypatch):
     with Server() as server:
         variables = {"BASE_URL": server.url, "API_KEY": "0" * 40, "ERROR_REPORTING": "false", "MODE": "online"}
         variables |= {f"{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")}
-        variables["X_FILE_STREAM_TRANSMIT_INTERVAL"] = "0.1"
         for name, value in variables.items():
             monkeypatch.setenv(f"WANDB_{name}", value)
         yield server
@@ -65,23 +64,23 @@ def test_wandb_gets_what_an_outage_kept_from_it_and_shows_how_each_launch_ended(
     def launch(**options):
         return loop.train(tmp_path / "run", report_to="wandb", logging_steps=1, save_steps=1, **options)
 
-    def go_down_after_step_4(run, micro, passes):
-        if micro.step == 5:
-            tiny.wait_until(lambda: 4 in server.steps)
-            server.is_down = True
+    def go_down_once_connected(run, micro, passes):
+        tiny.wait_until(lambda: server.launches == 2)
+        server.is_down = True
 
     def fail_in_step_8(run, micro, passes):
         if micro.step == 8:
-            tiny.wait_until(lambda: 7 in server.steps)
+            tiny.wait_until(lambda: server.launches == 3)
             raise ZeroDivisionError
 
     with pytest.raises(onward.Stopped):
-        launch(stop_at_step=2, after_pass=lambda *_: tiny.wait_until(lambda: server.has_run))
+        launch(stop_at_step=2, after_pass=lambda *_: tiny.wait_until(lambda: server.launches))
     assert (server.steps, server.exit_codes, server.was_preempted) == ([1, 2], [75], True)
     with pytest.raises(onward.Stopped):
-        launch(stop_at_step=6, after_pass=go_down_after_step_4)
-    assert server.steps == [1, 2, 3, 4] and "wandb failed (no answer" in capsys.readouterr().err
+        launch(stop_at_step=6, after_pass=go_down_once_connected)
+    assert server.steps == [1, 2] and "wandb failed (no answer" in capsys.readouterr().err
     server.is_down = False
+    (tmp_path / "run/wandb/sent.json").unlink()  # as if no launch had seen its rows delivered
     with pytest.raises(ZeroDivisionError):
         launch(after_pass=fail_in_step_8)
     assert (server.steps, server.exit_codes) == ([1, 2, 3, 4, 5, 6, 7], [75, 1])

@@ -11,6 +11,8 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.is_down = self.has_run = self.was_preempted = False
+        self.launches = 0  # that have opened the run
+        self._is_opening = False
         self.history, self.summary, self.exit_codes = [], "{}", []
 
     def __enter__(self):
@@ -29,12 +31,14 @@ class Server(ThreadingHTTPServer):
         entity = {"id": "e", "name": "team"}
         run = {"id": "r", "name": variables.get("name"), "displayName": "run", "config": "{}"}
         if "RunResumeStatus" in query:
+            self._is_opening = True
             run |= {"historyLineCount": len(self.history), "logLineCount": 0, "eventsLineCount": 0, "eventsTail": "[]"}
             run |= {"summaryMetrics": self.summary, "historyTail": json.dumps(self.history[-1:])}
             run |= {"wandbConfig": '{"t": {}}'}
             return {"model": {"id": "p", "name": "project", "entity": entity, "bucket": run if self.has_run else None}}
         if "UpsertBucket" in query:
-            self.has_run = True
+            self.launches += self._is_opening
+            self.has_run, self._is_opening = True, False
             return {"upsertBucket": {"bucket": run | {"project": {"id": "p", "name": "project", "entity": entity}}}}
         if "CreateRunFiles" in query:
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,16 +17,26 @@ from onward.errors import InputError
 # Past these, evenly spaced rows stand for the whole, so that a start stays quick.
 _MOST_BYTES = 256 * 2**20
 _MOST_ITEMS = 20_000
+_MOST_TABLE_CHARACTERS = 32 * 2**20
+_TABLE_SWEEPS = 200
 _MOST_COLUMNS = 100
 _MOST_DEPTH = 4
 _LONGEST_PATH = 4096  # a longer text is content
+_TABLE = ", table "
 
 
 def describe_dataset(dataset: Any, leave_out: Iterable[Any] = ()) -> tuple[str, bool]:
     """Its length and content, and whether any content was found. `leave_out` is what changes in training."""
-    marks = list(_marks(dataset, {id(value) for value in leave_out}, 0))
+    found = list(_marks(dataset, {id(value) for value in leave_out}, 0))
+    marks = [mark for mark in found if not mark.startswith(_TABLE)]
     content = f" ({marks[0] if len(marks) == 1 else checksum_of(marks)})" if marks else ""
-    return f"{len(dataset)} examples{content}", bool(marks)
+    tables = "".join(mark for mark in found if mark.startswith(_TABLE))
+    return f"{len(dataset)} examples{content}{tables}", bool(found)
+
+
+def without_tables(description: str) -> str:
+    """As a run of format 1 stored it, for which the rows of a `datasets.Dataset` were not read."""
+    return description.partition(_TABLE)[0]
 
 
 def _marks(value: Any, leave_out: set[int], depth: int) -> Iterator[str]:
@@ -34,6 +45,8 @@ def _marks(value: Any, leave_out: set[int], depth: int) -> Iterator[str]:
         yield str(given() if callable(given) else given)
     elif id(value) in leave_out or depth > _MOST_DEPTH:
         return
+    elif _is_table(value):
+        yield _TABLE + checksum_of(list(_table_marks(value)))
     elif isinstance(value, str | bytes):
         yield checksum_of(value[:: math.ceil(len(value) / _MOST_BYTES)])
     elif isinstance(value, torch.Tensor | np.ndarray | list | tuple):
@@ -59,14 +72,41 @@ def _parts(dataset: Any, leave_out: set[int]) -> list[Any]:
             return len(value) > max(rows, _LONGEST_PATH)
         if isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim):
             return len(value) >= rows > 0  # longer where examples are windows of it
-        return isinstance(value, Dataset)
+        return isinstance(value, Dataset) or _is_table(value)
 
     def columns(value: Any) -> Iterable[Any]:
-        is_table = isinstance(value, Mapping) and id(value) not in leave_out and len(value) <= _MOST_COLUMNS
-        return value.values() if is_table else [value]
+        has_columns = isinstance(value, Mapping) and id(value) not in leave_out and len(value) <= _MOST_COLUMNS
+        return value.values() if has_columns else [value]
 
     public = [value for name, value in sorted(getattr(dataset, "__dict__", {}).items()) if not name.startswith("_")]
     return [column for value in public for column in columns(value) if is_content(column)]
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def _table_marks(dataset: Any) -> Iterator[str]:
+    """By its stored rows. Its own `_fingerprint` changes with a file's place, and at random after some `map` calls."""
+    table, characters = dataset.with_format("arrow"), 0
+    places = range(0, len(dataset), max(1, math.ceil(len(dataset) / _MOST_ITEMS)))
+    for sweep in range(min(_TABLE_SWEEPS, len(places))):  # each spans the whole table, in case it is the last
+        rows = table[list(places[sweep::_TABLE_SWEEPS])].to_pylist()
+        text = repr([_without_paths(row) for row in rows])
+        yield checksum_of(text)
+        characters += len(text)
+        if characters > _MOST_TABLE_CHARACTERS:
+            return
+
+
+def _without_paths(cell: Any) -> Any:
+    """Moving the files that rows name is no change. Images and audio are stored as `bytes` and `path`."""
+    if isinstance(cell, dict):
+        return cell["bytes"] if cell.keys() == {"bytes", "path"} else list(map(_without_paths, cell.values()))
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict | str):
+        return list(map(_without_paths, cell))
+    is_path = isinstance(cell, str) and len(cell) <= _LONGEST_PATH and os.sep in cell and os.path.isfile(cell)
+    return None if is_path else cell
 
 
 def _sample(rows: Any) -> Any:
