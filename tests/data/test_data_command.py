@@ -52,3 +52,9 @@ def test_a_broken_row_exits_2_with_nothing_on_stdout(show):
     result = show('{"text": "a"}\n{oops\n', "--tokenizer", "bytes", "--json")
     assert (result.returncode, result.stdout) == (2, "")
     assert "rows.jsonl, line 2" in result.stderr
+
+
+def test_the_documents_of_an_example_are_shown_apart(show):
+    shown = show([{"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}]).stdout
+    assert "4 tokens in 2 documents" in shown
+    assert "Document 1\n5[[ 6]]\nDocument 2\n7[[ 8]]\n" in shown

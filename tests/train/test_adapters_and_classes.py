@@ -145,3 +145,28 @@ def test_the_default_adapters_leave_out_layers_that_cannot_take_one(job, tmp_pat
     model = tiny.write_model(tmp_path / "model", model_type)
     result = onward.train(**job | {"model": model, "max_steps": 1}, lora_rank=2, output_dir=tmp_path / "run")
     assert AutoPeftModelForCausalLM.from_pretrained(result.final_dir)(IDS).logits.isfinite().all()
+
+
+def test_a_trained_head_goes_on_with_pairs_and_their_token_types(tmp_path):
+    from transformers import BertTokenizer
+
+    words, names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"], ["same", "other", "mixed"]
+    tokenizer = BertTokenizer({word: number for number, word in enumerate(words)})
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = tiny.tiny_config("bert", id2label=dict(enumerate(names)), initializer_range=0.5, **dropout)
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+
+    def rows(first):
+        return [{"premise": first, "hypothesis": "c d e"[: 2 * n + 1], "label": name} for n, name in enumerate(names)]
+
+    def stock_loss(first):
+        batch = tokenizer([first] * 3, [row["hypothesis"] for row in rows(first)], padding=True, return_tensors="pt")
+        return model(**batch, labels=torch.arange(3)).loss.item()
+
+    settings = {"model": tmp_path / "model", "task": "classify", "max_steps": 1, "precision": "fp32"}
+    onward.train(**settings, data=rows("a b"), eval_data=rows("f"), output_dir=tmp_path / "run")
+    assert tiny.losses(tmp_path / "run")[0] == pytest.approx(stock_loss("a b"), rel=1e-4)
+    assert tiny.losses(tmp_path / "run", "eval_loss")[0] == pytest.approx(stock_loss("f"), rel=1e-4)

@@ -202,7 +202,8 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_never_logged_as_no_loss(cl
     settings = flags(model=tiny_model, max_length=LENGTH, batch_size=1, max_steps=6, logging_steps=1, eval_steps=2)
     some, every = tiny.write_rows(tmp_path / "some.jsonl", long + short), tiny.write_rows(tmp_path / "all.jsonl", long)
 
-    result = cli("train", *settings, *flags(data=some, eval_data=some, output_dir=tmp_path / "run"))
+    other = tiny.write_rows(tmp_path / "other.jsonl", [*long, {"prompt": "q", "completion": "no"}])
+    result = cli("train", *settings, *flags(data=some, eval_data=other, output_dir=tmp_path / "run"))
     assert result.returncode == 0
     assert len(re.findall("5 rows skipped: nothing to supervise within max_length", result.stderr)) == 2
     losses, held_out = (tiny.losses(tmp_path / "run", key) for key in ("loss", "eval_loss"))
@@ -213,3 +214,14 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_never_logged_as_no_loss(cl
         refused = cli("train", *settings, *flags(data=data, eval_data=eval_data, output_dir=tmp_path / "refused"))
         assert refused.returncode == 2 and "Raise max_length" in refused.stderr
         assert not tiny.checkpoint_names(tmp_path / "refused")
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_packed_row_may_be_longer_than_the_models_positions(tmp_path, fast_path):
+    dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    model = tiny.write_model(tmp_path / "model", "gpt2", max_position_embeddings=12, **dropout)
+    documents = [list(b"first piece"), list(b"second"), list(b"and a third")]
+    row = {"input_ids": [token for one in documents for token in one], "seq_lengths": [len(one) for one in documents]}
+    onward.train(model=model, data=[row], fast_path=fast_path, precision="fp32", output_dir=tmp_path / "run")
+    expected = stock_loss(AutoModelForCausalLM.from_pretrained(model), documents).item()
+    assert tiny.losses(tmp_path / "run") == pytest.approx([expected], rel=1e-5)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from onward import signals
@@ -24,6 +25,8 @@ Places = NDArray[np.int64]
 _REASON = "also held out"
 _SAMPLED_TOKENS = 8
 _BLOCK = 2**20
+_RUN, _STRIDE, _EDGE = 12, 24, 2  # in tokens, for the search within a text file
+_MOST_ALIKE = 16  # of the pieces that share a run, so that boilerplate cannot make that search quadratic
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -56,6 +59,8 @@ def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list
         copies = list(_copies(source, source.document_ends, documents))
         if isinstance(source, PackedText):
             copies += _copies(source, source.ends, windows)
+        if isinstance(source, PackedText) and share.entry.has_text_files:
+            copies += _excerpts(source.cached.tokens, [one for one in documents if one.source is not source])
         if not copies:
             remainders.append((share.selection(), share.counts))
         elif isinstance(source, PackedText):
@@ -142,6 +147,50 @@ def _digest(tokens: NDArray[Any], start: int, end: int) -> bytes:
     for first in range(start, end, _BLOCK):
         checksum.update(tokens[first : min(first + _BLOCK, end)].tobytes())
     return checksum.digest()
+
+
+def _excerpts(tokens: NDArray[Any], held_out: Sequence[_Pieces]) -> Iterator[Range]:
+    """Where a text file, which may be a whole corpus, holds a held-out piece at any place.
+
+    Every _STRIDE-th run of the tokens is looked up among _STRIDE neighbouring runs from the middle of each piece.
+    """
+    pieces = [core for one in held_out for core in _cores(one) if len(core) >= 2 * _STRIDE]
+    if not pieces or len(tokens) < _RUN:
+        return
+    middles = [len(piece) // 2 - _STRIDE for piece in pieces]
+    around = np.stack([piece[middle : middle + 2 * _STRIDE] for piece, middle in zip(pieces, middles, strict=True)])
+    anchors = _run_hashes(sliding_window_view(around, _RUN, axis=1)[:, :_STRIDE]).ravel()
+    order = np.argsort(anchors, kind="stable")
+    anchors = anchors[order]
+    runs = sliding_window_view(tokens, _RUN)[::_STRIDE]
+    for first in range(0, len(runs), _BLOCK):
+        signals.leave_if_stopped()
+        hashes = _run_hashes(runs[first : first + _BLOCK])
+        nearest = np.minimum(np.searchsorted(anchors, hashes), len(anchors) - 1)
+        for hit in np.flatnonzero(anchors[nearest] == hashes).tolist():
+            alike = slice(nearest[hit], nearest[hit] + _MOST_ALIKE)
+            for anchor in order[alike][anchors[alike] == hashes[hit]].tolist():
+                number, offset = divmod(anchor, _STRIDE)
+                start = (first + hit) * _STRIDE - offset - middles[number]
+                end = start + len(pieces[number])
+                if start >= 0 and np.array_equal(tokens[start:end], pieces[number]):
+                    yield start, end
+
+
+def _cores(pieces: _Pieces) -> Iterator[NDArray[Any]]:
+    """Each piece without its document's edges: the begin and end tokens, and words that a neighbour would change."""
+    starts = np.maximum(pieces.starts, pieces.document_starts + _EDGE)
+    ends = np.minimum(pieces.ends, pieces.document_ends - _EDGE)
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        yield pieces.source.cached.tokens[start : max(start, end)]
+
+
+def _run_hashes(runs: NDArray[Any]) -> NDArray[np.uint64]:
+    hashes = np.zeros(runs.shape[:-1], dtype=np.uint64)
+    for place in range(_RUN):
+        hashes *= _MULTIPLIER
+        hashes += runs[..., place]
+    return hashes
 
 
 class _Gaps(NamedTuple):

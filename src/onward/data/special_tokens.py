@@ -63,9 +63,12 @@ class SpecialTokens:
             return True
         if is_both:  # the template itself may end a turn and begin the next with this one token
             return any(stop == run.end() for _, stop in chat.spans)
+        if any(run.start() < stop <= run.end() for _, stop in chat.spans):
+            return True
+        if any(start <= run.start() < stop for start, stop in chat.spans):
+            return False  # within a reply, which may well be about such tokens
         after = chat.text[run.end() :].lstrip()
-        ends_reply = any(run.start() < stop <= run.end() for _, stop in chat.spans)
-        return ends_reply or not after or after.startswith(self._special)
+        return not after or after.startswith(self._special)
 
     def unpadded(self, document: Tokens) -> Tokens:
         """Without the pad or end tokens that fill it up at either side, if its labels would have them learnt."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onward.core.examples import IGNORED
 from onward.data.rows import BadRow
 from onward.data.shapes.records import Context, Shape, TokenRow, Tokens, Values
-from onward.data.values import as_ids, as_list, is_missing
+from onward.data.values import as_ids, as_list, as_number, is_missing, unpacked
 
 Ids = NDArray[np.int64]
 
@@ -87,9 +87,9 @@ def _labels(values: Values, ids: Ids, real: NDArray[np.bool_], context: Context)
 
 
 def _loss_mask(values: Values, name: str, count: int) -> NDArray[np.bool_] | None:
-    value = values[name]
-    if _is_absent(value):
+    if _is_absent(values[name]):
         return None
+    value = unpacked(values[name], name)
     weights = [value] * count if isinstance(value, int | float) else as_list(value, name)
     if odd := [weight for weight in weights if weight not in (0, 1)]:
         raise BadRow(
@@ -101,9 +101,10 @@ def _loss_mask(values: Values, name: str, count: int) -> NDArray[np.bool_] | Non
 
 
 def _prompt_length(value: Any, count: int) -> int:
-    if not str(value).isdecimal() or int(value) > count:
+    number = as_number(value)
+    if number is None or number % 1 or not 0 <= number <= count:
         raise BadRow(f"the prompt's length is {reprlib.repr(value)}, in a row of {count} tokens", "Count it in tokens.")
-    return int(value)
+    return int(number)
 
 
 def _check_alignment(ids: Ids, labels: Ids, context: Context) -> None:
@@ -152,7 +153,8 @@ def _document_starts(values: Values, real: NDArray[np.bool_], segments: list[Ids
     for name in ("seq_lengths", "cu_seqlens", "seq_start_id"):
         if _is_absent(values[name]):
             continue
-        edges = as_ids([values[name]] if isinstance(values[name], int) else values[name], name)
+        value = unpacked(values[name], name)
+        edges = as_ids([value] if isinstance(value, int) else value, name)
         if name == "seq_lengths":
             edges = np.cumsum(edges)
         if name == "seq_start_id":
