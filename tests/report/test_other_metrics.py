@@ -70,6 +70,18 @@ def test_what_could_not_be_read_is_named_too(write, cli, report):
     assert "No alarms" not in cli("report", write("step,loss\n1,3\n2,oops\n3,1\n")).stdout
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'step,loss,kept,kl\n1,2.5,"1,200",1.125\n',
+        "step;loss;kept;kl\n1;2,5;1.200;1,125\n",
+        "step 1 | loss 2.5 | kept 1,200 | kl 1.125\n",
+    ],
+)
+def test_the_loss_shows_whether_a_comma_is_the_decimal_sign(read, text):
+    assert read(text).records() == [{"step": 1, "loss": 2.5, "kept": 1200, "kl": 1.125}]
+
+
 def test_settings_and_prose_are_not_metrics(read):
     opening = "dropout: 0.1\n[rank 0] model.py:12 has 124 layers\n"
     lines = "".join(f"[rank 0] step {step} loss {3 / step}\nSaved step {step} in 3 parts\n" for step in (1, 2, 3))

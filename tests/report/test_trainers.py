@@ -280,6 +280,11 @@ def test_litgpt_s_table_counts_micro_batches_and_the_report_says_so(read):
     assert ["micro-batch" in assumption for assumption in run.assumptions] == [True]
 
 
+def test_lingua_s_held_out_loss_has_its_sign_turned(read):
+    run = read(log(lambda step, loss: {"global_step": step, "wiki": {"nll": -99.0, "nll_per_token": -loss}}))
+    assert (points(run, "eval_loss/wiki"), run.unchecked) == (LOSSES, ("wiki/nll",))
+
+
 @pytest.fixture
 def events(tmp_path):
     pytest.importorskip("tensorboard")

@@ -19,6 +19,7 @@ from onward.logs.names import (
     UNREADABLE,
     WHOLE_FIELDS,
     Meaning,
+    field_of,
     is_measure,
     may_be_a_step,
     meaning_of,
@@ -85,6 +86,7 @@ class Rows:
         self._parts: dict[str, tuple[Meaning, list[tuple[Indices, Floats]]]] = {}
         self._others = 0  # how many of the parts are of unknown metrics
         self._first_without_room: str | None = None
+        self._has_decimal_commas = False  # this tells what 1,200 is under a name that is not known
         self._passed_over: dict[str, int] = {}  # name -> a row in which it holds more than a number
         self._unreadable: dict[str, tuple[int, Any]] = {}
 
@@ -130,7 +132,9 @@ class Rows:
         waiting, self._waiting, self._waiting_cells = self._waiting, defaultdict(list), 0
         for names, rows in waiting.items():
             places = np.array([place for place, _ in rows], np.intp)
-            for name, cells in zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True):
+            columns = list(zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True))
+            self._has_decimal_commas |= any(_is_a_loss_with_commas(name, cells) for name, cells in columns)
+            for name, cells in columns:
                 self._add_column(name, places, cells)
 
     def _add_column(self, name: str, places: Indices, cells: Sequence[Any]) -> None:
@@ -170,10 +174,13 @@ class Rows:
     def _add_other(self, name: str, meaning: Meaning, places: Indices, cells: Sequence[Any]) -> None:
         if not name.strip() or isinstance(cells[0], bool):
             return
+        if self._has_decimal_commas:
+            cells = without_thousands_points(cells)
         try:
             values = np.fromiter(map(float, cells), float, len(cells))
         except (ValueError, TypeError, OverflowError):
-            numbers = {index: value for index, value in enumerate(map(_number_or_none, cells)) if value is not None}
+            read = (_number_or_none(cell, self._has_decimal_commas) for cell in cells)
+            numbers = {index: value for index, value in enumerate(read) if value is not None}
             last = next((index for index in reversed(range(len(cells))) if cells[index] and index not in numbers), None)
             if last is not None and meaning == OTHER and _LIKE_A_FIGURE.fullmatch(str(cells[last])[:_LONGEST_FIGURE]):
                 self.pass_over(name, places[last])
@@ -217,7 +224,11 @@ def _is_step_and_total(name: str, meaning: Meaning, cells: Sequence[Any]) -> boo
     return meaning.field in ("step", "epoch") or (meaning == OTHER and may_be_a_step(name))
 
 
-def _number_or_none(cell: object) -> float | None:
+def _is_a_loss_with_commas(name: str, cells: Sequence[Any]) -> bool:
+    return isinstance(cells[0], str) and is_measure(field_of(name)) and "," in "".join(map(str, cells))
+
+
+def _number_or_none(cell: object, decimal_commas: bool) -> float | None:
     """A text that is not a number is common under an unknown name, so it is turned away early."""
     if isinstance(cell, str):
         if len(cell) > _LONGEST_FIGURE or not _LIKE_A_NUMBER.fullmatch(cell):
@@ -225,5 +236,5 @@ def _number_or_none(cell: object) -> float | None:
     elif isinstance(cell, bool) or not isinstance(cell, int | float):
         return None
     with contextlib.suppress(ValueError):
-        return number(cell)
+        return number(cell, "" if decimal_commas else "tokens")
     return None

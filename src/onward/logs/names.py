@@ -96,6 +96,7 @@ EVALUATED = {
 }
 MEASURES = frozenset({*EVALUATED, *EVALUATED.values()})
 EVALUATION_WORDS = ("eval", "val", "valid", "validation", "validate", "evaluation", "dev", "test")
+LINGUA_EVALUATION = "/nll_per_token"  # follows the name of a held-out set
 
 _TRAINING_WORDS = ("train", "training", "trainer")
 _TIME_UNITS = {"ms": 1e-3} | {
@@ -136,6 +137,8 @@ UNREADABLE = Meaning("unreadable")  # has an unknown name, and holds more than a
 def meaning_of(name: str) -> Meaning | None:
     if len(name) > _LONGEST_NAME:
         return None
+    if name.endswith(LINGUA_EVALUATION):
+        return Meaning(f"eval_loss/{name.removesuffix(LINGUA_EVALUATION)}")
     words = _words(name)
     # W&B's own `_step` counts calls, so the trainer's step is better.
     penalty = 2.5 if name.startswith("_") else 0

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from onward.logs.columns import Column
-from onward.logs.names import OTHER, ROUTINE, Meaning, plain
+from onward.logs.names import LINGUA_EVALUATION, OTHER, ROUTINE, Meaning, plain
 
 _MEMORY_GIB = Meaning("memory", scale=2**30)
 _RESERVED_GIB = Meaning("reserved_memory", scale=2**30)
@@ -60,8 +60,14 @@ def with_their_meanings(columns: list[Column]) -> list[Column]:
         if set(signs) <= set(names):
             meanings |= its_own
     return [
-        replace(column, meaning=meanings.get(name, column.meaning)) for column, name in zip(columns, names, strict=True)
+        _as_a_loss(replace(column, meaning=meanings.get(name, column.meaning)))
+        for column, name in zip(columns, names, strict=True)
     ]
+
+
+def _as_a_loss(column: Column) -> Column:
+    """What Lingua calls `nll` is the log-likelihood itself, below zero."""
+    return replace(column, values=np.abs(column.values)) if column.name.endswith(LINGUA_EVALUATION) else column
 
 
 def in_optimizer_steps(columns: list[Column], format: str) -> tuple[list[Column], list[str]]:
