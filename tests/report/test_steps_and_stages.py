@@ -26,6 +26,7 @@ def steps_of(run, key="loss"):
         "2026-01-02 10:00:00,123 INFO {step}/600 loss {loss} step time 0.5s",
         "Training:  5%|#  | {step}/600 [00:05<01:00,  2.00it/s, loss={loss}, dt=0.5]",
         "loss {loss} dt 0.5:  5%|#  | {step}/600 [00:05<01:00,  2.00it/s]",
+        "[step={step}/600]\n    train/CrossEntropyLoss={loss}\n    dt=0.5",
         "step{step} loss {loss} dt 0.5",
         "n_iter={step} batch_size=8 loss={loss} dt=0.5",
         "Epoch(train) [{epoch}][{within:3d}/30]  time: 0.5000  data_time: 0.1000  loss: {loss}",
@@ -50,6 +51,12 @@ def test_an_epoch_is_as_long_as_the_log_says_and_may_be_named_above_its_steps(re
     epoch = "Epoch {}\nstep 10/25 loss 2.0\nstep 20/25 loss 1.5\nValidation [3/3] loss: 1.75\n"
     run = read(epoch.format(1) + epoch.format(2))
     assert (steps_of(run), steps_of(run, "eval_loss"), run.assumptions) == ([10, 20, 35, 45], [20, 45], ())
+
+
+def test_a_progress_bar_that_starts_each_epoch_with_the_last_loss_is_no_restart(read):
+    bar = "Epoch {}:  5%|#  | {}/20 [00:01<00:09,  2.00s/it, train_loss={}]\r"
+    run = read("".join(bar.format(epoch, step, 50 - 20 * epoch - step) for epoch in (0, 1) for step in (0, 10, 20)))
+    assert (steps_of(run), run.restarts, run.unchecked) == ([0, 10, 20, 30, 40], (), ())
 
 
 def test_a_resume_in_a_log_that_counts_by_epoch(read):
@@ -116,6 +123,12 @@ def test_each_stage_has_its_own_names_total_and_evaluations(write):
     one, two = read_runs(write(first + "Step 30 | Validation loss: 3.5\nPeak memory usage: 5MiB\n" + second))
     assert (one.total_steps, one.curve("eval_loss").values.tolist(), len(one.curve("memory"))) == (30, [9, 3.5], 1)
     assert (two.total_steps, two.curve("eval_loss").values.tolist(), len(two.curve("memory"))) == (None, [2.5], 0)
+
+
+def test_stages_of_different_trainers(write):
+    first = "".join(f"iter {step}: loss {9 - step / 10}\n" for step in range(0, 60, 10))
+    second = "".join(f"epoch 1 step {step} loss {1 + 1 / step}\n" for step in (10, 20, 30))
+    assert [steps_of(run) for run in read_runs(write(first + second))] == [[0, 10, 20, 30, 40, 50], [10, 20, 30]]
 
 
 def test_an_opening_evaluation_with_no_step_belongs_to_the_next_run(write):

@@ -117,6 +117,8 @@ def _run(name: str, format: str, columns: list[Column]) -> RunLog:
 
 def _restarts(points: Column, steps: Floats, fields: dict[str, Column]) -> Indices:
     rows = restart_rows(steps)
+    # A progress bar that is drawn again repeats its line.
+    rows = rows[(steps[rows] != steps[rows - 1]) | (points.values[rows] != points.values[rows - 1])]
     if "seconds" in fields:
         # A run that resumes just where it stopped repeats no step, but its clock begins again.
         rows = np.union1d(rows, units.resets(fields["seconds"].at(points.places)))

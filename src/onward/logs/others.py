@@ -28,7 +28,8 @@ def as_logged(
     columns: Iterator[Column], axis: Axis, points: Column, format: str
 ) -> tuple[dict[str, Curve], tuple[str, ...]]:
     """The curves, and the keys of the figures that are not understood."""
-    curves, unchecked = {}, {}
+    curves: dict[str, Curve] = {}
+    unchecked: dict[str, None] = {}
     for column in columns:
         # What stands before the first point and has no step is a setting.
         column = column.where(np.isfinite(axis.steps.at(column.places)) | (column.places >= points.places[0]))

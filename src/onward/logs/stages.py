@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.logs import choices
 from onward.logs.columns import Column, joined
-from onward.logs.record import Floats
+from onward.logs.record import Curve, Floats
 from onward.logs.steps import Axis, Fields, axis_of, epochs_at, restart_rows
 
 # Several programs may append to such a file, each with its own name for the loss.
@@ -38,8 +38,9 @@ def _beginnings(steps: Floats, losses: Floats) -> list[int]:
     rows, first = [], 0
     for row, end in zip(suspects.tolist(), [*suspects.tolist()[1:], len(steps)], strict=False):
         before, after = slice(first, row), slice(row, end)
-        if _is_a_first_entry(steps[after], steps[before]):
-            if not _is_redone(steps[before], losses[before], steps[after], losses[after]):
+        old, new = Curve(steps[before], losses[before]), Curve(steps[after], losses[after])
+        if _is_at_the_beginning(old, new):
+            if not _is_redone(old, new):
                 rows.append(row)
             first = row
     return rows
@@ -50,16 +51,19 @@ def _interval(steps: Floats) -> float:
     return float(np.median(moves[moves > 0])) if (moves > 0).any() else 0
 
 
-def _is_a_first_entry(steps: Floats, earlier: Floats) -> bool:
-    if earlier[0] == 0 and steps[0] > 1:
-        return False  # this trainer logs step 0, so a later step is a resume
-    return bool(steps[0] <= 1.5 * (_interval(steps) or _interval(earlier[-100:])))
+def _is_at_the_beginning(old: Curve, new: Curve) -> bool:
+    step = new.steps[0]
+    # Where step 0 is logged, a resume may begin at the first checkpoint. Its loss is then near the one before.
+    if old.steps[0] == 0 and step > 1 and np.isclose(old.values[old.steps == step], new.values[0], 0.1).any():
+        return False
+    return bool(step <= 1.5 * (_interval(new.steps) or _interval(old.steps[-100:])))
 
 
-def _is_redone(old_steps: Floats, old_losses: Floats, steps: Floats, losses: Floats) -> bool:
+def _is_redone(old: Curve, new: Curve) -> bool:
     """A job that died before its first checkpoint gives the same losses again, and then goes further."""
-    _, old_rows, rows = np.intersect1d(old_steps, steps, return_indices=True)
-    return bool(len(rows) and steps.max() > old_steps.max() and np.allclose(old_losses[old_rows], losses[rows], 2e-3))
+    _, old_rows, rows = np.intersect1d(old.steps, new.steps, return_indices=True)
+    is_the_same = len(rows) > 0 and np.allclose(old.values[old_rows], new.values[rows], 2e-3)
+    return bool(is_the_same and new.steps.max() > old.steps.max())
 
 
 def _first_row(fields: Fields, axis: Axis, points: Column, row: int) -> int:

@@ -35,7 +35,7 @@ class Axis:
 def axis_of(fields: Fields, points: Column) -> Axis:
     """The step if the points have one, else the epoch, else the record's place."""
     named, epochs = fields.get("step", []), epochs_at(fields, points.places)
-    if steps := _coalesced(named, points):
+    if steps := _coalesced(named, points) or _steps_from_headings(fields, points):
         return _through_epochs(Axis("step", steps, _total(fields, "total_steps")), fields, points)
     unknown = [column for column in fields.get(OTHER.field, []) if may_be_a_step(column.name)]
     for column in [*fields.get("counter", []), *unknown]:
@@ -45,7 +45,7 @@ def axis_of(fields: Fields, points: Column) -> Axis:
             total = _total(fields, "counter_total") or _total(fields, "total_steps")
             axis = Axis("step", steps, total, column.name, (f"{what} counts up, and is read as the step.",))
             return _through_epochs(axis, fields, points)
-    by_epoch = _coalesced(fields.get("epoch", []), points) or _from_headings(fields, points)
+    by_epoch = _coalesced(fields.get("epoch", []), points) or _epochs_from_headings(fields, points)
     if by_epoch and _tell_points_apart(by_epoch, points):
         return Axis("epoch", by_epoch)
     return Axis("record", Column("record", Meaning("step"), points.places, np.arange(1.0, len(points) + 1)))
@@ -86,11 +86,26 @@ def epochs_at(fields: Fields, places: Indices) -> Floats:
         return np.full(len(places), np.nan)
     epochs = joined(columns)
     # A line such as `epoch 1 done` follows the rows of its epoch.
-    values = np.concatenate([epochs.values[:1] - 1, epochs.values])
+    on_its_own = epochs.places[0] not in places
+    values = np.concatenate([epochs.values[:1] - on_its_own, epochs.values])
     return values[np.searchsorted(epochs.places, places, side="right")]
 
 
-def _from_headings(fields: Fields, points: Column) -> Column | None:
+def _steps_from_headings(fields: Fields, points: Column) -> Column | None:
+    """OLMo prints `[step=10/200]` above the lines of that step. None unless each point has a heading of its own."""
+    if "step" not in fields:
+        return None
+    headings = joined(fields["step"])
+    above = np.searchsorted(headings.places, points.places, side="right")
+    if len(points) < 2 or (np.diff(above, prepend=0) == 0).any():
+        return None
+    places = np.unique(np.concatenate([column.places for columns in fields.values() for column in columns]))
+    places = places[places >= headings.places[0]]
+    values = headings.values[np.searchsorted(headings.places, places, side="right") - 1]
+    return replace(headings, places=places, values=values).where(np.abs(values) < _LARGEST_STEP)
+
+
+def _epochs_from_headings(fields: Fields, points: Column) -> Column | None:
     """Keras prints `Epoch 3/10` above the line with the loss."""
     if not any(column.places[0] < points.places[0] for column in fields.get("epoch", [])):
         return None

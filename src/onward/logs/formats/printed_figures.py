@@ -32,6 +32,7 @@ _MFU = re.compile(r" (\w+ )?MFU")  # llm.c names it afterwards
 # nanoGPT's descendants write `250 train 3.28`.
 _BARE_NAMES = {"train": "train loss", "val": "val loss"}
 _BARE_RECORD = re.compile(rf"\s*0+ ({'|'.join(_BARE_NAMES)}) \S+\s*")
+_BARE_UNITS = {"ms": "step time (ms)", "s/it": ""}  # a progress bar gives s/it only while it is slow
 _NAME_REACH = 100
 
 
@@ -113,7 +114,7 @@ def _names_in(lead: str, unit: str) -> tuple[str, str, str]:
     """The longest known name at the end of `lead`, the whole name there, and the text in front of the known one."""
     if not (match := _NAME.search(lead)):
         # llm.c prints `| 2551.58 ms | 205476 tok/s`.
-        bare = "step time (ms)" if unit == "ms" else unit if "/" in unit else ""
+        bare = _BARE_UNITS.get(unit, unit if "/" in unit else "")
         return (bare if lead.rstrip().endswith(("|", ",", "(")) else ""), "", lead
     words = match["words"].split(" ")
     suffixes = [f" ({unit})"] * bool(unit) + [f" {match['unit']}"] * bool(match["unit"])
