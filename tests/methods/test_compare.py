@@ -197,7 +197,7 @@ def test_a_method_that_diverges_is_reported_and_the_others_still_run(cli, short)
     result = cli(
         "compare", *flags(**short | {"max_steps": 6, "eval_steps": 6, "zo_epsilon": 1e38}), "--methods", "zo,bp"
     )
-    assert result.returncode == 1 and "zo-seed-42 failed: The loss was not finite" in result.stdout
+    assert result.returncode == 1 and "zo-seed-42 failed: The loss or its gradient was not finite" in result.stdout
     assert column(metrics(short["output_dir"])["bp"], "step") == [0, 6]
 
 
