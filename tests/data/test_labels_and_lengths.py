@@ -138,6 +138,12 @@ def test_two_texts_are_the_tokenizers_pair(fields, side, prepare):
     assert (data.forms, data.counts.truncated) == (("pair",), 2)
 
 
+def test_a_pair_without_its_second_text_is_a_single_text(prepare):
+    rows = [{"premise": "a", "hypothesis": second, "label": label} for second, label in (("", "x"), ("b", "y"))]
+    examples = prepare(rows, letters(), task="classify").source
+    assert [one.input_ids.tolist() for one in examples] == [letters()("a").input_ids, letters()("a", "b").input_ids]
+
+
 def test_without_a_separator_two_texts_are_joined_by_a_newline(prepare):
     data = prepare([{"premise": "a", "hypothesis": "b", "label": label} for label in "xy"], task="classify")
     assert (data.source[0].input_ids.tolist(), data.forms) == (list(b"a\nb"), ("class",))

@@ -219,8 +219,8 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_never_logged_as_no_loss(cl
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_a_packed_row_may_be_longer_than_the_models_positions(tmp_path, fast_path):
     dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    model = tiny.write_model(tmp_path / "model", "gpt2", max_position_embeddings=12, **dropout)
-    documents = [list(b"first piece"), list(b"second"), list(b"and a third")]
+    model = tiny.write_model(tmp_path / "model", "gpt2", max_position_embeddings=128, **dropout)
+    documents = [list(text * 10) for text in (b"first piece", b"second", b"and a third")]
     row = {"input_ids": [token for one in documents for token in one], "seq_lengths": [len(one) for one in documents]}
     onward.train(model=model, data=[row], fast_path=fast_path, precision="fp32", output_dir=tmp_path / "run")
     expected = stock_loss(AutoModelForCausalLM.from_pretrained(model), documents).item()
