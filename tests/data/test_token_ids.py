@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from onward.core.examples import IGNORED
-from onward.data.shapes import recognise
-from onward.data.shapes.token_ids import TORCHTUNE_TOKENS
 
 END, PAD, X = 256, 257, IGNORED
 IDS = [11, 12, 13, 14, 15, 16]
@@ -36,8 +34,7 @@ def test_a_prompts_length_masks_the_prompt(prepare):
     assert only(prepare([{"input_ids": IDS, "prompt_len": 4}]))[1] == [X, X, X, X, 15, 16]
 
 
-def test_torchtunes_mask_marks_what_is_not_learnt(prepare, monkeypatch):
-    monkeypatch.setattr(recognise, "SHAPES", (TORCHTUNE_TOKENS,))
+def test_torchtunes_mask_marks_what_is_not_learnt(prepare):
     assert only(prepare([{"tokens": IDS, "mask": [True] * 4 + [False] * 2}]))[1] == [X, X, X, X, 15, 16]
 
 

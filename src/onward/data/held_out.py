@@ -204,7 +204,8 @@ class _Gaps(NamedTuple):
         before = np.searchsorted(self.starts, ends)
         totals = np.concatenate([[0], np.cumsum(self.ends - self.starts)])[before]
         beyond = np.maximum(np.concatenate([[0], self.ends])[before] - ends, 0)
-        return np.diff(totals - beyond, prepend=0).astype(np.int64)
+        left_out: Places = np.diff(totals - beyond, prepend=0)
+        return left_out
 
     def around(self, start: int, end: int) -> list[Range]:
         """What is left of the range."""
