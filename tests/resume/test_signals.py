@@ -32,7 +32,7 @@ def sabotaged(folder, code):
         import itertools, os, signal
         from onward.cli.main import main
         from onward.core import saver
-        from onward.store import files
+        from onward import atomic_io
         from onward.trainer.trainer import Trainer
         from onward.launch import job
         job.write_report = lambda *arguments, **options: []
@@ -130,12 +130,12 @@ SABOTAGE = {
     "SIGTERM before training": ("on_call(job, 'run_job', 1, signal.SIGTERM)", 75, "before training began"),
     "SIGTERM in the export": ("on_call(job, 'write_model', 1, signal.SIGTERM)", 0, "Complete at step 8"),
     "SIGKILL in the export": (
-        "on_call(files, 'replace_file', 1, signal.SIGKILL, where=lambda path, _: path.name == 'config.json')",
+        "on_call(atomic_io, 'sync', 1, signal.SIGKILL, where=lambda path: path.name == 'config.json')",
         -signal.SIGKILL,
         "",
     ),
     "SIGKILL in a save": (
-        "on_call(files, 'replace_file', 2, signal.SIGKILL, where=lambda path, _: path.name == 'manifest.json')",
+        "on_call(atomic_io, 'replace_file', 2, signal.SIGKILL, where=lambda path, _: path.name == 'manifest.json')",
         -signal.SIGKILL,
         "",
     ),

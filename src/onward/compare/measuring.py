@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward import atomic_io
 from onward.compare import results
 from onward.core import randomness
 from onward.core.protocols import Batch
@@ -21,7 +22,6 @@ from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
 from onward.recipe import feed
-from onward.store import files
 from onward.trainer.evaluation import Evaluation
 
 Pass = list[int]  # the indices of its examples
@@ -129,7 +129,7 @@ def _undone(job: Job) -> Iterator[None]:
     ]
     tensors = [tensor for tensor in tensors if tensor.numel()]
     folder = job.trainer.loop.keeper.folder
-    with files.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+    with atomic_io.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
         for tensor in tensors:
             np.save(file, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
         yield

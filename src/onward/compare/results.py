@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onward import atomic_io
 from onward.compare.trials import Trial
 from onward.ledger import Ledger
 from onward.logs.writers import read_log_history
-from onward.store import files
 from onward.store.record import read_record
 
 METRICS = "metrics.csv"
@@ -91,11 +91,11 @@ def write_metrics(results: Sequence[Result], folder: Path) -> None:
         tables[f"metrics_seed{seed}.csv"] = {
             result.label: list(result.rows[seed]) for result in results if seed in result.rows
         }
-    with files.writing(folder):
+    with atomic_io.writing(folder):
         ledger = Ledger(folder)
         ledger.claim(*tables)
         for name, table in tables.items():
-            files.replace_file(folder / name, _as_csv(table))
+            atomic_io.replace_file(folder / name, _as_csv(table))
         ledger.remove(*(name for name in ledger.names() if name.startswith("metrics_seed") and name not in tables))
 
 

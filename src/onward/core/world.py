@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from onward import console, signals
 from onward.errors import OnwardError, Stopped, TemporaryError
@@ -110,7 +111,8 @@ def join_ranks(use_cuda: bool) -> bool:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     store, rank, size = _meet()
     backend = "cpu:gloo,cuda:nccl" if use_cuda else "gloo"
-    dist.init_process_group(backend, store=dist.PrefixStore("default_pg", store), rank=rank, world_size=size)
+    store = dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return True
 
 
@@ -120,7 +122,7 @@ def _meet() -> tuple[Any, int, int]:
 
     def meet() -> None:
         try:
-            meeting.set_result(next(dist.rendezvous("env://")))
+            meeting.set_result(next(rendezvous("env://")))
         except Exception as error:
             meeting.set_exception(error)
 

@@ -217,7 +217,8 @@ class Meeting:
 
     def announce(self, failure: Outcome) -> None:
         with contextlib.suppress(dist.DistError):
-            self._store.append(_FAILURES, json.dumps(dataclasses.asdict(failure)) + "\n")
+            line = json.dumps(dataclasses.asdict(failure)) + "\n"
+            self._store.append(_FAILURES, line)  # type: ignore[attr-defined]
 
     def leave(self) -> None:
         """The first machine stays a moment longer, so that the others do not take its exit for a failure."""
