@@ -7,6 +7,7 @@ Each measurement drives the real engine, with AdamW, in a process of its own. It
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -64,6 +65,7 @@ def plain_write(path: Path, size: int) -> float:
 
 def train_and_save(settings: dict[str, Any], repeats: int) -> dict[str, Any]:
     from onward.core.environment import peak_resident_bytes
+    from onward.ledger import Ledger
     from onward.store.checkpoints import list_checkpoints
     from onward.store.folder import size_of
 
@@ -72,11 +74,11 @@ def train_and_save(settings: dict[str, Any], repeats: int) -> dict[str, Any]:
         train_steps(job, 2)
         training_peak, saves, writes = peak_resident_bytes(), [], []
         loop.save()
-        saving_peak, (checkpoint,) = peak_resident_bytes(), list_checkpoints(loop.keeper.folder)
-        size, plain = size_of(checkpoint), loop.keeper.folder / "plain"
+        saving_peak, (checkpoint,) = peak_resident_bytes(), list_checkpoints(loop.directory.path)
+        size, plain = size_of(checkpoint), loop.directory.path / "plain"
         for _ in range(repeats):  # in turns, and each after a removal, since a disk's speed drifts
-            checkpoint.remove()
-            loop._saver.newest = None
+            checkpoint.remove(Ledger(loop.directory.path))
+            loop._saver._newest = None
             os.sync()
             writes.append(plain_write(plain, size))
             plain.unlink()
@@ -109,14 +111,13 @@ def resume(settings: dict[str, Any], then_jump: bool) -> dict[str, Any]:
 
 def jump_ahead(loop: Any, batch_size: int) -> None:
     """Save as a run would after a million steps, which no benchmark can wait for: its clock, cursor and log."""
-    history = loop.journal.history()
-    last, every = history["entries"][-1], LATE_STEP // LOG_ENTRIES
-    history["entries"] = [
-        {**last, "values": {**last["values"], "step": step}, "walltime": step * last["walltime"]}
+    last, every = loop.journal.entries[-1], LATE_STEP // LOG_ENTRIES
+    loop.journal.entries = [
+        dataclasses.replace(last, values={**last.values, "step": step}, walltime=step * last.walltime)
         for step in range(every, LATE_STEP + 1, every)
     ]
-    loop.journal.load_history(history)
-    loop.clock.step = loop.keeper.record.step = LATE_STEP
+    loop.clock.step = LATE_STEP
+    loop.launch.update(step=LATE_STEP)
     loop.cursor.position = LATE_STEP * batch_size
     loop.save()
 

@@ -1,150 +1,124 @@
-"""What each optimisation gains on a CPU: a step's time without it, over the time with all of them.
+"""What each optimisation gains on a CPU: a step of the whole benchmark job without it, over one with all of them.
 
     python benchmarks/optimisations.py --data gsm8k_train.jsonl
 
-A shared machine changes its speed within seconds. So the model is a fifteenth of the benchmark job's, in blocks and in
-vocabulary, a variant and the unchanged model take steps in turn, and the figure is the median of their ratios.
+A shared machine changes its speed from minute to minute. So all variants take steps in turn, on one model, and each
+is set against the unchanged steps of its own turn. Memory is the peak of live tensors.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import statistics
 import time
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
-from torch.nn import functional
 
-from onward.core.examples import IGNORED, Example
-from onward.core.protocols import Loss
-from onward.core.split import ByTokens
 from onward.core.world import World
-from onward.memory.allocator import Allocator, set_allocator
-from onward.models.fast import attention, loss, objective, pointwise, products, regions
-from onward.models.fast.layout import Layout
+from onward.memory.allocator import Allocator, bound_kernel_caches, set_allocator
+from onward.memory.tracer import MemoryTracer
+from onward.models.fast import layers, pointwise, products, regions
 from onward.plan.hardware import choose_precision
 from onward.plan.search import first_choices
-from onward.recipe import optimizers
-from onward.recipe.build import assemble
+from onward.recipe import feed, optimizers
+from onward.recipe.build import build
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 from speed_jobs import JOBS
 
-SHRINK = 15
+UNCHANGED = ("nothing changed", "nothing changed, again")
 
 
 @dataclasses.dataclass
 class Variant:
     patch: tuple[Any, str, Any] | None = None
-    choices: dict[str, Any] = dataclasses.field(default_factory=dict)
-    pads: bool = False
+    allocator: Allocator = "keep"
 
 
-def all_logits(self, batch, scale):
-    self._predictors = batch.predictors
-    inputs = {"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None], "use_cache": False}
-    logits = self.model(**inputs, layout=Layout(batch.document_lengths, batch.input_ids.device)).logits[0]
-    labels = torch.full_like(batch.input_ids, IGNORED).index_copy(0, batch.predictors, batch.targets)
-    summed = functional.cross_entropy(logits.float(), labels, reduction="sum")
-    return Loss(summed * scale, summed.detach(), None)
-
-
-def variants(precision: str) -> dict[str, Variant]:
-    model = objective.FastLanguageModel
-    every = {
-        "nothing changed": Variant(),
-        "padded in fours of like length": Variant(pads=True),
-        "attention over the whole pass": Variant((objective, "Layout", lambda ls, on: Layout((sum(ls),), on))),
-        "all logits, and autograd's loss": Variant((model, "forward", all_logits)),
-        "the whole vocabulary at once": Variant((loss, "CPU_BLOCK_WORDS", 2**30)),
-        "the last MLP on every position": Variant((model, "_on_predictors", lambda _, forward, rows: forward(rows))),
-        "weight gradients through autograd": Variant((objective, "add_gradients_in_place", lambda decoder: None)),
+def variants() -> dict[str, Variant]:
+    swapped = not products._onednn_is_faster_in_fp32()
+    return {
+        UNCHANGED[0]: Variant(),
         "stock norms": Variant((pointwise, "_normalise", regions.normalise)),
         "stock rotary embedding": Variant((pointwise, "_rotate", regions.rotate)),
         "stock gated activation": Variant((pointwise, "_gated", regions.gated)),
+        UNCHANGED[1]: Variant(),
+        "linear layers' gradients through autograd": Variant((layers, "_project", torch.nn.Linear.forward)),
         "clipping in a sweep of its own": Variant((optimizers, "_takes_divisor", lambda gradient: False)),
-        "passes of 768 tokens": Variant(choices={"micro_batch_tokens": 768}),
-        "compiled": Variant(choices={"compile": True}),
-    }
-    if precision == "fp32":
-        swapped = not products._onednn_is_faster_in_fp32()
-        every["the fused attention kernel"] = Variant((attention, "_triangles_suit", lambda *_: False))
-        every[f"products by {'oneDNN' if swapped else 'MKL'}"] = Variant(
+        f"products by {'oneDNN' if swapped else 'MKL'}": Variant(
             (products, "_onednn_is_faster_in_fp32", lambda: swapped)
-        )
-    return every
+        ),
+        "malloc as it comes": Variant(allocator="system"),
+    }
 
 
-def padded(examples: list[Example]) -> list[Example]:
-    examples, result = sorted(examples, key=lambda example: -len(example.labels)), []
-    for place, example in enumerate(examples):
-        length = len(examples[place // 4 * 4].labels)
-        more = (0, length - len(example.labels))
-        labels = np.pad(example.labels, more, constant_values=IGNORED)
-        result.append(Example(np.pad(example.input_ids, more), labels, (length,)))
-    return result
+class Steps:
+    """The job's first step, again and again, at a learning rate of zero."""
 
+    def __init__(self, data: str, precision: str) -> None:
+        job = JOBS["gsm8k"]
+        given = {"model": job.model, "data": data, "precision": precision, "max_samples": job.batch_size}
+        inputs = load_inputs(load_settings(None, given))
+        self.precision = choose_precision(inputs.settings, "cpu")[0]
+        choices = first_choices(inputs.settings, "cpu", self.precision, fast_path=True, compiled=False)
+        self.learner = build(inputs.blueprint, inputs.task, choices, World())
+        source, split = inputs.data.source, feed.pass_split(inputs, choices.micro_batch_tokens)
+        groups = [group for (group,) in split(source.lengths.tolist(), 1)]
+        self.batches = [self.learner.objective.collate([source[index] for index in group]) for group in groups]
 
-def stepper(variant: Variant, inputs, base, examples: list[Example]):
-    """A function that takes one step, and gives its seconds."""
-    choices, examples = dataclasses.replace(base, **variant.choices), padded(examples) if variant.pads else examples
-    patched = mock.patch.object(*variant.patch) if variant.patch else contextlib.nullcontext()
-    with patched:
-        learner = assemble(inputs.blueprint.random(), [], inputs.settings, choices, World(), torch.device("cpu"))
-    split = ByTokens(choices.micro_batch_tokens, np.array([len(example.labels) for example in examples]))
-    batches = [learner.objective.collate([examples[i] for i in group]) for (group,) in split(range(len(examples)), 1)]
-
-    def step() -> float:
-        with patched:
+    def take(self, variant: Variant) -> float:
+        """Gives the seconds."""
+        objective, method = self.learner.objective, self.learner.method
+        with mock.patch.object(*variant.patch) if variant.patch else contextlib.nullcontext():
+            objective.scorer = type(objective.scorer)(objective.model, objective.scorer.head.chunk_tokens)
             began = time.perf_counter()
-            for batch in batches:
-                learner.method.accumulate(batch, 1 / batch.target_count, 1)
-            learner.method.apply(learner.optimizers, 1e-5, 0.5 / learner.method.reduce(1), 1)
-            learner.method.clear()
+            for batch in self.batches:
+                method.accumulate(batch, 1 / batch.target_count, 1)
+            method.apply(self.learner.optimizers, 0.0, 0.5 / method.reduce(1), 1)
+            method.clear()
             return time.perf_counter() - began
 
-    step()
-    return step
-
-
-def under(allocator: Allocator, step) -> float:
-    """The first step after a change of allocator only fills the heap again."""
-    set_allocator(allocator)
-    step()
-    return step()
-
-
-def report(name: str, ratios: list[float]) -> None:
-    low, middle, high = np.percentile(ratios, (25, 50, 75)) - 1
-    print(f"{name:36} {middle:+7.1%}   (quartiles {low:+.1%} and {high:+.1%})", flush=True)
+    def peak_bytes(self, variant: Variant) -> int:
+        (optimizer,) = self.learner.optimizers.by_name.values()
+        with MemoryTracer(self.learner.objective, optimizer) as tracer:
+            self.take(variant)
+        return tracer.peak_bytes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="GSM8K's training set, as JSON lines")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--turns", type=int, default=13)
-    options, job = parser.parse_args(), JOBS["gsm8k"]
-    given = {"model": job.model, "data": options.data, "precision": options.precision, "max_samples": job.batch_size}
-    inputs = load_inputs(load_settings(None, given))
-    config, precision = inputs.blueprint.config, choose_precision(inputs.settings, "cpu")[0]
-    config.num_hidden_layers //= SHRINK
-    config.vocab_size = -(-config.vocab_size // SHRINK)
-    examples = [
-        Example(e.input_ids // SHRINK, np.where(e.labels == IGNORED, IGNORED, e.labels // SHRINK), e.document_lengths)
-        for e in (inputs.data.source[index] for index in range(job.batch_size))
-    ]
-    base = first_choices(inputs.settings, "cpu", precision, fast_path=True, compiled=False)
+    parser.add_argument("--turns", type=int, default=3)
+    options = parser.parse_args()
+    bound_kernel_caches()
+    steps, every = Steps(options.data, options.precision), variants()
+    print(f"{steps.precision}, {sum(batch.tokens for batch in steps.batches):,} tokens a step", flush=True)
 
     set_allocator("keep")
-    print(f"{precision}, {sum(len(example.labels) for example in examples):,} tokens a step")
-    unchanged, turns = stepper(Variant(), inputs, base, examples), range(options.turns)
-    for name, variant in variants(precision).items():
-        step = stepper(variant, inputs, base, examples)
-        report(name, [step() / unchanged() for _ in turns])
-    report("malloc as it comes", [under("system", unchanged) / under("keep", unchanged) for _ in turns])
+    steps.take(Variant())  # makes the optimizer's state
+    peaks = {
+        name: steps.peak_bytes(variant) for name, variant in every.items() if variant.patch or name == UNCHANGED[0]
+    }
+    ratios: dict[str, list[float]] = {name: [] for name in every}
+    for _ in range(options.turns):
+        seconds = {}
+        for name, variant in every.items():
+            if variant.allocator != "keep":
+                set_allocator(variant.allocator)
+            seconds[name] = steps.take(variant)
+            if variant.allocator != "keep":
+                set_allocator("keep")
+                steps.take(Variant())  # fills the heap again
+        unchanged = statistics.mean(seconds[name] for name in UNCHANGED)
+        print(f"An unchanged step took {unchanged:.2f} s.", flush=True)
+        for name in every:
+            ratios[name].append(seconds[name] / unchanged - 1)
+    for name, turns in ratios.items():
+        memory = f"{peaks[name] / peaks[UNCHANGED[0]] - 1:+.1%}" if name in peaks else ""
+        print(f"{name:42} time {statistics.median(turns):+6.1%} ({min(turns):+.1%} to {max(turns):+.1%})  {memory}")
 
 
 if __name__ == "__main__":

@@ -148,10 +148,10 @@ def soak(job: list[str], run: Path, kills: int, expected: dict[str, object], *op
 
 def run_uninterrupted(job: list[str], run: Path) -> None:
     """In this process, which leaves everything imported for those that are forked from it."""
-    import onward.launch.job
+    import onward.launch.results
     from onward.cli.main import main
 
-    onward.launch.job.write_report = lambda *_: None
+    onward.launch.results.write_report = lambda *_: None
     with contextlib.suppress(SystemExit):
         main([*job, "--output-dir", str(run)])
     gc.freeze()  # or each child's collector would copy the pages that it walks

@@ -64,11 +64,12 @@ def start(name, path):
 
     from onward.data.prepare import prepare_data
     from onward.settings.load import load_settings
+    from onward.tasks import TASKS
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     settings = load_settings(overrides={"model": name, "data": path, "max_length": 2048})
     began = time.perf_counter()
-    data = prepare_data(settings, tokenizer, vocab_size=len(tokenizer))
+    data = prepare_data(settings, tokenizer, TASKS[settings.task].formats, vocab_size=len(tokenizer))
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return data.counts.tokens, seconds, peak / 2**20

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ from support import SHARED, tiny
 
 # Two test workers and their child processes share the cores; spinning thread pools would slow them all.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Under nohup, or in a background job, every child process would go on ignoring these.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""onward: a trainer that stops anywhere and carries on bit for bit. These names are the whole public API."""
+"""onward: a trainer that stops anywhere and resumes bit for bit. These names are the whole public API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onward.core.run import Run
     from onward.core.stream import MicroBatch
-    from onward.errors import InputError, OnwardError, Stopped
+    from onward.errors import InputError, OnwardError, Stopped, TemporaryError
     from onward.launch.api import TrainResult, train
     from onward.logs.read import read_runs as read_run
     from onward.memory.tracer import MemoryTracer
@@ -19,6 +19,7 @@ __all__ = [
     "OnwardError",
     "Run",
     "Stopped",
+    "TemporaryError",
     "TrainResult",
     "read_run",
     "train",
@@ -32,6 +33,7 @@ _HOMES = {
     "OnwardError": "errors:OnwardError",
     "Run": "core.run:Run",
     "Stopped": "errors:Stopped",
+    "TemporaryError": "errors:TemporaryError",
     "TrainResult": "launch.api:TrainResult",
     "read_run": "logs.read:read_runs",
     "train": "launch.api:train",

@@ -11,6 +11,7 @@ from onward.data.prepare import prepare_data
 from onward.data.tokenizer import byte_tokenizer
 from onward.errors import InputError
 from onward.settings.load import load_settings
+from onward.tasks import TASKS
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|body|>", "<|eot|>", "<|eom|>", "[INST]"]
 CORPUS = ["What is the weather in Paris?\n\nThe weather is fine, thank you.\n  It is 18 degrees (and the sun shines)!"]
@@ -44,7 +45,8 @@ def prepare(write):
         if isinstance(data, list):
             data = write("rows.jsonl", data)
         settings = load_settings(overrides={"model": "tiny", "data": data, "max_length": 1024, **keys})
-        return prepare_data(settings, byte_tokenizer() if using == "bytes" else using, vocab_size=vocab_size, rows=rows)
+        tokenizer = byte_tokenizer() if using == "bytes" else using
+        return prepare_data(settings, tokenizer, TASKS[settings.task].formats, vocab_size=vocab_size, rows=rows)
 
     return prepare
 

@@ -8,6 +8,7 @@ from onward.core.world import World
 from onward.recipe.build import assemble
 from onward.recipe.choices import Choices
 from onward.settings.schema import Settings
+from onward.tasks import TASKS
 from support import tiny
 
 PAD = 7
@@ -23,7 +24,7 @@ def learner_and_batch():
         auto = AutoModelForCausalLM if settings.task == "lm" else AutoModelForSequenceClassification
         model = auto.from_config(tiny.tiny_config(model_type, **{"pad_token_id": PAD} | (config or {})))
         choices = Choices("cpu", "fp32", fast, False, "single", 1024, 1024, recomputed_blocks, "system", True)
-        learner = assemble(model, [], settings, choices, World(), torch.device("cpu"))
+        learner = assemble(model, [], TASKS[settings.task](settings), choices, World(), torch.device("cpu"))
         with torch.no_grad():  # LoRA's second matrices and the padding row start at zero, which would hide faults
             for weight in learner.weights.masters.values():
                 weight.add_(torch.randn_like(weight), alpha=0.05)

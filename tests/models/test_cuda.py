@@ -11,7 +11,7 @@ from onward.core.examples import Example
 from onward.launch.job import open_job
 from onward.models.fast import attention
 from onward.models.fast.layout import Layout
-from onward.models.fast.objective import FastLanguageModel
+from onward.models.fast.scorer import FastLanguageModel
 from onward.models.weights import TrainedWeights
 from onward.settings.load import load_settings
 from support import tiny
@@ -20,11 +20,11 @@ from support import tiny
 def meta_pass(model_type, **changes):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny.tiny_config(model_type, **changes))
-    objective, weights = FastLanguageModel(model, 16), TrainedWeights(model, torch.bfloat16, copy_frozen=True)
+    scorer, weights = FastLanguageModel(model, 16), TrainedWeights(model, torch.bfloat16, copy_frozen=True)
     ids = [torch.arange(length).numpy() for length in (9, 20, 4)]
-    batch = objective.collate([Example(row, row - 100 * (row == 0), (len(row),)) for row in ids])
+    batch = scorer.collate([Example(row, row - 100 * (row == 0), (len(row),)) for row in ids])
     weights.open_gradients()
-    objective(batch.to(torch.device("meta")), 1.0).scaled.backward()
+    scorer.scaled_cross_entropy(batch.to(torch.device("meta")), None, 1.0)[0].backward()
     return weights
 
 
@@ -47,7 +47,7 @@ def test_varlen_attention_is_called_causally_for_each_document(monkeypatch, wind
         torch.int32,
         [20, 20],
     )
-    assert Layout((9, 20, 4), torch.device("cpu")).boundaries.tolist() == [0, 9, 29, 33]
+    assert Layout((9, 20, 4), (None,) * 3, torch.device("cpu")).query_offsets.tolist() == [0, 9, 29, 33]
     assert all(master.grad.shape == master.shape for master in weights.masters.values())
 
 
@@ -98,17 +98,17 @@ def test_a_step_reads_from_the_device_only_at_its_end(job, tmp_path, monkeypatch
                 assert not reads
                 if micro.last:
                     opened.trainer.update(micro.step)
-                    assert passes > 1 and len(reads) == 1 + passes  # the norm, and then each pass's loss
+                    assert passes > 1 and 0 < len(reads) <= 2  # the norm, and whether the losses are finite
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 40])
 def test_varlen_attention_equals_the_plain_products_on_a_gpu(window):
-    layout, variant = Layout((100, 7, 300), torch.device("cuda")), attention.Variant(0.125, window)
+    layout, variant = Layout((100, 7, 300), (None,) * 3, torch.device("cuda")), attention.Variant(0.125, window)
     inputs = [torch.randn(407, heads, 64, device="cuda", requires_grad=True) for heads in (8, 2, 2)]
     upstream = torch.randn(407, 8, 64, device="cuda")
     fused = attention.attend_varlen(*(tensor.bfloat16() for tensor in inputs), layout, variant).float()
-    plain = attention._attend_groups(*inputs, layout, variant)
+    plain = attention.attend_groups(*inputs, layout, variant)
     results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (fused, plain)]
     assert all((ours - theirs).norm() < 2e-2 * theirs.norm() for ours, theirs in zip(*results, strict=True))
 

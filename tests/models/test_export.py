@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import onward
 from onward.launch import stored_export
-from onward.launch.job import finish, open_job
+from onward.launch.job import open_job
 from onward.settings.load import load_settings
 from support import tiny
 
@@ -67,7 +67,7 @@ def test_a_base_that_is_moved_in_mid_run_still_gives_its_dtype_and_generation_se
     with open_job(load_settings(None, job), 0) as opened:
         Path("base").rename("moved")
         opened.trainer.train()
-        finish(opened)
+        opened.finish()
     assert set(dtypes("run/final").values()) == {torch.bfloat16}
     assert json.loads(Path("run/final/generation_config.json").read_text())["repetition_penalty"] == 1.5
 

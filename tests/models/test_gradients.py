@@ -1,7 +1,7 @@
 """Every architecture gets the gradient that stock transformers gives one example at a time."""
 
 import copy
-from unittest import mock
+import dataclasses
 
 import numpy as np
 import pytest
@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import onward
 from onward.core.examples import Example
-from onward.models.fast import architectures, attention, loss, proof, triangle
-from onward.models.fast.objective import FastLanguageModel
+from onward.models.fast import architectures, attention, proof
+from onward.models.fast.scorer import FastLanguageModel
+from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import Blueprint
 from onward.models.weights import TrainedWeights
 from support import tiny
@@ -126,16 +127,17 @@ def _published_names(folder):
     return load_file(folder / "model.safetensors").keys()
 
 
-def fast_gradient(model, rows, dtype=torch.float32, **options):
-    objective = FastLanguageModel(model, loss_chunk_tokens=50, **options)
+def fast_gradient(model, rows, dtype=torch.float32, block_words=1024, **options):
+    scorer = FastLanguageModel(model, loss_chunk_tokens=50, **options)
+    scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
     weights = TrainedWeights(model, dtype, copy_frozen=True)
-    batch = objective.collate(
+    batch = scorer.collate(
         [Example(np.array(row["input_ids"]), np.array(row["labels"]), (len(row["labels"]),)) for row in rows]
     )
     weights.open_gradients()
-    result = objective(batch, 1 / batch.target_count)
-    result.scaled.backward()
-    return result.scaled.item(), {name: master.grad for name, master in weights.masters.items()}
+    loss, _ = scorer.scaled_cross_entropy(batch, None, 1 / batch.target_count)
+    loss.backward()
+    return loss.item(), {name: master.grad for name, master in weights.masters.items()}
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "granite"])
@@ -143,21 +145,18 @@ def fast_gradient(model, rows, dtype=torch.float32, **options):
 def test_long_documents_and_large_vocabularies_in_blocks(monkeypatch, model_type, dtype, tolerance):
     monkeypatch.setattr(attention, "WHOLE_LENGTH", 32)
     monkeypatch.setattr(attention, "BLOCK_LENGTH", 16)
-    monkeypatch.setattr(loss, "CPU_BLOCK_WORDS", 100)
     rows = random_rows((70, 9, 33, 75))
     expected_loss, expected = stock_gradient(random_model(model_type), rows)
-    our_loss, ours = fast_gradient(random_model(model_type), rows, dtype)
+    our_loss, ours = fast_gradient(random_model(model_type), rows, dtype, block_words=100)
     assert our_loss == pytest.approx(expected_loss, rel=tolerance / 10)
     assert relative_error(ours, expected) < tolerance
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2", "gpt_neox", "granite", "gemma3_text"])
 def test_documents_of_middling_length_in_blocks_below_the_diagonal(model_type):
-    rows = random_rows((2 * triangle.BLOCK_LENGTH + 5, 2, triangle.BLOCK_LENGTH, triangle.BLOCK_LENGTH + 1))
+    rows = random_rows((2 * attention.BLOCK_LENGTH + 5, 2, attention.BLOCK_LENGTH, attention.BLOCK_LENGTH + 1))
     expected_loss, expected = stock_gradient(random_model(model_type), rows)
-    with mock.patch.object(triangle.Triangle, "apply", wraps=triangle.Triangle.apply) as used:
-        our_loss, ours = fast_gradient(random_model(model_type), rows)
-    assert used.called
+    our_loss, ours = fast_gradient(random_model(model_type), rows)
     assert our_loss == pytest.approx(expected_loss, rel=1e-5)
     assert relative_error(ours, expected) < 1e-4
 
@@ -203,14 +202,13 @@ def test_bf16_leaves_the_rotary_frequencies_in_fp32():
 
 
 def test_a_model_of_one_layer_passes_the_proof():
-    blueprint = Blueprint(None, tiny.tiny_config("smollm3", num_hidden_layers=1), "lm")
+    blueprint = Blueprint(None, tiny.tiny_config("smollm3", num_hidden_layers=1), CAUSAL_LM)
     assert proof.relative_error(blueprint) < proof.TOLERANCE
 
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "route", "reached_from"),
     [
-        ("mistral", {}, (triangle.Triangle, "apply"), 49),
         ("llama", {}, (attention.functional, "scaled_dot_product_attention"), 513),
         ("gemma2", GEMMA, (attention, "checkpoint"), 513),
     ],
@@ -218,7 +216,7 @@ def test_a_model_of_one_layer_passes_the_proof():
 def test_the_proof_finds_a_fault_in_each_route_that_the_documents_reach(
     monkeypatch, model_type, changes, route, reached_from
 ):
-    blueprint, sound = Blueprint(None, tiny.tiny_config(model_type, **changes), "lm"), getattr(*route)
+    blueprint, sound = Blueprint(None, tiny.tiny_config(model_type, **changes), CAUSAL_LM), getattr(*route)
     assert proof.relative_error(blueprint, reached_from) < proof.TOLERANCE
     monkeypatch.setattr(*route, lambda *arguments, **options: sound(*arguments, **options) + 0.1)
     assert proof.relative_error(blueprint, reached_from - 1) < proof.TOLERANCE
@@ -233,7 +231,7 @@ def test_a_rotary_embedding_that_follows_the_length_is_found_in_any_kind_of_laye
 
 
 def test_a_fast_path_that_fails_its_proof_is_not_used(monkeypatch, cli, job, tmp_path):
-    monkeypatch.setitem(architectures.SERVED, "llama", lambda config: architectures.Head(scale=1.01))
+    monkeypatch.setitem(architectures.SERVED, "llama", lambda config: architectures.LogitTransform(scale=1.01))
     result = cli("train", *tiny.flags(**job | {"max_steps": 1}, output_dir=tmp_path / "run"))
     assert result.returncode == 0 and "differs from stock transformers" in result.stderr
     assert tiny.record(tmp_path / "run")["plan"]["rounding"]["fast_path"] is False

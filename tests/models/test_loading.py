@@ -4,26 +4,28 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from onward.models.fast.objective import FastLanguageModel
+from onward.models.fast.scorer import FastLanguageModel
 from onward.models.files import find_files
+from onward.models.kinds import CAUSAL_LM, CLASSIFIER
 from onward.models.loading import Blueprint, load_config
 from onward.models.streaming import StreamedModel
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def blueprint_of(folder, task="lm", **options):
+def blueprint_of(folder, kind=CAUSAL_LM, **options):
     files = find_files("model", str(folder))
-    return Blueprint(files, load_config(files, task, trust_remote_code=False), task, **options)
+    return Blueprint(files, load_config(files, kind, trust_remote_code=False), kind, **options)
 
 
 def test_a_pretrained_models_norms_stay_onwards_in_both_modes(tiny_model):
     model, _ = blueprint_of(tiny_model).pretrained(torch.float32)
-    objective = FastLanguageModel(model, loss_chunk_tokens=8)
+    scorer = FastLanguageModel(model, loss_chunk_tokens=8)
     norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-    for switch in (objective.train, objective.eval, objective.train):
+    for switch in (model.train, model.eval, model.train):
         switch()
-        assert {norm.forward.func.__module__ for norm in norms} == {"onward.models.fast.regions"}
+        with scorer.patches.applied():
+            assert {norm.forward.func.__module__ for norm in norms} == {"onward.models.fast.regions"}
 
 
 @pytest.mark.parametrize(
@@ -35,9 +37,9 @@ def test_a_new_head_starts_at_random_whether_loaded_or_streamed(kind, head, tmp_
     for parameter in trained.parameters():
         parameter.data.uniform_(1, 2)
     trained.save_pretrained(tmp_path)
-    assert blueprint_of(tmp_path, "classify").pretrained(torch.float32)[1] == []
+    assert blueprint_of(tmp_path, CLASSIFIER).pretrained(torch.float32)[1] == []
 
-    blueprint = blueprint_of(tmp_path, "classify", new_head=True)
+    blueprint = blueprint_of(tmp_path, CLASSIFIER, new_head=True)
     torch.manual_seed(0)
     loaded, new = blueprint.pretrained(torch.float32)
     torch.manual_seed(0)

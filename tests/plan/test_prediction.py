@@ -30,7 +30,7 @@ def sized(inputs, fast_path=True, **changes):
 
 def real_learner(inputs, choices):
     model = inputs.blueprint.random(frozen_dtype(inputs.settings, choices))
-    return assemble(model, [], inputs.settings, choices, World(), torch.device("cpu"))
+    return assemble(model, [], inputs.task, choices, World(), torch.device("cpu"))
 
 
 def predicted_and_real(inputs, fast_path=True, **changes):
@@ -39,7 +39,7 @@ def predicted_and_real(inputs, fast_path=True, **changes):
     with MemoryTracer() as before:
         pass
     learner = real_learner(inputs, choices)
-    batch = learner.objective.collate(SHAPE.examples(classify=inputs.settings.task == "classify"))
+    batch = learner.objective.collate(inputs.task.made_up(SHAPE.lengths, SHAPE.supervised))
     with MemoryTracer() as tracer:
         for step in (1, 2):
             learner.method.accumulate(batch, 1.0, step)
@@ -107,7 +107,9 @@ def test_the_flops_are_those_of_the_whole_model(inputs_for):
     sizer, choices = sized(inputs)
     learner, shape = real_learner(inputs, choices), sizer.passes.ordinary()
     with FlopCounter() as counter:
-        learner.method.accumulate(learner.objective.collate(shape.examples(classify=False)), 1.0, 1)
+        learner.method.accumulate(
+            learner.objective.collate(inputs.task.made_up(shape.lengths, shape.supervised)), 1.0, 1
+        )
     assert flops_per_token(sizer, choices) * shape.tokens == pytest.approx(counter.total, rel=0.01)
 
 

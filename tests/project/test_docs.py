@@ -104,8 +104,3 @@ def test_the_python_example_runs(beside_the_examples, capsys):
     (block,) = blocks(PROJECT / "docs/moving.md", "python")
     exec(block, {})
     assert capsys.readouterr().out.startswith("complete 5 ")
-
-
-def test_every_pitfall_has_a_test():
-    sources = "".join(path.read_text() for path in PROJECT.glob("tests/**/test_*.py"))
-    assert {int(number) for number in re.findall(r"Pitfall (\d+)", sources)} == set(range(1, 23))

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from onward.core.rehearsal import VARIABLE
+from onward.audit.hooks import AuditHooks
 from onward.logs.writers import FORMAT_VERSION
 from support import tiny
 
@@ -23,7 +23,7 @@ RUNS = {
 
 
 def train(folder, settings, stop_at=None):
-    steering = {VARIABLE: json.dumps({"folder": folder, "stop_at": stop_at})} if stop_at else {}
+    steering = AuditHooks(folder, stop_at).as_variables() if stop_at else {}
     command = ["python", "-m", "onward", "train", *tiny.flags(**settings, output_dir=folder)]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     code = subprocess.run(command, env=os.environ | steering | {"PATH": path}).returncode

@@ -16,12 +16,13 @@ from torch.distributed.fsdp import fully_shard
 
 import onward
 from onward import signals
+from onward.audit.hooks import AuditHooks
 from onward.cli.main import main
-from onward.core import rehearsal, saver
+from onward.core import saver
 from onward.core import world as world_module
 from onward.core.world import World, join_ranks
 from onward.errors import TemporaryError
-from onward.launch import job, supervisor
+from onward.launch import job, results, supervisor
 from onward.launch import meeting as meeting_module
 from onward.launch.launcher import launch
 from onward.launch.meeting import Meeting
@@ -32,7 +33,9 @@ from onward.recipe.build import build
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
+from onward.tasks import TASKS
 from onward.trainer.trainer import Trainer
+from support import toy_tasks
 from support.tiny import flags, wait_until
 
 
@@ -43,9 +46,9 @@ def own_rank():
 def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving=None):
     """`onward train`. The last rank may get other settings, signal itself in a pass, or die in a save."""
     is_last = own_rank() == int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]) - 1
-    job.write_report = lambda *_: []  # its charts take longer than these runs
+    results.write_report = lambda *_: []  # its charts take longer than these runs
     if stop_at:
-        os.environ[rehearsal.VARIABLE] = json.dumps({"folder": str(settings["output_dir"]), "stop_at": stop_at})
+        os.environ.update(AuditHooks(str(settings["output_dir"]), stop_at).as_variables())
     if signal_at and is_last:
         _signal_in_pass(*signal_at)
     if dies_saving and is_last:
@@ -55,7 +58,7 @@ def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving
 
 def launcher(settings, *, killed_at=None):
     """`onward train` with ranks of its own, which are forked to save their imports."""
-    job.write_report = lambda *_: []
+    results.write_report = lambda *_: []
     supervisor.start_processes = functools.partial(supervisor.start_processes, start_method="fork")
     if killed_at:
         os.register_at_fork(after_in_child=lambda: (settings["output_dir"] / f"{os.getpid()}.pid").touch())
@@ -98,7 +101,7 @@ def start_weights(jobs, folder):
     for name, settings in jobs.items():
         inputs = load_inputs(load_settings(None, settings), None, {})
         choices = _choices(inputs.settings.precision, parallel)
-        learner = build(inputs.blueprint, inputs.settings, choices, world)
+        learner = build(inputs.blueprint, inputs.task, choices, world)
         tensors = {**dict(learner.objective.named_parameters()), **dict(learner.objective.named_buffers())}
         whole = {key: t.full_tensor() if hasattr(t, "full_tensor") else t for key, t in tensors.items()}
         if world.is_first:
@@ -130,7 +133,7 @@ def loading_memory(warm_up, jobs):
             gc.collect()
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = _peak_resident()
-            build(inputs.blueprint, inputs.settings, _choices("fp32", "fsdp"), world)
+            build(inputs.blueprint, inputs.task, _choices("fp32", "fsdp"), world)
             rises.append(_peak_resident() - before)
     print(json.dumps(rises[1:]))
 
@@ -140,7 +143,7 @@ def backward_memory(settings):
     join_ranks(use_cuda=False)
     inputs, rises = load_inputs(load_settings(None, settings), None, {}), []
     with using_allocator("release"):
-        learner = build(inputs.blueprint, inputs.settings, _choices("fp32", "fsdp"), World())
+        learner = build(inputs.blueprint, inputs.task, _choices("fp32", "fsdp"), World())
         for count in (1, 1, 3):  # the first makes the shards' gradients
             batch = learner.objective.collate([inputs.data.source[0]] * count)
             Path("/proc/self/clear_refs").write_text("5")
@@ -277,3 +280,9 @@ def meet_again(endpoint):
     time.sleep(1 - own_rank())  # for the second to read that it is not a member
     del meeting
     Meeting(settings).leave()
+
+
+def train_toy_task(name, settings):
+    TASKS["lm"] = getattr(toy_tasks, name)
+    results.write_report = lambda *_: []
+    command("train", *flags(**settings))

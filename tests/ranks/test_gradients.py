@@ -84,7 +84,9 @@ def test_gradient_loss_and_evaluation_match_one_whole_batch(odd_model, tmp_path,
     wanted_losses = [loss.item() / targets for loss, targets, _ in measured]
     assert tiny.losses(job["output_dir"], "eval_loss") == pytest.approx(wanted_losses, rel=tolerance)
     if job["precision"] == "fp32":
-        assert tiny.losses(job["output_dir"], "eval_accuracy") == [right / targets for _, targets, right in measured]
+        assert tiny.losses(job["output_dir"], "eval_mean_token_accuracy") == [
+            right / targets for _, targets, right in measured
+        ]
 
 
 @pytest.mark.parametrize(

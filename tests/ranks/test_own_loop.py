@@ -32,6 +32,6 @@ def test_uneven_shards_come_back_as_they_were(tmp_path, sharded):
     on_ranks(2, scenarios.own_loop, tmp_path / "b", **options, stop_at_step=20).expect(75)
     on_ranks(2, scenarios.own_loop, tmp_path / "b", **options, signal_at=(22, 1)).expect(75)
     torch.testing.assert_close(weights(tmp_path / "b", "loaded"), weights(tmp_path / "a", 20), rtol=0, atol=0)
-    assert "1 passes into the next" in on_ranks(2, scenarios.own_loop, tmp_path / "b", **options).expect(0).output
+    assert "1 micro-batch into the next" in on_ranks(2, scenarios.own_loop, tmp_path / "b", **options).expect(0).output
     for step in (21, 23):
         torch.testing.assert_close(weights(tmp_path / "b", step), weights(tmp_path / "a", step), rtol=0, atol=0)

@@ -46,7 +46,7 @@ def test_a_half_done_step_carries_on_with_other_ranks_in_either_mode(short_job, 
     shutil.copytree(tmp_path / "b", tmp_path / "c")
     for ranks, name in ((1, "b"), (2, "c")):
         last = {"output_dir": tmp_path / name, "parallel": "ddp" if ranks > 1 else "auto"}
-        assert "weaker promise" in on_ranks(ranks, scenarios.train, job | last).expect(0).output
+        assert "not bitwise identical" in on_ranks(ranks, scenarios.train, job | last).expect(0).output
         found, wanted = tiny.final_weights(tmp_path / name), tiny.final_weights(tmp_path / "a")
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-6)
         assert tiny.losses(tmp_path / name) == pytest.approx(tiny.losses(tmp_path / "a"), rel=1e-5)
@@ -59,7 +59,7 @@ def test_a_rank_killed_in_a_save_leaves_no_checkpoint_and_the_job_carries_on(cli
     assert ended.codes == [1, -signal.SIGKILL]
     assert "lost its connection" in ended.output and "Traceback" not in ended.output
     assert tiny.checkpoint_names(tmp_path / "run") == ["step-00000001"]
-    assert "Carrying on from step 1 " in on_ranks(2, scenarios.train, job).expect(0).output
+    assert "Resuming from step 1 " in on_ranks(2, scenarios.train, job).expect(0).output
 
     assert cli("verify", tmp_path / "run").returncode == 0
     assert cli("export", tmp_path / "run", "--to", tmp_path / "copy" / "final").returncode == 0

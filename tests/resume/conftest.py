@@ -26,4 +26,4 @@ def ends_the_same(uninterrupted):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than training a tiny model."""
-    monkeypatch.setattr("onward.launch.job.write_report", lambda *arguments, **options: [])
+    monkeypatch.setattr("onward.launch.results.write_report", lambda *arguments, **options: [])

@@ -90,11 +90,11 @@ def test_a_split_holds_each_example_once_within_its_limit(ranks):
         everything, done = list(range(len(lengths))), set(draw.sample(range(len(lengths)), len(lengths) // 2))
         costs = [
             (ByExamples(most), len),
-            (ByTokens(most, lengths), sum),
-            (ByPaddedTokens(most, lengths), lambda tokens: len(tokens) * max(tokens)),
+            (ByTokens(most), sum),
+            (ByPaddedTokens(most), lambda tokens: len(tokens) * max(tokens)),
         ]
         for split, cost in costs:
-            passes = split(everything, ranks)
+            passes = split(lengths.tolist(), ranks)
             groups = [group for row in passes for group in row]
             assert all(len(row) == ranks and any(row) for row in passes)
             assert sorted(place for group in groups for place in group) == everything

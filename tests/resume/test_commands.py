@@ -125,7 +125,7 @@ def test_a_reused_folder_is_refused_or_replaced_whole(train, tmp_path):
     new = {"seed": 1, "overwrite_output_dir": True, "stop_at_step": 1}
     assert train(**new).returncode == 75
     assert tiny.checkpoint_names(tmp_path / "run") == ["step-00000001"] and not (tmp_path / "run/final").exists()
-    assert "Carrying on from step 1" in train(**new).stderr
+    assert "Resuming from step 1" in train(**new).stderr
 
 
 def test_status_verify_and_export(train, cli, tmp_path):

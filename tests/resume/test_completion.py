@@ -120,7 +120,7 @@ def test_an_export_that_fails_at_any_file_operation_can_be_repeated(train, cli, 
 
 
 def test_a_report_that_fails_does_not_change_the_exit_code(train, monkeypatch):
-    monkeypatch.setattr("onward.launch.job.write_report", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("onward.launch.results.write_report", lambda *arguments: 1 / 0)
     stopped = train(stop_at_step=1)
     assert stopped.returncode == 75 and "report.html was not written" in stopped.stderr
     assert train().returncode == 0

@@ -34,8 +34,8 @@ def sabotaged(folder, code):
         from onward.core import saver
         from onward import atomic_io
         from onward.trainer.trainer import Trainer
-        from onward.launch import job
-        job.write_report = lambda *arguments, **options: []
+        from onward.launch import job, results
+        results.write_report = lambda *arguments, **options: []
 
         def on_call(owner, name, nth, *kinds, where=lambda *arguments: True):
             original, calls = getattr(owner, name), itertools.count(1)

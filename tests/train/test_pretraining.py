@@ -71,10 +71,9 @@ def test_a_mix_keeps_its_shares_and_the_start_says_how_often_each_source_is_seen
     with open_job(load_settings(None, mix | {"output_dir": tmp_path / "run"}), 0) as opened:
         monkeypatch.setattr(Concatenation, "__getitem__", lambda self, i: drawn.update([int(i)]) or fetch(self, i))
         opened.trainer.train()
+    drawn[0] -= 1  # the first example also tries the finished weights
     web, books = [drawn[index] for index in range(40) if drawn[index]], [drawn[index] for index in range(40, 45)]
-    # An example may be fetched more than once for one use, so the counts are compared with each other.
-    assert len(web) == 10 and len(set(web)) == 1
-    assert books == [6 * web[0]] * 5
+    assert (web, books) == ([1] * 10, [6] * 5)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

@@ -128,7 +128,7 @@ def test_the_logs_are_trainers_kind_and_count_real_tokens_only(job, tmp_path):
     """Pitfall 19: the total is a hand count, across evaluations and a resume."""
     rows, run = tiny.sum_rows(22), tmp_path / "run"
     settings = job | {
-        "eval_data": job["data"],
+        "eval_data": tiny.write_rows(tmp_path / "held-out.jsonl", tiny.sum_rows(30)[22:]),
         "eval_steps": "epoch",
         "logging_steps": 4,
         "warmup_steps": 2,

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from onward.audit.traces import Line, Trace, differing, first_batch_matches
-from onward.core.surroundings import GENERATOR, KINDS, OPTIMIZER, VALUE
+from onward.audit.untracked import GENERATOR, KINDS, OPTIMIZER, VALUE
 
 _MOST_NAMED = 4
 

@@ -13,10 +13,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from onward import console, signals
+from onward.audit.hooks import AuditHooks
 from onward.audit.traces import Case, Place, Trace, compare
 from onward.core import randomness
+from onward.core.hooks import installed
 from onward.core.registry import GRADIENTS, RANDOM, STREAM
-from onward.core.rehearsal import Rehearsal, steering
 from onward.core.run import Run
 from onward.errors import Stopped
 
@@ -58,10 +59,10 @@ def _train(folder: str, seed: int) -> None:
                 optimizer.zero_grad()
 
 
-def _rehearse(folder: Path, seed: int, stop_at: Place | None = None, omit: tuple[str, ...] = ()) -> Trace:
+def _run(folder: Path, seed: int, stop_at: Place | None = None, omit: tuple[str, ...] = ()) -> Trace:
     trace = folder.with_name(f"{folder.name}.trace")
-    rehearsal = Rehearsal(str(folder), stop_at, omit, str(trace), STEPS)
-    with steering(rehearsal), console.silenced(), randomness.preserved(), contextlib.suppress(Stopped):
+    hooks = AuditHooks(str(folder), stop_at, omit, str(trace), STEPS)
+    with installed(hooks), console.silenced(), randomness.preserved(), contextlib.suppress(Stopped):
         _train(str(folder), seed)
     if signals.received():
         raise KeyboardInterrupt
@@ -71,10 +72,10 @@ def _rehearse(folder: Path, seed: int, stop_at: Place | None = None, omit: tuple
 
 
 def demonstrate(seed: int, scratch: Path) -> Iterator[Case]:
-    expected = _rehearse(scratch / "uninterrupted", seed)
+    expected = _run(scratch / "uninterrupted", seed)
     stopped = {place: scratch / f"stopped-{place[1]}" for place in (_BOUNDARY, _WITHIN)}
     for place, folder in stopped.items():
-        _rehearse(folder, seed, stop_at=place)
+        _run(folder, seed, stop_at=place)
     for name, scenario in SCENARIOS.items():
         shutil.copytree(stopped[scenario.stop_at], scratch / name)
-        yield compare(name, expected, _rehearse(scratch / name, seed, omit=scenario.omit))
+        yield compare(name, expected, _run(scratch / name, seed, omit=scenario.omit))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from onward import console, signals
 from onward.audit.causes import why_not_repeated, why_not_resumed
+from onward.audit.hooks import AuditHooks
 from onward.audit.traces import Case, Place, Trace, compare, place_of, unsteady_names
-from onward.core.rehearsal import VARIABLE, Rehearsal
 from onward.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, OnwardError, TemporaryError
 from onward.store.checkpoints import Checkpoint
 
@@ -51,9 +51,9 @@ class Stretch:
 
     def _run(self, name: str, steps: int, stop_at: Place | None = None) -> Trace:
         folder, traces = self.scratch / name, self.scratch / f"{name}.{'stopped' if stop_at else 'ended'}"
-        rehearsal = Rehearsal(str(folder), stop_at, (), str(traces), steps, self.is_script, not self.is_script)
+        hooks = AuditHooks(str(folder), stop_at, (), str(traces), steps, self.is_script, not self.is_script)
         output = self.scratch / "output.txt"
-        code = execute(self.command, {VARIABLE: rehearsal.to_json()}, output)
+        code = execute(self.command, hooks.as_variables(), output)
         # Not by the exit code, which torchrun changes.
         trace = Trace.read(traces)
         if trace is None or not (Checkpoint.at(folder, *stop_at).committed if stop_at else trace.reached_end):

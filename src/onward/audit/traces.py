@@ -1,4 +1,4 @@
-"""Reads what the witnesses wrote, and finds where two runs part."""
+"""Reads what the recorders wrote, and finds where two runs part."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -8,9 +8,9 @@ from typing import Any
 
 from safetensors import safe_open
 
-from onward.core.surroundings import GENERATOR, VALUE
+from onward.audit.recorder import trace_file, weights_file
+from onward.audit.untracked import GENERATOR, VALUE
 from onward.core.tensor_files import TensorReader
-from onward.core.witness import trace_file, weights_file
 
 Line = dict[str, Any]
 Place = tuple[int, int]  # steps done, and passes of the next

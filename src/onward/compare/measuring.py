@@ -23,6 +23,7 @@ from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
 from onward.recipe import feed
 from onward.trainer.evaluation import Evaluation
+from onward.trainer.steps import first_of
 
 Pass = list[int]  # the indices of its examples
 
@@ -38,7 +39,7 @@ class MeasuredEvaluation:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluation, name)
 
-    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float] | None:
+    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
         figures, loop = self.evaluation.run(should_stop), self.job.trainer.loop
         step = loop.boundary().step
         if figures is None or step == 0:
@@ -77,26 +78,28 @@ class MeasuredEvaluation:
 def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[Pass]]:
     """Worked out again from the order, since a restart has not seen the steps before it."""
     order, size = feed.example_order(job.inputs), feed.step_examples(job.inputs.settings)
-    split, end = job.trainer.evaluation.split_for(job.inputs.data.source), 0
+    split, end = job.stream.batcher.split, 0
+    lengths = job.inputs.data.source.lengths
     for step in range(until):
         start, end = end, order.step_end(end, size)
         if step >= since:
             indices = order.draws(start, end)[1].tolist()
-            yield [[indices[place] for place in groups[0]] for groups in split(indices, 1)]
+            yield [[indices[place] for place in groups[0]] for groups in split(lengths[indices].tolist(), 1)]
 
 
 def _room_for(job: Job, indices: Pass) -> tuple[int, int]:
     """The tokens that a pass holds, padding included, and then its longest example."""
     lengths = job.inputs.data.source.lengths[indices]
     longest = int(lengths.max(initial=0))
-    return longest * len(lengths) if job.inputs.settings.task == "classify" else int(lengths.sum()), longest
+    return int(lengths.sum()) if job.inputs.blueprint.kind.generates else longest * len(lengths), longest
 
 
 def _batches(job: Job, passes: Sequence[Pass]) -> Iterator[tuple[Batch, float]]:
-    source, collate = job.inputs.data.source, job.learner.objective.collate
-    targets = sum(collate([source[index] for index in indices]).target_count for indices in passes)
-    for indices in passes:
-        yield collate([source[index] for index in indices]).to(job.trainer.device), 1 / targets
+    objective = job.learner.objective
+    groups = [[job.inputs.data.source[index] for index in indices] for indices in passes]
+    divisors = objective.count([example for group in groups for example in group])
+    for group in groups:
+        yield objective.collate(group, divisors).to(job.trainer.device), 1 / first_of(divisors)
 
 
 def _cosine(job: Job, method: ForwardOnly, passes: Sequence[Pass], step: int) -> float:
@@ -128,7 +131,7 @@ def _undone(job: Job) -> Iterator[None]:
         *filter(torch.is_tensor, moments),
     ]
     tensors = [tensor for tensor in tensors if tensor.numel()]
-    folder = job.trainer.loop.keeper.folder
+    folder = job.trainer.loop.directory.path
     with atomic_io.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
         for tensor in tensors:
             np.save(file, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())

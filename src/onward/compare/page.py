@@ -32,7 +32,7 @@ _SEEDS = "With several seeds, the table gives mean and standard deviation, and t
 def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Path) -> None:
     outcomes = list(map(outcome_of, results))
     several = any(len(result.rows) > 1 for result in results)
-    accuracy = "per cent of next tokens" if results[0].settings["task"] == "lm" else "per cent"
+    accuracy = "per cent of targets"
     axes = {"steps": _STEPS, "time": _SECONDS, "FLOPs": _GIGAFLOPS}
     accuracies: list[Part] = [
         _chart(f"Accuracy against {name}", accuracy, results, "val_accuracy", axis, 100) for name, axis in axes.items()

@@ -73,7 +73,7 @@ def _rows(folder: Path) -> Iterator[Row]:
             "step": entry["step"],
             "train_loss": summed / targets if targets else math.nan,
             "val_loss": entry["eval_loss"],
-            "val_accuracy": entry["eval_accuracy"],
+            "val_accuracy": entry.get("eval_mean_token_accuracy", entry.get("eval_accuracy", math.nan)),
             "elapsed_train_s": entry.get(SECONDS, 0.0),
             "peak_memory_mb": entry.get(MEBIBYTES, math.nan),
             "step_flops": entry.get(GIGAFLOPS, math.nan) * 1e9,

@@ -6,7 +6,7 @@ from typing import Any, cast
 from onward import console, signals
 from onward.compare.measuring import MeasuredEvaluation
 from onward.errors import InputError
-from onward.launch.job import finish, open_job
+from onward.launch.job import open_job
 from onward.launch.ranks import joined_world
 from onward.plan.planner import make_plan
 from onward.recipe.build import build
@@ -46,7 +46,7 @@ def _checked_pass_tokens(settings: Settings) -> int:
         except InputError as error:
             raise InputError(f"{settings.run_name}: {error.cause}", error.remedy) from None
         if settings.gradient_method == "fmad":  # building it tries the model's forward-mode rules
-            build(inputs.blueprint, inputs.settings, choices, world)
+            build(inputs.blueprint, inputs.task, choices, world)
     return choices.micro_batch_tokens
 
 
@@ -55,4 +55,4 @@ def train(trial: dict[str, Any], started: float, with_cosine: bool) -> None:
         if job is not None:
             job.trainer.evaluation = cast(Evaluation, MeasuredEvaluation(job.trainer.evaluation, job, with_cosine))
             job.trainer.train()
-            finish(job)
+            job.finish()

@@ -13,6 +13,8 @@ from onward.settings.units import parse_duration
 Interval = Literal["epoch"] | int | float
 
 _ENTRIES_IN_A_LONG_RUN = 1000
+_LEAST_SECONDS_BETWEEN_SAVES = 600.0
+_SAVING_SHARE_OF_TIME = 0.04  # the most that saves by the clock take, unless save_minutes is set
 _SAVE_MARGIN = 1.5
 _LEAVING_SECONDS = 2.0  # the report, and the interpreter's exit
 
@@ -41,22 +43,28 @@ class Timer:
     """`save_minutes` and `time_limit`. `started` is on the clock of `time.monotonic`."""
 
     def __init__(self, options: RecordSettings, started: float) -> None:
-        self._save_every = options.save_minutes * 60 or math.inf
+        self._save_minutes = options.save_minutes
         self._deadline = started + parse_duration(options.time_limit) if options.time_limit else math.inf
         self._saved_at = self._looked_at = time.monotonic()
         self._gaps: deque[float] = deque(maxlen=64)
-        self.save_seconds = 0.0
+        self.save_seconds = 0.0  # of a save at a step's end
+        self.pending_share = 0.0  # what a save within a step adds to that
 
     def restart(self) -> None:
         self._saved_at = self._looked_at = time.monotonic()
 
     @property
     def save_is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._save_every
+        if self._save_minutes is None:
+            seconds = max(_LEAST_SECONDS_BETWEEN_SAVES, self.save_seconds / _SAVING_SHARE_OF_TIME)
+        else:
+            seconds = self._save_minutes * 60 or math.inf
+        return time.monotonic() - self._saved_at >= seconds
 
     def is_running_out(self) -> bool:
         """Whether one more stretch of work, as long as the longest of late, would leave too little time to save."""
         now = time.monotonic()
         self._gaps.append(now - self._looked_at)
         self._looked_at = now
-        return now + max(self._gaps) + _SAVE_MARGIN * self.save_seconds + _LEAVING_SECONDS > self._deadline
+        saving = self.save_seconds * (1 + self.pending_share)
+        return now + max(self._gaps) + _SAVE_MARGIN * saving + _LEAVING_SECONDS > self._deadline

@@ -15,12 +15,14 @@ import psutil
 import torch
 
 from onward import __version__
+from onward.checksums import checksum_of_files
 
 # Those that can change a token or a bit. transformers uses the last four's kernels wherever they are installed.
 _LIBRARIES = (
     *("transformers", "tokenizers", "peft", "numpy", "bitsandbytes", "triton"),
     *("flash-linear-attention", "fla-core", "causal-conv1d", "mamba-ssm"),
 )
+_COMPUTING = ("core", "methods", "models", "parallel", "recipe", "tasks", "trainer")
 
 
 @functools.cache
@@ -49,9 +51,17 @@ def describe_environment(device: torch.device, ranks: int) -> dict[str, Any]:
         "ranks_per_node": int(os.environ.get("LOCAL_WORLD_SIZE", ranks)),
         "python": ".".join(platform.python_version_tuple()[:2]),
         "onward": __version__,
+        "onward_source": _source_checksum(),
         "torch": str(torch.__version__),
         **_library_versions(),
     }
+
+
+@functools.cache
+def _source_checksum() -> str:
+    """Of the code that computes a step, since an install from git can change it under one version number."""
+    package = Path(__file__).parent.parent
+    return checksum_of_files(sorted(path for name in _COMPUTING for path in (package / name).rglob("*.py")))[:12]
 
 
 @functools.cache

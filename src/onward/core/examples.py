@@ -1,7 +1,9 @@
 """Tokenized examples: where `data`, which makes them, meets `models`, which learns from them."""
 
-from dataclasses import dataclass
-from typing import Protocol
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +13,37 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Example:
-    """One or more documents laid end to end, none of which attends to another.
+    """A forest of segments, laid end to end. A segment attends to its ancestors and to itself, and to no other.
+
+    Independent documents are segments without a parent. A prompt with two replies is one with two children.
 
     For a language model, `labels` lines up with `input_ids` unshifted, and is IGNORED where nothing is to be
-    predicted, which includes every document's first token. For a classifier it holds the one class.
+    predicted, which includes the first token of a segment without a parent. For a classifier it holds the one class.
     """
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     document_lengths: tuple[int, ...]
+    parents: tuple[int | None, ...] | None = None  # for each segment, an earlier one; None if no segment has any
+    token_type_ids: NDArray[np.int64] | None = None  # as BERT gives to the two texts of a pair
+    extras: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns, and what the task has added
 
 
 def count_targets(example: Example) -> int:
     return int(np.count_nonzero(example.labels != IGNORED))
+
+
+def starts_of(lengths: Sequence[int]) -> list[int]:
+    """Where each segment starts, and then where the last one ends."""
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def paths_of(parents: Sequence[int | None]) -> list[list[int]]:
+    """For each segment, the segments from its root down to itself."""
+    paths: list[list[int]] = []
+    for segment, parent in enumerate(parents):
+        paths.append([segment] if parent is None else [*paths[parent], segment])
+    return paths
 
 
 class Source(Protocol):

@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from onward.core.snapshot import checksum_of
 from onward.errors import InputError
+from onward.store.migration import TABLE_MARK
 
 # Past these, evenly spaced rows stand for the whole, so that a start stays quick.
 _MOST_BYTES = 256 * 2**20
@@ -22,21 +23,15 @@ _TABLE_SWEEPS = 200
 _MOST_COLUMNS = 100
 _MOST_DEPTH = 4
 _LONGEST_PATH = 4096  # a longer text is content
-_TABLE = ", table "
 
 
 def describe_dataset(dataset: Any, leave_out: Iterable[Any] = ()) -> tuple[str, bool]:
     """Its length and content, and whether any content was found. `leave_out` is what changes in training."""
     found = list(_marks(dataset, {id(value) for value in leave_out}, 0))
-    marks = [mark for mark in found if not mark.startswith(_TABLE)]
+    marks = [mark for mark in found if not mark.startswith(TABLE_MARK)]
     content = f" ({marks[0] if len(marks) == 1 else checksum_of(marks)})" if marks else ""
-    tables = "".join(mark for mark in found if mark.startswith(_TABLE))
+    tables = "".join(mark for mark in found if mark.startswith(TABLE_MARK))
     return f"{len(dataset)} examples{content}{tables}", bool(found)
-
-
-def without_tables(description: str) -> str:
-    """As a run of format 1 stored it, for which the rows of a `datasets.Dataset` were not read."""
-    return description.partition(_TABLE)[0]
 
 
 def _marks(value: Any, leave_out: set[int], depth: int) -> Iterator[str]:
@@ -46,7 +41,7 @@ def _marks(value: Any, leave_out: set[int], depth: int) -> Iterator[str]:
     elif id(value) in leave_out or depth > _MOST_DEPTH:
         return
     elif _is_table(value):
-        yield _TABLE + checksum_of(list(_table_marks(value)))
+        yield TABLE_MARK + checksum_of(list(_table_marks(value)))
     elif isinstance(value, str | bytes):
         yield checksum_of(value[:: math.ceil(len(value) / _MOST_BYTES)])
     elif isinstance(value, torch.Tensor | np.ndarray | list | tuple):

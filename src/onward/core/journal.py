@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from onward.core.measures import Mean, Metric, Partial, accumulate, as_numbers, value_of
 from onward.core.world import World
 from onward.errors import InputError
 from onward.logs.entry import LogEntry
@@ -18,7 +19,12 @@ _EVENTS = ("skipped_steps", "loss_scale_backoffs")  # the same on every rank; su
 _LATEST = ("learning_rate", "grad_norm", "loss_scale")
 _RESERVED = ("step", "epoch", "total_tokens")
 
-Sums = dict[str, list[Any]]  # key -> [sum, weight]
+
+class _Weighted(NamedTuple):
+    """Multiplied out only once it is read, in double precision."""
+
+    mean: Any
+    weight: float
 
 
 class Journal:
@@ -28,9 +34,9 @@ class Journal:
         self._world = world
         self.entries: list[LogEntry] = []
         self.totals: dict[str, int] = {}
-        self._window: Sums = {}
-        self._step: Sums = {}
-        self._unread: list[tuple[str, Any, float]] = []  # may hold device values: reading one waits for the device
+        self._window: dict[str, Partial] = {}
+        self._step: dict[str, Partial] = {}
+        self._unread: list[tuple[str, Any]] = []  # may hold device values: reading one waits for the device
         self._evaluation: dict[str, Any] = {}
         self.walltime = self._gputime = self._gputime_at_entry = 0.0
         self._running_since: float | None = None
@@ -43,52 +49,52 @@ class Journal:
         self.totals, self._window, self._step = state["totals"], state["window"], state["step"]
         self._evaluation = state["evaluation"]
 
-    def history(self) -> dict[str, Any]:
-        entries = [{**vars(entry), "values": dict(entry.values)} for entry in self.entries]
-        times = {"walltime": self.walltime, "gputime": self._gputime, "gputime_at_entry": self._gputime_at_entry}
-        return {**times, "entries": entries}
+    def clock_readings(self) -> dict[str, float]:
+        return {"walltime": self.walltime, "gputime": self._gputime, "gputime_at_entry": self._gputime_at_entry}
 
     def load_history(self, history: Mapping[str, Any]) -> None:
-        self.entries = [_entry(**entry) for entry in history["entries"]]
-        self.walltime, self._gputime = history["walltime"], history["gputime"]
-        self._gputime_at_entry = history["gputime_at_entry"]
+        self.entries = stored_entries(history)
+        self._set_clock(history)
+
+    def _set_clock(self, readings: Mapping[str, Any]) -> None:
+        self.walltime, self._gputime = readings["walltime"], readings["gputime"]
+        self._gputime_at_entry = readings["gputime_at_entry"]
 
     def add(self, values: Mapping[str, Any], targets: float) -> None:
+        """Plain numbers of a micro-batch that has that many targets."""
         for key, value in values.items():
             if isinstance(value, torch.Tensor) and value.numel() == 1:
                 value = value.detach().clone()
             elif key in _RESERVED or isinstance(value, str | torch.Tensor) or not _is_number(value):
-                cause = "is written by onward" if key in _RESERVED else "is no single number"
+                cause = "is written by onward" if key in _RESERVED else "is not a single number"
                 raise InputError(f"run.log cannot take {key}: it {cause}.", "Log numbers, under names of your own.")
             if key.startswith("eval_"):
                 self._evaluation[key] = value
-            elif targets or key in (*_EVENTS, *_LATEST):
-                self._unread.append((key, value, targets))
+            elif key in _EVENTS or key in _LATEST:
+                self._unread.append((key, value))
+            elif targets and value is not None:
+                self._unread.append((key, Mean(value, 1) if key in _COUNTS else _Weighted(value, targets)))
+
+    def add_metrics(self, metrics: Mapping[str, Metric]) -> None:
+        self._unread += metrics.items()
 
     def collect(self) -> None:
         """Read what was logged on all ranks. The order of the sums does not depend on when this is called."""
-        passes = self._world.gather([(key, _number(value), targets) for key, value, targets in self._unread])
+        ranks = self._world.gather([(key, _read(value)) for key, value in self._unread])
         self._unread = []
-        for rank, logged in enumerate(passes):
-            for key, value, targets in logged:
+        for rank, logged in enumerate(ranks):
+            for key, value in logged:
                 if key in _EVENTS or key in _LATEST:
                     self._step[key] = [value, 1]
-                elif value is not None:
+                else:
                     # One sum for each rank, since the ranks' terms interleave differently around a save.
-                    term = (value, 1) if key in _COUNTS else (value * targets, targets)
-                    _add(self._step, f"{key}\t{rank}", *term)
+                    accumulate(self._step, f"{key}\t{rank}", value)
 
-    def mean_of_step(self, key: str) -> float:
-        self.collect()
-        sums = [held for tagged, held in self._step.items() if tagged.startswith(f"{key}\t")]
-        return float(sum(total for total, _ in sums) / sum(weight for _, weight in sums))
-
-    def abandon_step(self) -> None:
-        self._step = {}
-
-    @property
-    def step_was_skipped(self) -> bool:
-        return bool(self._step.get("skipped_steps", [0])[0])
+    def abandon_step(self, clock_readings: Mapping[str, float] | None = None) -> None:
+        """With the clock as it was at the step's start, if its time is not to count either."""
+        self._step, self._unread = {}, []
+        if clock_readings:
+            self._set_clock(clock_readings)
 
     def close_step(self) -> None:
         for tagged, (total, weight) in sorted(self._step.items()):
@@ -96,7 +102,7 @@ class Journal:
             if key in _LATEST:
                 self._window[key] = [total, weight]
             else:
-                _add(self._window, key, total, weight)
+                accumulate(self._window, key, [total, weight])
             if key in _COUNTS:
                 self.totals[_COUNTS[key]] = self.totals.get(_COUNTS[key], 0) + int(total)
         self._step = {}
@@ -108,8 +114,12 @@ class Journal:
             return None
         values: dict[str, Any] = {"step": step, "epoch": epoch}
         for key, (total, weight) in window.items():
-            if key not in _COUNTS:
-                values[key] = int(total) if key in _EVENTS else total if key in _LATEST else total / weight
+            if key in _EVENTS:
+                values[key] = int(total)
+            elif key in _LATEST:
+                values[key] = total
+            elif key not in _COUNTS:
+                values[key] = value_of([total, weight])
         values.update(sorted(self.totals.items()))
         if "tokens" in window:
             seconds = max(self._gputime - self._gputime_at_entry, 1e-9)
@@ -152,6 +162,10 @@ class Journal:
                 self.start_timing()
 
 
+def stored_entries(history: Mapping[str, Any]) -> list[LogEntry]:
+    return [_entry(**entry) for entry in history["entries"]]
+
+
 def _entry(values: dict[str, Any], walltime: float, gputime: float) -> LogEntry:
     return LogEntry(MappingProxyType(values), walltime, gputime)
 
@@ -164,7 +178,7 @@ def _number(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _add(sums: Sums, key: str, total: float, weight: float) -> None:
-    held = sums.setdefault(key, [0.0, 0.0])
-    held[0] += total
-    held[1] += weight
+def _read(value: Any) -> Any:
+    if isinstance(value, _Weighted):
+        return [float(value.mean) * value.weight, value.weight]
+    return as_numbers(value) if isinstance(value, Metric) else _number(value)

@@ -2,21 +2,25 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
 from onward import console, signals
 from onward.core import randomness
 from onward.core.cadence import Boundary, Timer, logging_interval
+from onward.core.directory import RunDirectory
 from onward.core.environment import describe_environment, memory_readings
+from onward.core.hooks import LoopHooks
 from onward.core.journal import Journal
-from onward.core.keeper import Keeper
+from onward.core.launch import JobDescription, Launch
+from onward.core.measures import Metric
 from onward.core.registry import CLOCK, GRADIENTS, LOG, RANDOM, STREAM, Registry
-from onward.core.rehearsal import Rehearsal
 from onward.core.restorer import Restorer
-from onward.core.saver import LOG_HISTORY, Saver
+from onward.core.resume import ResumePoint
+from onward.core.saver import Saver
 from onward.core.seeds import derive_seed
 from onward.core.snapshot import Snapshot
 from onward.core.stream import Clock, Cursor, LoadedPass, MicroBatch, Stream
@@ -24,108 +28,155 @@ from onward.errors import InputError, Stopped
 from onward.logs.entry import LogEntry
 from onward.settings.schema import RecordSettings
 from onward.store.folder import warn_if_short_of_space
+from onward.store.log_history import read_history
 
+_NEGLIGIBLE_SECONDS = 1.0  # of a grace period: for less than this, no work is given up
 _STOP_REASONS = ("", "a request", "time_limit", "stop_at_step", *(number.name for number in signals.STOP_SIGNALS))
 
 
 class Observer(Protocol):
-    """Receives frozen entries on the first rank, and may ask for a save or a stop."""
+    """Receives the log's entries on the first rank."""
 
     def begin(self, earlier: Sequence[LogEntry]) -> None: ...
 
-    def observe(self, entry: LogEntry) -> Literal["save", "stop"] | None: ...
+    def observe(self, entry: LogEntry) -> None: ...
 
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _StepStart:
+    """What a step changes before its update. The weights and the optimizer are not among it."""
+
+    random_state: dict[str, Any]
+    clock_readings: dict[str, float]
+    buffer_versions: list[int]
+    at: float
+
+
 class Loop:
+    """Use it as a context manager, whose end records how the launch ended."""
+
     def __init__(
-        self, keeper: Keeper, options: RecordSettings, seed: int, started: float, rehearsal: Rehearsal | None = None
+        self,
+        directory: RunDirectory,
+        point: ResumePoint,
+        options: RecordSettings,
+        seed: int,
+        started: float,
+        hooks: LoopHooks,
     ) -> None:
-        keeper.require_state()
-        self.keeper, self.world, self.options = keeper, keeper.world, options
+        point.require_state()
+        self.directory, self.world, self.options, self.hooks = directory, directory.world, options, hooks
         self.clock, self.cursor, self.journal = Clock(), Cursor(), Journal(self.world)
         self.registry = Registry(self.world)
-        self.observers: list[Observer] = []
-        self.afresh: set[str] = set()  # names whose stored state no longer applies
-        self.doubts: list[str] = []  # why identical bits cannot be promised at all
-        self.redoes_step = False  # an accepted change has outdated the checkpoint's half-done step
-        self._seed, self._rehearsal = seed, rehearsal
-        self._timer, self._saver = Timer(options, started), Saver(keeper, self.journal, options)
+        self.reached_end = False
+        self._seed, self._timer = seed, Timer(options, started)
         self._restorer: Restorer | None = None
-        if keeper.checkpoint:
-            snapshot, omitted = Snapshot(keeper.checkpoint, self.world.rank), rehearsal.omit if rehearsal else ()
-            self._restorer = Restorer(snapshot, self.registry, options.allow_changes, omitted)
+        if point.checkpoint:
+            snapshot = Snapshot(point.checkpoint, self.world.rank)
+            self._restorer = Restorer(snapshot, self.registry, options.allow_changes, hooks.restores)
+            self.journal.load_history(read_history(point.checkpoint))
+        self._outdated: set[str] = set()
         self._stream: Stream | None = None
+        self._observers: Sequence[Observer] = ()
         self._current: LoadedPass | None = None
-        self._total_steps = 0
-        self._stop_reason, self._save_requested = "", False
-        self._first_randomness: dict[str, Any] | None = None
+        self._step_start: _StepStart | None = None
+        self._stop_reason, self._save_requested, self._step_was_skipped = "", False, False
         self._has_worked = False
         self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.journal})
         self.registry.add({RANDOM: randomness.RandomState()})
-        if keeper.checkpoint:
-            self.journal.load_history(keeper.checkpoint.read_json(LOG_HISTORY))
 
-    def track(self, objects: Mapping[str, Any]) -> None:
-        if self._stream is not None:
+    def __enter__(self) -> "Loop":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self.has_begun:
+            return
+        try:
+            self._saver.refresh_logs(now=True)
+            for observer in self._observers:
+                observer.close()
+        finally:
+            self.launch.end(error, reached_end=self.reached_end)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._stream is not None
+
+    def track(self, objects: Mapping[str, Any], outdated: Collection[str] = ()) -> None:
+        """`outdated` are names whose stored state no longer applies."""
+        if self.has_begun:
             raise InputError("run.track was called after run.batches had begun.", "Track everything before the loop.")
+        self._outdated.update(outdated)
         names = self.registry.add(objects)
         if self._restorer:
-            self._restorer.restore_tracked([name for name in names if name not in self.afresh], objects)
+            self._restorer.restore_tracked([name for name in names if name not in self._outdated], objects)
 
-    def begin(self, stream: Stream, total_steps: int) -> None:
-        """Restore the rest of the state, and record this start."""
-        if self._stream is not None:
+    def begin(
+        self,
+        point: ResumePoint,
+        job: JobDescription,
+        stream: Stream,
+        total_steps: int,
+        observers: Callable[[str], Sequence[Observer]],
+        doubts: Collection[str] = (),
+    ) -> None:
+        """Restores the rest of the state, and records this launch. `observers` is given the run's id."""
+        if self.has_begun:
             raise InputError("run.batches was called twice.", "Call it once, with the whole length as steps or epochs.")
-        self._stream = self._rehearsal.stream(stream) if self._rehearsal else stream
-        self._total_steps = total_steps
         randomness.seed_all(derive_seed(self._seed, "passes", self.world.rank, self.clock.step))
         if self._restorer:
-            self._finish_restoring(self._restorer)
+            self._finish_restoring(self._restorer, point)
         self._restorer, self._first_randomness = None, randomness.capture()
-        environment = describe_environment(self.registry.device, self.world.size)
+
+        self.launch = Launch(self.directory, point)
+        self._saver = Saver(self.directory, point, self.launch, self.journal, self.options)
         if self.registry.device.type == "mps":
-            self.doubts.append("MPS is not deterministic")
-        self.keeper.begin(self.clock.step, total_steps, environment, self.doubts)
+            doubts = [*doubts, "MPS is not deterministic"]
+        environment = describe_environment(self.registry.device, self.world.size)
+        self.launch.begin(job, self.clock.step, total_steps, environment, doubts)
+        self._stream, self._total_steps = stream, total_steps
         self._saver.describe_job(stream, total_steps, self.epoch)
         self._saver.refresh_logs(now=True)
+
         size = self.registry.expected_bytes()
-        measured = self.keeper.record.save_seconds or size / self.keeper.bytes_per_second
-        self._timer.save_seconds = measured * (1 + self.registry.pending_bytes() / max(size, 1))
+        self._timer.save_seconds = self.launch.record.save_seconds or size / self.directory.bytes_per_second
+        self._timer.pending_share = self.registry.pending_bytes() / max(size, 1)
         if self.world.is_first:
-            warn_if_short_of_space(self.keeper.folder, size, self._saver.checkpoints_to_expect())
+            warn_if_short_of_space(self.directory.path, size, self._saver.checkpoints_to_expect())
             with randomness.preserved():
-                for observer in self.observers:
+                self._observers = observers(self.launch.record.id)
+                for observer in self._observers:
                     observer.begin(tuple(self.journal.entries))
-        self.keeper.is_hurried = bool(self._rehearsal and self._rehearsal.trace)
         self._timer.restart()
 
-    def _finish_restoring(self, restorer: Restorer) -> None:
-        restorer.refuse_untracked(self.afresh)
-        self.redoes_step = bool(self.cursor.done) and self.keeper.changes_the_step
-        if self.redoes_step:
-            console.note(f"Step {self.clock.step + 1} was half done; it starts again under the changed settings.")
-            self.cursor.done = []  # the clock's passes count on, so that later checkpoints sort after this one
+    def _finish_restoring(self, restorer: Restorer, point: ResumePoint) -> None:
+        restorer.refuse_untracked(self._outdated)
+        if self.cursor.done and point.changes_the_step:
+            console.note(f"Step {self.clock.step + 1} was half done, and starts again under what has changed.")
+            self.cursor.done = []  # the clock's micro-batches count on, so that later checkpoints sort after this one
             self.journal.abandon_step()
         else:
             restorer.restore(GRADIENTS)
-        if self.world.rank < restorer.snapshot.ranks and "seed" not in self.keeper.changes:
+        if self.world.rank < restorer.snapshot.ranks and "seed" not in point.changes:
             restorer.restore(RANDOM)
 
-    def passes(self, check: Callable[[], None] = lambda: None) -> Generator[MicroBatch, None, None]:
-        """Saves and stops happen when the caller asks for the next pass, where the state is whole.
+    def passes(
+        self, check: Callable[[], None] = lambda: None, abandon_step: Callable[[], None] | None = None
+    ) -> Generator[MicroBatch, None, None]:
+        """Saves and stops happen when the caller asks for the next micro-batch, where the state is whole.
 
-        `check` is called once a step is logged and before it is saved, and may end the run by raising.
+        `check` is called once a step is logged and before it is saved, and may end the run by raising. A caller that
+        can forget its work on a half-done step gives `abandon_step`, and a stop may then store the step's start.
         """
         assert self._stream is not None
-        steps = 0 if self._ended_early else self._total_steps - self.clock.step
-        if self._first_randomness:  # whatever ran since `begin` runs at every start, and must not shift the draws
-            randomness.restore(self._first_randomness)
-            self._first_randomness = None
-        if self._rehearsal:
-            self._rehearsal.before_first_pass(self.clock, self.registry, self._total_steps, self._seed, self.world)
-        if steps <= 0:
+        steps = range(0) if self._ended_early else range(self.clock.step + 1, self._total_steps + 1)
+        self._abandon_step = abandon_step if self.hooks.may_redo_steps else None
+        # What ran since `begin` runs at every launch, and must shift no draw.
+        randomness.restore(self._first_randomness)
+        self.hooks.before_training(self.clock, self.registry, self._total_steps, self._seed, self.world)
+        if not steps:
             check()
         self._settle(at_boundary=False)
         with contextlib.closing(self._stream.passes(self.cursor, steps, self.world)) as loaded_passes:
@@ -139,15 +190,38 @@ class Loop:
                 self._count(loaded)
                 if micro.last:
                     check()
-                if self._rehearsal and self._rehearsal.after_pass(self.clock, micro, self.registry):
+                if self.hooks.after_micro_batch(self.clock, micro, self.registry):
                     self._stop_reason = "a request"
                 self._settle(at_boundary=micro.last)
                 if self._ended_early:
                     break
+                if micro.last and self._abandon_step:
+                    self._remember_step_start()
                 self.journal.start_timing()
         self.journal.stop_timing()
         self.save()
-        self.keeper.reached_end = True
+        self.reached_end = True
+
+    def _remember_step_start(self) -> None:
+        """Only after a step of this launch, so that launches which are all shorter than a step still get on."""
+        readings = self.journal.clock_readings()
+        self._step_start = _StepStart(randomness.capture(), readings, self.registry.buffer_versions(), time.monotonic())
+
+    def _go_back_if_quicker(self) -> None:
+        """The weights do not change within a step, so redoing it gives the same bits as storing its gradients."""
+        start = self._step_start
+        if not (start and self._abandon_step and self.clock.passes):
+            return
+        writing = self.registry.pending_bytes() / self.directory.bytes_per_second
+        is_quicker = writing > max(_NEGLIGIBLE_SECONDS, time.monotonic() - start.at)
+        if all(self.world.gather(is_quicker and start.buffer_versions == self.registry.buffer_versions())):
+            console.note(
+                f"Redoing step {self.clock.step + 1} is quicker than saving its gradients, so its start is saved."
+            )
+            self._abandon_step()
+            randomness.restore(start.random_state)
+            self.journal.abandon_step(start.clock_readings)
+            self.clock.passes, self.cursor.done, self.cursor.targets = 0, [], 0.0
 
     @property
     def _ended_early(self) -> bool:
@@ -186,10 +260,10 @@ class Loop:
             return
         self.clock.step, self.clock.passes = self.clock.step + 1, 0
         self.cursor.position, self.cursor.done, self.cursor.targets = loaded.plan.step_end, [], 0.0
-        self.keeper.record.step, self._saver.summary["epoch"] = self.clock.step, self.epoch
-        self.clock.finished = bool(self.world.most(self.clock.finished)[0])
+        self._saver.advance(self.clock.step, self.epoch)
+        finished, skipped = self.world.most(self.clock.finished, self._step_was_skipped)
+        self.clock.finished, self._step_was_skipped = bool(finished), False
         self.journal.collect()
-        skipped = self.journal.step_was_skipped
         self.journal.close_step()
         boundary, is_last = self.boundary(), self.clock.finished or self.clock.step == self._total_steps
         if is_last or skipped or boundary.is_due(logging_interval(self.options, self._total_steps)):
@@ -209,11 +283,10 @@ class Loop:
         if entry is None:
             return
         self._save_requested |= entry.is_evaluation and self._saver.best(entry.step) is entry
-        if self.world.is_first and self.observers:
+        if self._observers:
             with randomness.preserved():
-                requests = {observer.observe(entry) for observer in self.observers}
-            self._save_requested |= "save" in requests
-            self._stop_reason = self._stop_reason or ("a request" if "stop" in requests else "")
+                for observer in self._observers:
+                    observer.observe(entry)
         self._saver.refresh_logs()
         self._save_requested |= self._saver.has_lost_folder  # the save then ends the run on all ranks
 
@@ -229,8 +302,9 @@ class Loop:
 
     def _settle(self, *, at_boundary: bool) -> None:
         if self.should_stop():
+            self._go_back_if_quicker()
             checkpoint = self.save()
-            console.note(f"Stopped by {self._stop_reason}, and saved {checkpoint}. Run the same command to carry on.")
+            console.note(f"Stopped by {self._stop_reason}, and saved {checkpoint}. Run the same command to resume.")
             raise Stopped(self._stop_reason)
         if self._save_requested and at_boundary:
             self.save()
@@ -242,7 +316,7 @@ class Loop:
         with randomness.preserved(host_only=True), self.journal.untimed():
             checkpoint = self._saver.save(self.clock.step, self.clock.passes, self.registry.states(), keep=keep)
         self._save_requested = False
-        self._timer.save_seconds = max(self._timer.save_seconds, time.perf_counter() - began)
+        self._timer.save_seconds = time.perf_counter() - began
         self._timer.restart()
         return str(checkpoint.path)
 
@@ -263,6 +337,13 @@ class Loop:
             self._publish(entry)
             self._save_requested = False  # only the loop saves, and this step has had its turn
 
+    def log_metrics(self, metrics: Mapping[str, Metric]) -> None:
+        self.journal.add_metrics(metrics)
+
+    def skip_step(self) -> None:
+        """The step in progress made no update. It gets an entry in the log, and no scheduled save follows it."""
+        self._step_was_skipped = True
+
     def finish(self) -> None:
         self.clock.finished = True
 
@@ -277,9 +358,3 @@ class Loop:
         finally:
             for module, training in modes.items():
                 module.training = training
-
-    def close(self) -> None:
-        if self._stream is not None:
-            self._saver.refresh_logs(now=True)
-            for observer in self.observers if self.world.is_first else ():
-                observer.close()

@@ -1,11 +1,11 @@
 """How models, gradient methods and the trainer meet without importing each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from onward.core.examples import Example
+from onward.core.measures import Metric
 
 
 class Batch(Protocol):
@@ -13,26 +13,19 @@ class Batch(Protocol):
     def tokens(self) -> int:
         """Real input tokens, never padding."""
 
-    @property
-    def target_count(self) -> int: ...
-
     def to(self, device: torch.device) -> "Batch": ...
 
 
 class Loss(NamedTuple):
-    scaled: torch.Tensor  # the sum times `scale`: call backward() on it once, as it is
-    summed: torch.Tensor  # over the batch's targets, detached
-    correct: torch.Tensor | None  # targets predicted right; counted only in eval mode
+    scaled: torch.Tensor  # `summed` times the scale: call backward() on it once, as it is
+    summed: torch.Tensor  # detached; over the task's first divisor, it is this batch's share of the step's loss
+    metrics: Mapping[str, Metric]
 
 
 class Objective(Protocol):
-    """A module around the model. It takes the scale beforehand, so that it may form gradients as it goes."""
+    """A task's loss on a model. It takes the scale beforehand, so that it may form gradients as it goes."""
 
     def __call__(self, batch: Any, scale: float) -> Loss: ...
-
-    def collate(self, examples: Sequence[Example]) -> Batch: ...
-
-    def train(self, mode: bool = True) -> Any: ...
 
 
 class Weights(Protocol):
@@ -46,6 +39,9 @@ class Weights(Protocol):
         """Make ready for a backward pass."""
 
     def drop_gradients(self) -> None: ...
+
+    def fill_gradients(self) -> None:
+        """Give a gradient of zero to every master that has none, as after a step with nothing to learn from."""
 
     def refresh(self) -> None:
         """Bring the weights that the model computes with up to date with the masters."""
@@ -63,8 +59,8 @@ class Method(Protocol):
     def pending(self) -> Mapping[str, Any]:
         """What a save within a step must hold besides the masters' `.grad`, by name."""
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
-        """Add the gradient of `scale` times the batch's summed loss. Returns that sum, unscaled."""
+    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+        """Add the gradient of `scale` times the batch's summed loss."""
 
     def reduce(self, step: int) -> float:
         """Sum over the ranks, and return the norm of the step's gradient."""

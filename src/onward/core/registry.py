@@ -94,6 +94,10 @@ class Registry:
         trained = [parameter for parameter in self.parameters().values() if parameter.requires_grad]
         return self._world.size * sum(local_part(parameter)[0].nbytes for parameter in trained)
 
+    def buffer_versions(self) -> list[int]:
+        """They differ once a forward pass has changed a buffer, as batch norm's does."""
+        return [buffer._version for module in self.of_kind(nn.Module) for buffer in module.buffers()]
+
     def reduce_gradients(self) -> None:
         if self._world.size == 1:
             return

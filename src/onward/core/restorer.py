@@ -1,6 +1,6 @@
 """Gives tracked objects their state from the checkpoint that a start carries on from."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,10 @@ class Restorer:
     snapshot: Snapshot
     registry: Registry
     may_differ: Collection[str]  # names that may be only in the checkpoint, or only tracked
-    omitted: Collection[str]  # on purpose, by an audit
+    is_wanted: Callable[[str], bool]
 
     def restore(self, name: str) -> None:
-        if name in self.omitted:
+        if not self.is_wanted(name):
             return
         if name in self.snapshot.trees:
             self.registry.parts[name].restore(self.snapshot, name)

@@ -17,19 +17,23 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from onward import console, signals
-from onward.core import randomness, rehearsal
+from onward.core import randomness
+from onward.core.directory import open_run_directory
 from onward.core.fingerprint import describe_dataset
-from onward.core.keeper import Keeper
-from onward.core.loop import Loop
+from onward.core.hooks import current_hooks
+from onward.core.launch import JobDescription
+from onward.core.loop import Loop, Observer
 from onward.core.order import Order
+from onward.core.resume import find_resume_point
 from onward.core.seeds import derive_seed
 from onward.core.split import ByExamples
-from onward.core.stream import Clock, MicroBatch, Stream, check_map_style
+from onward.core.stream import Clock, DatasetStream, MicroBatch, check_map_style
 from onward.core.world import World, join_ranks
 from onward.errors import InputError, Stopped
 from onward.logs.trackers import make_trackers
 from onward.settings.load import load_record_settings
 from onward.store.changes import differences
+from onward.store.migration import restated_dataset
 
 _OTHER_WAY = 'Run(..., allow_changes="{keys}")'
 
@@ -50,7 +54,7 @@ class Run:
         config: Mapping[str, Any] | None = None,
         logging_steps: float | Literal["epoch"] | None = None,
         save_steps: float | Literal["epoch"] = 0,
-        save_minutes: float = 10,
+        save_minutes: float | None = None,
         save_total_limit: int = 3,
         keep_steps: float | Literal["epoch"] = 0,
         metric_for_best_model: str = "eval_loss",
@@ -76,31 +80,22 @@ class Run:
 
     def __enter__(self) -> "Run":
         self._clock = None
-        started, steered, options = time.monotonic(), rehearsal.current(), self._options
-        if steered:
-            options = steered.options(options)
+        started, hooks = time.monotonic(), current_hooks()
+        options = hooks.options(self._options)
         with contextlib.ExitStack() as exits:
             exits.enter_context(signals.catching())
             if join_ranks(torch.cuda.is_available()):
                 exits.push(_leave_ranks)
             world = World()
             exits.enter_context(console.silenced(not world.is_first))
-            keeper = exits.enter_context(Keeper(Path(options.output_dir), world, may_hold_other_files=True))
-            if self._branch is not None and keeper.stored is None:
-                keeper.branch_from(self._branch)
-            settings = _as_stored({**self._config, "seed": self._seed})
-            keeper.admit(
-                differences(keeper.stored.settings, settings) if keeper.stored else {},
-                options.allow_changes,
-                _OTHER_WAY,
-            )
-            keeper.record.settings = settings
+            folder = Path(options.output_dir)
+            directory = exits.enter_context(open_run_directory(folder, world, may_hold_other_files=True))
+            point = find_resume_point(directory.path, world, self._branch)
+            self._settings = _as_stored({**self._config, "seed": self._seed})
+            found = differences(point.stored.settings, self._settings) if point.stored else {}
+            self._point = point.accepting(found, options.allow_changes, _OTHER_WAY)
             randomness.seed_all(derive_seed(self._seed, "weights"))
-            loop = Loop(keeper, options, self._seed, started, steered)
-            loop.observers += make_trackers(
-                options.report_to, keeper.folder, keeper.record.id, options.run_name, settings
-            )
-            exits.callback(loop.close)
+            loop = exits.enter_context(Loop(directory, self._point, options, self._seed, started, hooks))
             self._open_loop, self._exits = loop, exits.pop_all()
         return self
 
@@ -115,8 +110,8 @@ class Run:
         with self._exits:
             if loop.is_in_closing_pass:  # run.finish(), then break
                 next(self._passes, None)
-            if not loop.keeper.reached_end:
-                if loop.keeper.has_begun:
+            if not loop.reached_end:
+                if loop.has_begun:
                     console.warn("The loop was left early, with no save. run.finish() saves and ends a run for good.")
             elif name := next(filter(None, loop.world.gather(signals.received())), None):
                 # It came after the last pass. Swallowing it would let the rest of the script run on.
@@ -174,25 +169,27 @@ class Run:
         _check_sizes(batch_size=batch_size, micro_batch_size=micro_batch_size, steps=steps)
         if epochs is not None and (steps is not None or epochs <= 0):
             raise InputError("run.batches takes either steps or a positive number of epochs.", "Give one of them.")
-        keeper, order = loop.keeper, Order((len(dataset),), self._seed, shuffle=shuffle)
+        stored, order = self._point.stored, Order((len(dataset),), self._seed, shuffle=shuffle)
         batch_size, micro_batch_size = int(batch_size), micro_batch_size and int(micro_batch_size)
         data, by_content = describe_dataset(dataset, leave_out=loop.registry.objects.values())
-        if keeper.stored and not by_content:
+        if stored and not by_content:
             console.note("Only the dataset's length is checked. Give it a `fingerprint` to have changes refused.")
         identity = {"data": data, "batch_size": batch_size, "shuffle": shuffle}
-        keeper.admit(
-            differences(keeper.stored.fingerprints, identity) if keeper.stored else {},
-            loop.options.allow_changes,
-            _OTHER_WAY,
-        )
-        keeper.record.fingerprints, keeper.record.plan = identity, {"rounding": {"micro_batch_size": micro_batch_size}}
+        found = differences(restated_dataset(stored, data), identity) if stored else {}
+        point = self._point.accepting(found, loop.options.allow_changes, _OTHER_WAY)
+        job = JobDescription(self._settings, identity, {"rounding": {"micro_batch_size": micro_batch_size}})
         if steps is None:
             end = math.ceil(round((epochs or 1) * order.size, 6))
             steps = loop.clock.step + order.steps_between(loop.cursor.position, end, batch_size)
-        split, collate = ByExamples(micro_batch_size), collate_fn or default_collate
-        loop.begin(Stream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory), int(steps))
+        split, collate = loop.hooks.split(ByExamples(micro_batch_size)), collate_fn or default_collate
+        stream = DatasetStream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory)
+        loop.begin(point, job, stream, int(steps), self._trackers)
         self._passes = self._exits.enter_context(contextlib.closing(loop.passes()))
         return self._passes
+
+    def _trackers(self, run_id: str) -> Sequence[Observer]:
+        options = self._loop.options
+        return make_trackers(options.report_to, self._loop.directory.path, run_id, options.run_name, self._settings)
 
     def reduce_gradients(self) -> None:
         """Sum the gradients over the ranks, once a step. With one rank, or under FSDP, there is nothing to do."""
@@ -205,6 +202,8 @@ class Run:
         `tokens` is summed. Names that begin with `eval_` make an evaluation entry.
         """
         self._loop.log(values)
+        if values.get("skipped_steps"):
+            self._loop.skip_step()
 
     def observing(self) -> AbstractContextManager[None]:
         """A block that leaves the random state, the tracked modules' train mode and the training time as they were."""

@@ -19,6 +19,7 @@ from onward.core.tensor_files import (
     write_safetensors,
 )
 from onward.store.checkpoints import Checkpoint
+from onward.store.migration import migrate_state
 
 TENSOR_TABLE = "tensors.json"
 
@@ -65,8 +66,9 @@ class Snapshot:
 
     def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
         self.checkpoint = checkpoint
-        self.ranks: int = checkpoint.manifest()["ranks"]
-        self.trees: dict[str, Any] = checkpoint.read_json(_state_file(rank % self.ranks))
+        manifest = checkpoint.manifest()
+        self.ranks: int = manifest["ranks"]
+        self.trees = migrate_state(checkpoint.read_json(_state_file(rank % self.ranks)), manifest["format_version"])
         self._reader = TensorReader(checkpoint.path)
 
     @functools.cached_property

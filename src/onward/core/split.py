@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 # [pass][rank] -> places in the step's list of examples. A rank with nothing to do in a pass has an empty list.
 Passes = list[list[list[int]]]
 
 
 class Split(Protocol):
-    def __call__(self, indices: Sequence[int], ranks: int) -> Passes: ...
+    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+        """`lengths` has the tokens of each of the step's examples."""
 
 
 @dataclass(frozen=True)
 class ByExamples:
     most: int | None  # None: one pass
 
-    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
-        size = self.most or math.ceil(len(indices) / ranks)
-        groups = [list(range(start, min(start + size, len(indices)))) for start in range(0, len(indices), size)]
+    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+        size = self.most or math.ceil(len(lengths) / ranks)
+        groups = [list(range(start, min(start + size, len(lengths)))) for start in range(0, len(lengths), size)]
         return _deal(groups, ranks)
 
 
@@ -32,10 +30,8 @@ class ByTokens:
     """The fewest passes of at most `most` tokens, evenly filled, so that no rank waits and no pass is a sliver."""
 
     most: int
-    lengths: NDArray[np.int64]
 
-    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
-        lengths: list[int] = self.lengths[list(indices)].tolist()
+    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
         passes = math.ceil(sum(min(length, self.most) for length in lengths) / self.most / ranks)
         while True:
             groups = _fill_evenly(lengths, passes * ranks)
@@ -49,10 +45,8 @@ class ByPaddedTokens:
     """For batches that are padded to their longest example: those of like length go together."""
 
     most: int
-    lengths: NDArray[np.int64]
 
-    def __call__(self, indices: Sequence[int], ranks: int) -> Passes:
-        lengths: list[int] = self.lengths[list(indices)].tolist()
+    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
         waiting = sorted(range(len(lengths)), key=lambda place: -lengths[place])
         groups = []
         while waiting:
@@ -62,7 +56,7 @@ class ByPaddedTokens:
         return _deal(groups, ranks)
 
 
-def _fill_evenly(lengths: list[int], count: int) -> list[tuple[int, list[int]]]:
+def _fill_evenly(lengths: Sequence[int], count: int) -> list[tuple[int, list[int]]]:
     """Longest first, each into the emptiest group. The fullest group comes first."""
     groups: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):

@@ -8,9 +8,9 @@ import multiprocessing
 import os
 import pickle
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -19,7 +19,7 @@ from onward import signals
 from onward.core import randomness
 from onward.core.order import Order
 from onward.core.seeds import derive_seed
-from onward.core.split import Split, without
+from onward.core.split import Passes, Split, without
 from onward.core.world import World
 from onward.errors import InputError
 
@@ -96,8 +96,33 @@ class _PassLoader(Dataset[tuple[Pass, Any, Any]]):
             return plan, self.collate(examples), measured
 
 
+class Stream(Protocol):
+    """Gives the loop a run's micro-batches."""
+
+    @property
+    def order(self) -> Order: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def passes(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedPass, None, None]:
+        """Those of these steps, counted from 1. At the start of each step, it sets `cursor.targets`."""
+
+
+def remaining_passes(
+    passes: Passes, done: Collection[int], draws: Sequence[tuple[int, int]], span: tuple[int, int], world: World
+) -> Iterator[Pass]:
+    """This rank's column of a step's split. `span` has the step's first and last position in the order."""
+    left = without(passes, set(done))
+    for number, groups in enumerate(left, start=1):
+        places, own = tuple(itertools.chain(*groups)), groups[world.rank]
+        yield Pass(tuple(draws[place] for place in own or places[-1:]), not own, places, number == len(left), *span)
+
+
 @dataclass(frozen=True)
-class Stream:
+class DatasetStream:
+    """For one's own loop: a map-style dataset, whose examples workers may load ahead."""
+
     dataset: Any
     order: Order
     batch_size: int
@@ -107,9 +132,8 @@ class Stream:
     num_workers: int = 0
     pin_memory: bool = False
 
-    def passes(self, cursor: Cursor, steps: int, world: World) -> Generator[LoadedPass, None, None]:
-        """The passes of the next `steps` steps. At the start of each step, it sets `cursor.targets`."""
-        with self._loading(self._plans(cursor.position, set(cursor.done), steps, world)) as loaded:
+    def passes(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedPass, None, None]:
+        with self._loading(self._plans(cursor.position, set(cursor.done), len(steps), world)) as loaded:
             for _, group in itertools.groupby(loaded, key=lambda item: item.plan.step_start):
                 if self.count is None:
                     for item in group:
@@ -126,11 +150,8 @@ class Stream:
         for _ in range(steps):
             end = self.order.step_end(position, self.batch_size)
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(position, end))
-            passes = without(self.split(indices, world.size), done)
-            for number, groups in enumerate(passes, start=1):
-                places = tuple(itertools.chain(*groups))
-                draws = tuple((epochs[place], indices[place]) for place in groups[world.rank] or places[-1:])
-                yield Pass(draws, not groups[world.rank], places, number == len(passes), position, end)
+            passes = self.split([1] * len(indices), world.size)
+            yield from remaining_passes(passes, done, list(zip(epochs, indices, strict=True)), (position, end), world)
             position, done = end, set()
 
     @contextlib.contextmanager

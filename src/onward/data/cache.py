@@ -23,9 +23,9 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
 from onward import console, signals
+from onward.checksums import checksum_of_files, new_checksum
 from onward.data.counts import Tally
 from onward.errors import InputError, TemporaryError
-from onward.store.checksums import checksum_of_files, new_checksum
 
 _MANIFEST = "manifest.json"
 _BUILDER = "builder.json"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from onward import signals
+from onward.checksums import new_checksum
 from onward.data.formats import READERS, ending_of, is_plain_text, stem_of
 from onward.data.rows import LongText, Reading
 from onward.errors import InputError
-from onward.store.checksums import new_checksum
 
 # The copy that is kept is the one whose format says most about its values.
 _PREFERRED = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow")

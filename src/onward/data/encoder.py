@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from onward.checksums import new_checksum
 from onward.errors import InputError
-from onward.store.checksums import new_checksum
 
 Span = tuple[int, int]  # of characters, the end not included
 

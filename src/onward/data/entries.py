@@ -20,7 +20,7 @@ from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Doc
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
-_RULES_VERSION = 4
+TOKEN_RULES = 4
 _LISTED_FILES = 4
 
 
@@ -93,9 +93,7 @@ class Entry:
         if self.spec.settings.train_on != "responses" and (self.kind != "supervised" or tally.pretokenized):
             lines.append("train_on has no effect here: it is for prompts and chats")
         if self.other_files:
-            lines.append(
-                f"files that are no data, passed over: {len(self.other_files):,} (first: {self.other_files[0]})"
-            )
+            lines.append(f"files and folders passed over: {len(self.other_files):,} (first: {self.other_files[0]})")
         return [f"{self.name}: {line}" for line in lines]
 
     def findings(self, verb: str, findings: Mapping[str, Finding]) -> list[str]:
@@ -128,7 +126,19 @@ def _key(spec: EntrySpec, kind: Kind) -> str:
     prompting = (spec.system_prompt, json.dumps(settings.chat_template_kwargs), settings.prompt_separator)
     content = [(origin.format, origin.checksum) for origin in spec.origins]
     tokenizer = spec.encoder.fingerprint if spec.encoder else None
-    parts = [_RULES_VERSION, content, tokenizer, spec.vocab_size, spec.named, kind, cutting, prompting, spec.max_rows]
+    formats = [shape.name for shape in spec.formats]
+    parts = [
+        TOKEN_RULES,
+        formats,
+        content,
+        tokenizer,
+        spec.vocab_size,
+        spec.named,
+        kind,
+        cutting,
+        prompting,
+        spec.max_rows,
+    ]
     return combined(json.dumps(parts, sort_keys=True))
 
 

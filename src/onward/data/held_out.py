@@ -14,11 +14,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from onward import signals
+from onward.checksums import new_checksum
 from onward.core.examples import Source, count_targets
 from onward.data.counts import Counts
 from onward.data.entries import Entry
 from onward.data.sources import Cut, PackedText, Range, Selection, TrimmedText
-from onward.store.checksums import new_checksum
 
 Places = NDArray[np.int64]
 

@@ -9,7 +9,9 @@ from onward.data.encoder import Encoder
 from onward.data.entries import Entry, load_entry
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.reader import EntrySpec
-from onward.data.shapes.recognise import Named, named_fields
+from onward.data.shapes.layout import Named
+from onward.data.shapes.recognise import named_fields
+from onward.data.shapes.records import Shape
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
@@ -18,6 +20,7 @@ from onward.settings.values import DataEntry
 @dataclass(frozen=True)
 class Loader:
     settings: Settings
+    formats: Sequence[Shape]
     encoder: Encoder | None
     vocab_size: int
     rows: GivenRows
@@ -72,11 +75,19 @@ class Loader:
     def _load(self, number: int, window: int, max_rows: int | None, *, held_out: bool) -> Entry:
         settings = self.settings
         group = settings.eval_data if held_out else settings.data
-        named = named_fields(group[number], settings)
+        named = named_fields(group[number], settings, self.formats)
         found, other_files = self._find(number, held_out=held_out)
         origins = found if held_out else self._not_held_out(found, named)
         spec = EntrySpec(
-            origins, named, settings, self.encoder, self.vocab_size, self.limit, max_rows, self.system_prompt
+            origins,
+            self.formats,
+            named,
+            settings,
+            self.encoder,
+            self.vocab_size,
+            self.limit,
+            max_rows,
+            self.system_prompt,
         )
         return load_entry(_names(group)[number], group[number].path, spec, other_files, window=window, found=found)
 
@@ -85,7 +96,7 @@ class Loader:
         held_out = {
             origin.checksum
             for number, given in enumerate(self.settings.eval_data)
-            if named_fields(given, self.settings) == named
+            if named_fields(given, self.settings, self.formats) == named
             for origin in self._find(number, held_out=True)[0]
         }
         return [origin for origin in origins if origin.checksum not in held_out] or origins

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onward import console, signals
+from onward.checksums import checksum_of_files, new_checksum
 from onward.data import hub
 from onward.data.copies import find_copies
 from onward.data.folders import find_files
@@ -20,7 +21,6 @@ from onward.data.hub import HUB_PREFIX
 from onward.data.rows import Reading, Row
 from onward.errors import InputError
 from onward.settings.values import DataEntry
-from onward.store.checksums import checksum_of_files, new_checksum
 
 GivenRows = Mapping[str, Iterable[Mapping[str, Any]]]
 

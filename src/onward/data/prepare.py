@@ -19,6 +19,7 @@ from onward.data.held_out import Share, without_held_out
 from onward.data.labels import Classes, find_classes
 from onward.data.loader import Loader
 from onward.data.origins import GivenRows
+from onward.data.shapes.records import Shape, takes_classes
 from onward.data.sources import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.system_prompt import read_system_prompt
 from onward.errors import InputError
@@ -63,6 +64,7 @@ class PreparedData:
 def prepare_data(
     settings: Settings,
     tokenizer: PreTrainedTokenizerBase | None,
+    formats: Sequence[Shape],
     *,
     vocab_size: int,
     rows: GivenRows | None = None,
@@ -81,10 +83,10 @@ def prepare_data(
     system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
     encoder = None if tokenizer is None else Encoder(tokenizer)
     limit = grow_to or settings.max_length
-    loader = Loader(settings, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit)
+    loader = Loader(settings, formats, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit)
     training, held_out, max_length = loader.load(settings.max_length)
     entries = (*training, *held_out)
-    classes = find_classes(training, held_out, head_labels, labels) if settings.task == "classify" else Classes()
+    classes = find_classes(training, held_out, head_labels, labels) if takes_classes(formats) else Classes()
 
     shares = [_share(entry, classes) for entry in training]
     if settings.eval_fraction:

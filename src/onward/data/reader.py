@@ -16,7 +16,7 @@ from onward.data.shapes.catalogue import WITH_PROMPTS
 from onward.data.shapes.file_layouts import FieldAccount, FileLayouts
 from onward.data.shapes.layout import Fields, Layout, Named
 from onward.data.shapes.recognise import USUAL_FIELDS
-from onward.data.shapes.records import Chat, Context, Kind, Record
+from onward.data.shapes.records import Chat, Context, Kind, Record, Shape
 from onward.data.sources import combined
 from onward.data.tokenizer import no_tokenizer
 from onward.errors import InputError
@@ -28,6 +28,7 @@ class EntrySpec:
     """All that decides an entry's tokens."""
 
     origins: Sequence[Origin]
+    formats: Sequence[Shape]  # that the task takes
     named: Named
     settings: Settings
     encoder: Encoder | None
@@ -102,7 +103,7 @@ class RecordReader:
         for number, origin in enumerate(spec.origins):
             self._place, last = Place(number, ""), None
             again = partial(_look_through, origin, Reading(tuple(named), USUAL_FIELDS))
-            file = FileLayouts(spec.named, spec.settings.task, again, self._account)
+            file = FileLayouts(spec.named, spec.formats, again, self._account)
             for row in origin.read(reading):
                 self._place = Place(number, row.position)
                 try:

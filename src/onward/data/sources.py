@@ -8,10 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.checksums import new_checksum
 from onward.core.examples import IGNORED, Example, Source
-from onward.core.token_types import TypedExample
 from onward.data.cache import CachedTokens
-from onward.store.checksums import new_checksum
 
 # With fewer, an example could hold only the last token of one document and the first of the next: no target.
 MIN_PACKED_LENGTH = 4
@@ -96,7 +95,7 @@ class ClassifiedDocuments(Cut):
         tokens, label = self.cached.tokens[start:end].astype(np.int64), self.classes[[index]]
         types = self.cached.labels[self._records[index] + 1 : self._records[index + 1]].astype(np.int64)
         if len(types):
-            return TypedExample(tokens, label, (end - start,), -1 - types)
+            return Example(tokens, label, (end - start,), token_type_ids=-1 - types)
         return Example(tokens, label, (end - start,))
 
 

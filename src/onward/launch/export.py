@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onward import console
+from onward import atomic_io, console
 from onward.core.snapshot import Snapshot
 from onward.core.tensor_files import StoredTensor
 from onward.data.chat.template import end_of_turn_tokens
@@ -20,7 +20,6 @@ from onward.models.lora import add_lora
 from onward.models.weights import DTYPES
 from onward.recipe.model_inputs import ModelInputs
 from onward.settings.schema import Settings
-from onward.store import files
 from onward.store.checkpoints import Checkpoint
 from onward.store.model_folder import FINAL
 from onward.store.record import Origins, RunRecord, read_record
@@ -51,7 +50,7 @@ def write_model(
     with quiet_transformers():
         if is_adapter:
             with torch.device("meta"):
-                adapted = add_lora(blueprint.skeleton(), settings, origins.new_weights, origins.trained)
+                adapted = add_lora(blueprint.skeleton(), blueprint.kind, settings, origins.new_weights, origins.trained)
             export.write_adapter_weights(folder, adapted, tensors, _dtypes(blueprint, settings, adapted).main)
             config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, blueprint.files.commit)
         else:
@@ -62,8 +61,8 @@ def write_model(
             companions.copy_code(folder, blueprint.files.code(CONFIG))
         _write_companions(folder, model, settings, origins)
         usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination)
-        files.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
-        files.write_file(folder / config_name, [config])
+        atomic_io.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
+        atomic_io.write_file(folder / config_name, [config])
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
@@ -87,14 +86,16 @@ def _dtypes(blueprint: Blueprint, settings: Settings, model: Any) -> SavedDtypes
 
 
 def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
-    if settings.task == "lm":
+    if model.blueprint.kind.generates:
         companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
     else:
-        files.write_file(folder / "labels.json", [files.json_bytes({"id2label": model.blueprint.config.id2label})])
+        atomic_io.write_file(
+            folder / "labels.json", [atomic_io.json_bytes({"id2label": model.blueprint.config.id2label})]
+        )
     if model.tokenizer is None:
         return
     changes: dict[str, Any] = {}
-    if settings.task == "classify":  # as in training, so that a pipeline gives the evaluation's labels too
+    if not model.blueprint.kind.generates:  # as in training, so that a pipeline gives the evaluation's labels too
         changes = {
             "padding_side": "right",
             "truncation_side": model.tokenizer.truncation_side,
@@ -124,7 +125,7 @@ def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors:
     if settings.load_in_4bit:
         base = base.dequantize()
     freeze_other_modalities(base)
-    adapted = add_lora(base, settings, origins.new_weights, origins.trained)
+    adapted = add_lora(base, blueprint.kind, settings, origins.new_weights, origins.trained)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             tensors[name].read_into(parameter)

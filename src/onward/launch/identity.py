@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onward import console
-from onward.core.keeper import Keeper
-from onward.data.entries import _RULES_VERSION as TOKEN_RULES
+from onward.core.resume import ResumePoint
+from onward.data.entries import TOKEN_RULES
 from onward.data.tokenizer import BYTES
 from onward.errors import InputError, OnwardError
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
 from onward.store.changes import describe, differences
 from onward.store.checkpoints import read_manifest
+from onward.store.migration import restated_fingerprints
 from onward.store.record import Change, Origins, RunRecord
 
 TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
@@ -90,15 +91,30 @@ def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
     return paths
 
 
-def is_another_job(keeper: Keeper, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> bool:
+def restated(point: ResumePoint, inputs: Inputs, fingerprints: Mapping[str, str]) -> ResumePoint:
+    """With the stored fingerprints in today's terms, wherever the files themselves are known to be the same."""
+    stored = point.stored
+    if stored is None or stored.origins is None:
+        return point
+    known = restated_fingerprints(stored, fingerprints, inputs.folders, point.folder)
+    # A commit on the Hub never changes, though which of its files a cache holds may.
+    for key in ("model", "tokenizer"):
+        if key in inputs.commits and inputs.commits[key] == stored.origins.commits.get(key):
+            known[key] = fingerprints[key]
+    if stored.origins.token_rules != TOKEN_RULES and known.get(TOKENS) == fingerprints[TOKENS]:
+        known["data"] = fingerprints["data"]  # the rows are read otherwise, and give the same examples
+    return replace(point, stored=stored.model_copy(update={"fingerprints": known}))
+
+
+def is_another_job(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> bool:
     """Whether the user has asked for something else. What changed behind the same settings never counts."""
-    stored = keeper.stored
-    if stored is None or stored.origins is None or keeper.is_branching:
+    stored = point.stored
+    if stored is None or stored.origins is None or point.is_branch:
         return False
     values, allowed = resolved.model_dump(mode="json"), _allowed(resolved)
-    found = _changes(stored, typed, values, _with_branch(fingerprints, resolved, stored))
+    found = _changes(stored, typed, values, fingerprints)
     # The last launch may have moved a file, or accepted a change, and have ended before its first save.
-    earlier = [record.settings for record in (stored, keeper.previous) if record and record.origins]
+    earlier = [record.settings for record in (stored, point.previous) if record and record.origins]
     for key in set(found) - allowed:
         spelling = {"model": ("model", "model_revision"), "tokenizer": ("tokenizer", "model")}.get(key, (key,))
         if key == "tokenizer" and values[key]:
@@ -108,67 +124,63 @@ def is_another_job(keeper: Keeper, typed: Settings, resolved: Settings, fingerpr
     return False
 
 
-def admit(keeper: Keeper, typed: Settings, resolved: Settings, fingerprints: dict[str, Any]) -> None:
-    """Leaves the keeper ready to start, to resume or to branch; or refuses."""
-    values, stored = resolved.model_dump(mode="json"), keeper.stored
-    if stored and keeper.is_branching:
-        if stored.origins is None:
-            raise InputError(
-                f"{resolved.resume_from_checkpoint} is a run of one's own loop, so onward train cannot branch from it.",
-                "Pass resume_from_checkpoint to onward.Run in that script.",
-            )
-        assert keeper.checkpoint is not None
-        fingerprints = fingerprints | {BRANCH: keeper.checkpoint.manifest()["checksum"]}
-        _admit_changes(keeper, stored, typed, resolved, fingerprints, "")
-    elif stored:
-        if stored.settings and stored.origins is None:
-            raise InputError(f"{keeper.folder} holds a run of one's own loop.", "Choose another output_dir.")
-        fingerprints = _with_branch(fingerprints, resolved, stored)
-        or_else = " To start afresh, set overwrite_output_dir or choose another output_dir."
-        if resolved.overwrite_output_dir:
-            or_else = (
-                " overwrite_output_dir replaces a run only for other settings, never because a file changed."
-                " To start afresh, remove the folder or choose another output_dir."
-            )
-        _admit_changes(keeper, stored, typed, resolved, fingerprints, or_else)
-    keeper.record.settings = values
-    keeper.record.fingerprints = {key: value for key, value in fingerprints.items() if value}
+def with_branch_point(point: ResumePoint, settings: Settings, fingerprints: Mapping[str, Any]) -> dict[str, Any]:
+    """A branch with a checkpoint of its own no longer needs its parent's, which may be gone."""
+    checksum = point.stored.fingerprints.get(BRANCH) if point.stored else None
+    if point.is_branch and point.checkpoint:
+        checksum = point.checkpoint.manifest()["checksum"]
+    elif settings.resume_from_checkpoint:
+        with contextlib.suppress(OnwardError):
+            checksum = read_manifest(Path(settings.resume_from_checkpoint))["checksum"]
+    return {key: value for key, value in {**fingerprints, BRANCH: checksum}.items() if value}
 
 
-def _admit_changes(
-    keeper: Keeper, stored: RunRecord, typed: Settings, resolved: Settings, fingerprints: dict[str, Any], or_else: str
-) -> None:
-    if stored.origins is None:  # nothing readable is left of the run
-        return
-    values = resolved.model_dump(mode="json")
+def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> ResumePoint:
+    """With the changes that the user has allowed, and the corrections of a newer onward. Any other is refused."""
+    stored, values = point.stored, resolved.model_dump(mode="json")
+    if stored is None or not stored.settings:  # the second where nothing readable is left of the run
+        return point
+    if stored.origins is None:
+        remedy = "Pass resume_from_checkpoint to onward.Run in that script."
+        place = resolved.resume_from_checkpoint if point.is_branch else point.folder
+        raise InputError(
+            f"{place} holds a run of one's own loop.", remedy if point.is_branch else "Choose another output_dir."
+        )
     found = _changes(stored, typed, values, fingerprints)
-    if keeper.is_branching:
+    if point.is_branch:
         found.pop(BRANCH, None)
     old, new = stored.fingerprints.get(TOKENS), fingerprints[TOKENS]
     is_explained = old in (None, new) or bool(keys_tagged("tokens").intersection(found))
     if not is_explained and stored.origins.token_rules != TOKEN_RULES:
-        keeper.corrections.append("this version of onward has corrected the tokens that the same data gives")
+        point = replace(
+            point, corrections=("this version of onward has corrected the tokens that the same data gives",)
+        )
     elif not is_explained:
         cause = "the files are the same, so the version of a library may have changed"
         found["data"] = Change(old=f"tokenized as {old}", new=f"tokenized as {new} ({cause})")
-    keeper.admit(found, _allowed(resolved), f"--allow-changes {{keys}}.{or_else}")
+    point = point.accepting(
+        found, _allowed(resolved), f"--allow-changes {{keys}}.{_way_to_start_afresh(point, resolved)}"
+    )
     if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
         change = Change(old=stored.settings["max_length"], new=values["max_length"])
         console.note(f"The default follows the data. {describe('max_length', change)}.")
+    return point
+
+
+def _way_to_start_afresh(point: ResumePoint, settings: Settings) -> str:
+    if point.is_branch:
+        return ""
+    if not settings.overwrite_output_dir:
+        return " To start afresh, set overwrite_output_dir or choose another output_dir."
+    return (
+        " overwrite_output_dir replaces a run only for other settings, never because a file changed."
+        " To start afresh, remove the folder or choose another output_dir."
+    )
 
 
 def _allowed(settings: Settings) -> set[str]:
     allowed = set(settings.allow_changes)
     return allowed.union(*(keys for keys in _ALTERNATIVES if allowed.intersection(keys)))
-
-
-def _with_branch(fingerprints: Mapping[str, Any], settings: Settings, stored: RunRecord) -> dict[str, Any]:
-    """A branch with a checkpoint of its own no longer needs its parent's, which may be gone."""
-    point = stored.fingerprints.get(BRANCH)
-    if settings.resume_from_checkpoint:
-        with contextlib.suppress(OnwardError):
-            point = read_manifest(Path(settings.resume_from_checkpoint))["checksum"]
-    return {**fingerprints, BRANCH: point}
 
 
 def _changes(

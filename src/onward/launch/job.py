@@ -1,39 +1,48 @@
-"""One rank's way from settings to a finished run."""
+"""One rank's way from settings to a finished run. `open_job` has the order of construction, from top to bottom."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from onward import console, signals
-from onward.core import rehearsal
-from onward.core.keeper import Keeper
-from onward.core.loop import Loop
+from onward import signals
+from onward.core.directory import open_run_directory
+from onward.core.hooks import current_hooks
+from onward.core.launch import JobDescription
+from onward.core.loop import Loop, Observer
+from onward.core.resume import ResumePoint, branched, find_resume_point
 from onward.core.world import World
 from onward.data.cache import cache_folder
 from onward.data.origins import GivenRows
-from onward.errors import OnwardError
+from onward.errors import InputError
 from onward.launch import identity
-from onward.launch.export import write_model
+from onward.launch.export import MODEL
 from onward.launch.ranks import check_agreement, joined_world
+from onward.launch.results import is_complete, leaving_report, send_missing_entries, write_final
 from onward.launch.shortage import earlier_shortage, noting_shortage
-from onward.launch.start import start_training
+from onward.launch.summary import announce
 from onward.launch.switches import torch_switches
+from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.unmapped import loading_unmapped
 from onward.plan.guard import guarding
 from onward.plan.planner import Plan, make_plan
 from onward.plan.stored import is_read_unmapped
+from onward.recipe import feed
 from onward.recipe.build import Learner, build
 from onward.recipe.inputs import Inputs, load_inputs
-from onward.report.page import write_report
+from onward.recipe.optimizers import STATE_NAMES
 from onward.settings.schema import Settings
-from onward.store.checkpoints import Checkpoint
-from onward.store.folder import REPORT, faults_of_results, refuse_own_outputs
-from onward.store.lock import FolderLost
-from onward.store.model_folder import FINAL, remove_final, writing_final
-from onward.store.record import FinalModel
+from onward.store.folder import refuse_own_outputs
+from onward.trainer.evaluation import Evaluation
+from onward.trainer.progress import ProgressDisplay
+from onward.trainer.scaler import LossScaler
+from onward.trainer.steps import Batcher, TaskStream
 from onward.trainer.trainer import Trainer
+
+# The state that an accepted change of a setting makes useless.
+_OUTDATED_BY = {"optimizer": STATE_NAMES, "gradient_method": ("directions",), "directions": ("directions",)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,15 @@ class Job:
     inputs: Inputs
     plan: Plan
     learner: Learner
+    stream: TaskStream
     trainer: Trainer
+
+    def finish(self) -> None:
+        """Writes `final/` from the last checkpoint. The job cannot train on afterwards."""
+        for optimizer in self.learner.optimizers.by_name.values():
+            optimizer.state.clear()  # room for the export
+        trim()
+        write_final(self.trainer.loop, self.inputs)
 
 
 def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -> None:
@@ -51,137 +68,135 @@ def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -
     with open_job(settings, started, rows) as job:
         if job is not None:
             job.trainer.train()
-            finish(job)
-
-
-def finish(job: Job) -> None:
-    """Writes `final/` from the last checkpoint. The job cannot train on afterwards."""
-    loop = job.trainer.loop
-    for optimizer in job.learner.optimizers.by_name.values():
-        optimizer.state.clear()  # room for the export
-    trim()
-    last = Checkpoint.at(loop.keeper.folder, loop.clock.step, loop.clock.passes)
-    loop.world.first(lambda: _write_final(loop.keeper, last, job.inputs))
-    console.note(f"Complete at step {loop.clock.step}. The model is in {loop.keeper.folder / FINAL}.")
-
-
-def _write_final(keeper: Keeper, last: Checkpoint, inputs: Inputs) -> None:
-    def record(final: FinalModel) -> None:
-        keeper.record.final = final
-        keeper.write_record()
-
-    with keeper.writing(keeper.folder / FINAL) as ledger:
-        remove_final(keeper.folder, keeper.record.final)
-        with writing_final(ledger, last.step, record) as folder:
-            write_model(folder, last, inputs, inputs.settings)
+            job.finish()
 
 
 @contextlib.contextmanager
-def open_job(settings: Settings, started: float, rows: GivenRows | None = None) -> Iterator[Job | None]:
+def open_job(
+    typed: Settings, started: float, rows: GivenRows | None = None, *, shows_progress: bool = True
+) -> Iterator[Job | None]:
     """Gives None for a run that is complete. Experiments drive the real engine through this."""
-    bound_kernel_caches()
-    steered = rehearsal.current()
-    settings = steered.options(settings) if steered else settings
-    with signals.catching(), joined_world(settings) as world, Keeper(Path(settings.output_dir), world) as keeper:
-        keeper.last_act = lambda: _leave_report(keeper)
-        inputs = _admitted_inputs(keeper, settings, rows)
+    hooks = current_hooks()
+    typed = hooks.options(typed)
+    with contextlib.ExitStack() as held:
+        # 1. The process, its ranks and the run's folder.
+        bound_kernel_caches()
+        held.enter_context(signals.catching())
+        world = held.enter_context(joined_world(typed))
+        directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))
+        branch_from = Path(typed.resume_from_checkpoint) if typed.resume_from_checkpoint else None
+        point = find_resume_point(directory.path, world, branch_from)
+
+        # 2. The model's config and the tokens, and whether they are those of the stored run.
+        inputs = _load_inputs(typed, point, rows, world)
         # The fingerprints download the weights, which a first launch that cannot fit should be spared.
-        plan = _plan(keeper, inputs) if keeper.stored is None else None
-        fingerprints = world.first(lambda: identity.fingerprints_of(inputs))
-        if settings.overwrite_output_dir and identity.is_another_job(keeper, settings, inputs.settings, fingerprints):
-            keeper.start_over()
-            inputs = _admitted_inputs(keeper, settings, rows)  # without what the old run had pinned
-            fingerprints = world.first(lambda: identity.fingerprints_of(inputs))
-        identity.admit(keeper, settings, inputs.settings, fingerprints)
-        if _is_complete(keeper, inputs.settings):
-            console.note(f"The run in {keeper.folder} is complete, at step {keeper.record.step}. Nothing to do.")
+        plan = None if point.stored else _plan(inputs, point, world)
+        point, fingerprints = _fingerprints(inputs, point, world)
+        if typed.overwrite_output_dir and identity.is_another_job(point, typed, inputs.settings, fingerprints):
+            point = branched(point.replacing(), branch_from, world)
+            inputs = _load_inputs(typed, point, rows, world)  # without what the old run had pinned
+            point, fingerprints = _fingerprints(inputs, point, world)
+        point, settings = identity.admit(point, typed, inputs.settings, fingerprints), inputs.settings
+        if is_complete(point, settings, fingerprints, world):
+            world.first(lambda: send_missing_entries(point, settings))
             yield None
             return
-        loop = Loop(keeper, inputs.settings, settings.seed, started, steered)
-        with _under_plan(loop, settings, inputs, plan or _plan(keeper, inputs)) as job:
-            yield job
 
+        # 3. The plan, to which the process is held from here on.
+        loop = Loop(directory, point, settings, settings.seed, started, hooks)
+        plan = plan or _plan(inputs, point, world)
+        choices = plan.choices
+        world.each(signals.leave_if_stopped)
+        held.enter_context(leaving_report(loop))
+        held.enter_context(loop)
+        held.enter_context(torch_switches(choices))
+        held.enter_context(guarding(choices.device, plan.peak, plan.budget, cache_folder()))
+        held.enter_context(noting_shortage(loop, point, plan, settings))
 
-@contextlib.contextmanager
-def _under_plan(loop: Loop, typed: Settings, inputs: Inputs, plan: Plan) -> Iterator[Job]:
-    """Builds and restores the job, and holds the process to the plan for as long as it is open."""
-    keeper, choices = loop.keeper, plan.choices
-    _leave_if_stopped(loop.world)
-    with (
-        torch_switches(choices),
-        guarding(choices.device, plan.peak, plan.budget, cache_folder()),
-        noting_shortage(keeper, plan, inputs.settings),
-        contextlib.closing(loop),
-    ):
         with using_allocator("release" if choices.device == "cpu" else "system"):
+            # 4. The model, its optimizer and its gradient method.
             with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
-                learner = build(inputs.blueprint, inputs.settings, choices, loop.world, _trained_before(keeper))
-            keeper.record.plan = plan.to_json()
-            keeper.record.origins = identity.origins_of(
-                inputs, typed, learner.new_weights, list(learner.weights.masters)
+                learner = build(inputs.blueprint, inputs.task, choices, world, _trained_before(point))
+            split = hooks.split(feed.pass_split(inputs, choices.micro_batch_tokens))
+            batcher = Batcher(learner.objective, split, choices.torch_device, world)
+            stream = TaskStream(inputs.data.source, feed.example_order(inputs), feed.step_examples(settings), batcher)
+            evaluation = Evaluation(inputs.data.evaluation, batcher)
+            _check_metric(settings, evaluation)
+
+            # 5. Their state, which tracking restores.
+            scaler = LossScaler(enabled=choices.precision == "fp16")
+            _track(loop, point, learner, scaler, stream)
+            tokens_seen = loop.journal.totals.get("total_tokens", 0)
+            steps = feed.total_steps(inputs, loop.clock.step, loop.cursor.position, tokens_seen)
+            schedule = feed.rate_schedule(settings, steps)
+            announce(inputs, plan, learner, schedule, world.size)
+
+            # 6. The launch begins.
+            origins = identity.origins_of(inputs, typed, learner.new_weights, list(learner.weights.masters))
+            job = JobDescription(settings.model_dump(mode="json"), fingerprints, plan.to_json(), origins)
+
+            def observers(run_id: str) -> Sequence[Observer]:
+                trackers = make_trackers(settings.report_to, directory.path, run_id, settings.run_name, job.settings)
+                return [ProgressDisplay(steps), *trackers] if shows_progress else trackers
+
+            loop.begin(
+                point, job, stream, steps, observers, [] if choices.deterministic else ["deterministic is false"]
             )
-            trainer = start_training(loop, inputs, plan, learner)
-        with using_allocator(choices.allocator):
-            yield Job(inputs, plan, learner, trainer)
+            trainer = Trainer(
+                loop=loop,
+                method=learner.method,
+                optimizer=learner.optimizers,
+                schedule=schedule,
+                scaler=scaler,
+                max_grad_norm=settings.max_grad_norm,
+                evaluation=evaluation,
+                device=choices.torch_device,
+                probe=stream.probe,
+                earlier_total_steps=point.stored.total_steps if point.stored else None,
+            )
+        held.enter_context(using_allocator(choices.allocator))
+        yield Job(inputs, plan, learner, stream, trainer)
 
 
-def _trained_before(keeper: Keeper) -> list[str] | None:
-    if keeper.stored is None or keeper.stored.origins is None or any(key.startswith("lora_") for key in keeper.changes):
-        return None
-    return keeper.stored.origins.trained
-
-
-def _admitted_inputs(keeper: Keeper, settings: Settings, rows: GivenRows | None) -> Inputs:
-    world = keeper.world
-    _leave_if_stopped(world)
-    if keeper.stored is None and settings.resume_from_checkpoint:
-        keeper.branch_from(Path(settings.resume_from_checkpoint))
-    kept = identity.inherit(settings, keeper.stored)
+def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, world: World) -> Inputs:
+    world.each(signals.leave_if_stopped)
+    kept = identity.inherit(typed, point.stored)
     inputs = world.each_own(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
-    world.each(lambda: refuse_own_outputs(keeper.folder, identity.paths_read(inputs)))
+    world.each(lambda: refuse_own_outputs(point.folder, identity.paths_read(inputs)))
     check_agreement(world, inputs)
     return inputs
 
 
-def _plan(keeper: Keeper, inputs: Inputs) -> Plan:
-    world, stored = keeper.world, keeper.stored.plan if keeper.stored and not keeper.changes_the_step else None
-    return world.first(lambda: make_plan(inputs, world.size, stored, earlier_shortage(keeper.folder, inputs.settings)))
+def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[ResumePoint, dict[str, Any]]:
+    found = world.first(lambda: identity.with_branch_point(point, inputs.settings, identity.fingerprints_of(inputs)))
+    return world.first(lambda: identity.restated(point, inputs, found)), found
 
 
-def _leave_if_stopped(world: World) -> None:
-    world.each(signals.leave_if_stopped)
+def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
+    stored = point.stored.plan if point.stored and not point.changes_the_step else None
+    return world.first(lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings)))
 
 
-def _is_complete(keeper: Keeper, settings: Settings) -> bool:
-    previous = keeper.previous
-    if previous is None or previous.status != "complete" or keeper.stored is None or keeper.is_branching:
-        return False
-    if keeper.changes and (previous.settings, previous.fingerprints) != (
-        keeper.record.settings,
-        keeper.record.fingerprints,
-    ):
-        return False
-    if previous.settings["save_dtype"] != settings.save_dtype:
-        return False
-    faults = keeper.world.first(lambda: faults_of_results(keeper.folder, previous))
-    if faults:
-        console.warn(f"The run had ended, but {'; '.join(faults)}. Its results are written again.")
-    return not faults
+def _trained_before(point: ResumePoint) -> list[str] | None:
+    if point.stored is None or point.stored.origins is None or any(key.startswith("lora_") for key in point.changes):
+        return None
+    return point.stored.origins.trained
 
 
-def _leave_report(keeper: Keeper) -> None:
-    if keeper.is_hurried:
-        return
-    try:
-        with keeper.writing(keeper.folder / REPORT) as ledger:
-            summaries = write_report([keeper.folder], keeper.folder / REPORT)
-            ledger.adopt(REPORT)
-    except FolderLost:
-        return
-    except Exception as error:  # not even a fault of onward's own may change the exit code, by which a job is requeued
-        cause = str(error) if isinstance(error, OnwardError) else repr(error)
-        console.warn(f"{REPORT} was not written: {cause}")
-        return
-    for finding in (finding for summary in summaries for finding in summary.findings):
-        if finding.kind == "divergence":
-            console.warn(finding.message)
+def _track(loop: Loop, point: ResumePoint, learner: Learner, scaler: LossScaler, stream: TaskStream) -> None:
+    task, outdated = learner.objective.task, {name for key in point.changes for name in _OUTDATED_BY.get(key, ())}
+    state = {MODEL: learner.weights.stored, **learner.optimizers.by_name, "scaler": scaler, **learner.method.pending}
+    state |= {"prepared": stream.prepared} if task.prepares else {}
+    loop.track(state | dict(task.state), outdated | ({"prepared"} if point.changes_the_step else set()))
+    if point.changes_the_step:  # a half-done step then starts again
+        learner.method.clear()
+        scaler.forget_step()
+    learner.weights.refresh()
+    learner.optimizers.reconfigure()
+
+
+def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
+    names = evaluation.keys()
+    if settings.best_metric not in ("eval_loss", *names):
+        remedy = f"Use one of: {', '.join(names)}." if names else "Give eval_data or eval_fraction."
+        raise InputError(f"metric_for_best_model: no evaluation gives {settings.best_metric}.", remedy)

@@ -6,13 +6,12 @@ from pathlib import Path
 import yaml
 
 from onward import __version__
-from onward.core.saver import LOG_HISTORY
 from onward.launch.usage import Usage
-from onward.settings.schema import ResultSettings
+from onward.settings.schema import ResultSettings, keys_tagged
 from onward.store.checkpoints import Checkpoint
+from onward.store.log_history import read_history
 from onward.store.record import RunRecord
 
-_PLACES = ("model", "tokenizer", "data", "eval_data", "chat_template", "system_prompt", "resume_from_checkpoint")
 _ALWAYS_SHOWN = ("optimizer", "lr_scheduler_type", "seed")
 _FIGURES = ("loss", "accuracy", "_tokens")
 
@@ -20,10 +19,9 @@ _FIGURES = ("loss", "accuracy", "_tokens")
 def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
     """It may be published, so it names files without their folders."""
     settings, origins, is_adapter = record.settings, usage.origins, usage.is_adapter
-    is_lm = usage.settings.task == "lm"
     header = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation" if is_lm else "text-classification",
+        "pipeline_tag": usage.inputs.blueprint.kind.pipeline_tag,
         "tags": ["onward"],
         **({"base_model": origins.model} if origins.commits.get("model") and not usage.settings.from_scratch else {}),
     }
@@ -34,13 +32,15 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
         "data": [_public_name(entry["path"]) for entry in settings["data"]],
         "steps": checkpoint.step,
     }
-    for entry in checkpoint.read_json(LOG_HISTORY)["entries"]:
+    for entry in read_history(checkpoint)["entries"]:
         figures = {key: value for key, value in entry["values"].items() if key.endswith(_FIGURES)}
         facts |= {key: round(value, 4) if isinstance(value, float) else value for key, value in figures.items()}
     chosen = {
         key: settings[key]
         for key, field in ResultSettings.model_fields.items()
-        if key in settings and key not in _PLACES and (key in _ALWAYS_SHOWN or settings[key] not in (field.default, []))
+        if key in settings
+        and key not in keys_tagged("path")
+        and (key in _ALWAYS_SHOWN or settings[key] not in (field.default, []))
     }
     sections = [
         f"---\n{yaml.safe_dump(header)}---\n",

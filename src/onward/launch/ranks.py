@@ -14,11 +14,8 @@ from onward.launch.switches import prepare_cuda, threads_within_quota
 from onward.logs.trackers import require_trackers
 from onward.plan.hardware import choose_device, require_present
 from onward.recipe.inputs import Inputs
-from onward.settings.schema import Settings
+from onward.settings.schema import Settings, keys_tagged
 from onward.store.changes import differences
-
-# These may differ between the machines of one job.
-_LOCAL_KEYS = {"model", "tokenizer", "data", "eval_data", "chat_template", "output_dir", "node_rank", "nproc_per_node"}
 
 
 @contextlib.contextmanager
@@ -54,7 +51,8 @@ def check_own_gpus(world: World, gpu: str | None) -> None:
 def check_agreement(world: World, inputs: Inputs) -> None:
     if world.size == 1:
         return
-    mine = inputs.settings.model_dump(mode="json", exclude={*_LOCAL_KEYS, "rdzv_endpoint"}) | inputs.data.fingerprints
+    may_differ = keys_tagged("path") | keys_tagged("machine")
+    mine = inputs.settings.model_dump(mode="json", exclude=set(may_differ)) | inputs.data.fingerprints
     mine |= {"model": inputs.blueprint.files.checksum(with_weights=False), "tokens": inputs.data.source.fingerprint}
     first, *others = world.gather(mine)
     for rank, theirs in enumerate(others, start=1):

@@ -10,7 +10,8 @@ import torch
 
 from onward import atomic_io
 from onward.console import format_bytes
-from onward.core.keeper import Keeper
+from onward.core.loop import Loop
+from onward.core.resume import ResumePoint
 from onward.errors import OnwardError
 from onward.plan.planner import Plan, Shortage
 from onward.settings.schema import Settings, keys_tagged
@@ -32,7 +33,7 @@ def earlier_shortage(folder: Path, settings: Settings) -> Shortage | None:
 
 
 @contextlib.contextmanager
-def noting_shortage(keeper: Keeper, plan: Plan, settings: Settings) -> Iterator[None]:
+def noting_shortage(loop: Loop, point: ResumePoint, plan: Plan, settings: Settings) -> Iterator[None]:
     """Nothing is saved here: the step may be half applied."""
     try:
         yield
@@ -41,12 +42,13 @@ def noting_shortage(keeper: Keeper, plan: Plan, settings: Settings) -> Iterator[
             raise
         job = settings.model_dump(mode="json", include=set(keys_tagged("memory")))
         note = atomic_io.json_bytes({"job": job, "shortage": dataclasses.asdict(Shortage.under(plan))})
-        with atomic_io.writing(keeper.folder):
-            atomic_io.replace_file(keeper.folder / _NOTE.format(rank=keeper.world.rank), note)
-        last = keeper.record.last_checkpoint
+        with atomic_io.writing(point.folder):
+            atomic_io.replace_file(point.folder / _NOTE.format(rank=loop.world.rank), note)
+        record = loop.launch.record if loop.has_begun else point.stored
+        last = record.last_checkpoint if record else None
         kept = f"The checkpoint {last} is whole." if last else "There is no checkpoint yet."
         raise OnwardError(
-            f"The {plan.choices.device} device ran out of memory after step {keeper.record.step}, under a plan for "
+            f"The {plan.choices.device} device ran out of memory after step {loop.clock.step}, under a plan for "
             f"{format_bytes(plan.peak)}: {str(error).strip().partition(chr(10))[0][:200] or repr(error)}\n{kept}",
             "Run the same command again, and it plans smaller. If other programs use this memory, set memory_budget.",
         ) from None

@@ -13,6 +13,7 @@ from onward.recipe.inputs import fit_config
 from onward.recipe.model_inputs import ModelInputs, find_model_files, load_model_inputs
 from onward.settings.schema import Settings
 from onward.store.checkpoints import Checkpoint
+from onward.store.migration import restated_fingerprints
 from onward.store.model_folder import check_export_target, writing_model
 from onward.store.record import Origins, RunRecord, read_record
 
@@ -47,8 +48,12 @@ def export_checkpoint(
         inputs = load_model_inputs(settings, origins.commits)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} {_IF_MOVED}") from None
-    _check_tokenizer(inputs, settings, record.fingerprints)
-    _check_model(inputs, settings, record.fingerprints, merge=merge, is_named="model" in moved)
+    stored = record.fingerprints
+    if not inputs.blueprint.files.commit:
+        present = inputs.model_fingerprints(with_weights=not settings.from_scratch)
+        stored = restated_fingerprints(record, present, inputs.folders, checkpoint.path)
+    _check_tokenizer(inputs, settings, stored)
+    _check_model(inputs, settings, stored, merge=merge, is_named="model" in moved)
     fit_config(inputs, settings, origins.labels, pretokenized=origins.pretokenized)
     typed_model = moved.get("model") or record.settings["model"]
     with writing_model(folder) as staging:

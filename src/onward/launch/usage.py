@@ -33,13 +33,17 @@ class Usage:
 
     def program(self) -> str:
         loading = self._load_adapter() if self.is_adapter else self._load_model()
-        use = self._generate() if self.settings.task == "lm" else self._classify()
+        use = self._generate() if self._generates else self._classify()
         lines = ['folder = "."  # where this file is', *loading, *self._load_tokenizer(), "", *use]
         return "\n".join([*self._imports(), "", *lines, ""])
 
     @property
+    def _generates(self) -> bool:
+        return self.inputs.blueprint.kind.generates
+
+    @property
     def _model_class(self) -> str:
-        return "AutoModelForCausalLM" if self.settings.task == "lm" else "AutoModelForSequenceClassification"
+        return self.inputs.blueprint.kind.auto_class_name
 
     @property
     def _tokenizer_class(self) -> str:
@@ -61,7 +65,7 @@ class Usage:
         if self.inputs.tokenizer is not None:
             names.append(self._tokenizer_class)
         if self.is_adapter:
-            names.append("GenerationConfig" if self.settings.task == "lm" else "AutoConfig")
+            names.append("GenerationConfig" if self._generates else "AutoConfig")
             names += ["BitsAndBytesConfig"] if self.settings.load_in_4bit else []
             lines.append("import peft")
             if not self.inputs.blueprint.files.commit:
@@ -70,7 +74,7 @@ class Usage:
 
     def _model_options(self) -> list[str]:
         options = _keywords(self.inputs.blueprint.attention_options)
-        if self.is_adapter or self.settings.task == "classify":  # as the evaluation computed
+        if self.is_adapter or not self._generates:  # as the evaluation computed
             options.append(f"dtype={self.precision}")
         return [*options, *self._trust]
 
@@ -87,7 +91,7 @@ class Usage:
         blueprint = self.inputs.blueprint
         lines, options = [self._find_base()], self._model_options()
         source = ["base", f"revision={blueprint.files.commit!r}"] if blueprint.files.commit else ["base"]
-        if self.settings.task == "classify":
+        if not self._generates:
             lines += [
                 f"config = AutoConfig.from_pretrained({', '.join([*source, *self._trust])})",
                 f"config.id2label = dict(enumerate({self.origins.labels!r}))",
@@ -106,7 +110,7 @@ class Usage:
                 "for module in model.modules():  # or some CPUs would repack the weights, and round otherwise",
                 "    module.support_avx512bf16_for_cpu = False",
             ]
-        if self.settings.task == "lm":
+        if self._generates:
             lines.append("model.generation_config = GenerationConfig.from_pretrained(folder)  # peft does not read it")
         as_trained = "" if self.precision == torch.float32 else ", autocast_adapter_dtype=False"
         return [*lines, f"model = peft.PeftModel.from_pretrained(model, folder{as_trained})"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onward.core.protocols import Batch, Objective, Optimizer, Weights
+from onward.core.protocols import Batch, Loss, Objective, Optimizer, Weights
 from onward.core.tensor_files import is_sharded, local_part
 from onward.core.world import World
 
@@ -23,13 +23,14 @@ class Backprop:
     def pending(self) -> Mapping[str, Any]:
         return {}
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
         self.weights.open_gradients()
         loss = self.objective(batch, scale)
         loss.scaled.backward()
-        return loss.summed
+        return loss
 
     def reduce(self, step: int) -> float:
+        self.weights.fill_gradients()
         gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
         if any(map(is_sharded, gradients)):  # FSDP has summed them at every pass
             return float(sum(self.world.gather(squared_norm(local_part(g)[0] for g in gradients))) ** 0.5)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward.core import randomness
-from onward.core.protocols import Batch
+from onward.core.protocols import Batch, Loss
 from onward.errors import InputError
 from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
@@ -48,7 +48,7 @@ def _has_tangent(tensor: torch.Tensor | None) -> bool:
 
 
 class ForwardMode(ForwardOnly):
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
         # The fused attention kernels have no forward-mode rule.
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
             try:
@@ -59,7 +59,7 @@ class ForwardMode(ForwardOnly):
             derivative = forward_ad.unpack_dual(loss.scaled).tangent
             if derivative is None:
                 raise _refusal("no tangent reaches the loss")
-            return loss.summed, derivative
+            return loss, derivative
 
     @torch.no_grad()
     def check(self, batch: Batch) -> None:

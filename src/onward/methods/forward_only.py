@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from onward import console
 from onward.core import randomness
-from onward.core.protocols import Batch, Objective, Optimizer
+from onward.core.protocols import Batch, Loss, Objective, Optimizer
 from onward.core.world import World
 from onward.methods.backprop import squared_norm
 from onward.methods.directions import Directions
@@ -52,25 +52,26 @@ class ForwardOnly(ABC):
         self._kept: dict[str, torch.Tensor] = {}  # from `reduce` to `apply`
 
     @abstractmethod
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The batch's summed loss, and its derivative along one direction. Draws what one forward pass draws."""
+    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
+        """The batch's loss, and the derivative of its sum along one direction. Draws what one forward pass draws."""
 
     @property
     def pending(self) -> Mapping[str, Any]:
         return {"directions": self.derivatives}
 
     @torch.no_grad()
-    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
         results = []
         for number in range(1, self.directions.count):
             with randomness.preserved():  # so that all directions see the same dropout masks
                 results.append(self.differentiate(batch, step, number))
         results.insert(0, self.differentiate(batch, step, 0))
-        losses, derivatives = (torch.stack(column) for column in zip(*results, strict=True))
+        derivatives = torch.stack([derivative for _, derivative in results])
         if holds_values(derivatives):
             for terms in self.world.gather([scale * derivative for derivative in derivatives.tolist()]):
                 self.derivatives.sums = [total + term for total, term in zip(self.derivatives.sums, terms, strict=True)]
-        return losses.mean()
+        summed = torch.stack([loss.summed for loss, _ in results]).mean()
+        return Loss(summed * scale, summed, results[0][0].metrics)
 
     def estimate(self, name: str, step: int) -> torch.Tensor:
         """Of one weight's gradient."""

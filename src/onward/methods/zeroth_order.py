@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward.core import randomness
-from onward.core.protocols import Batch, Objective
+from onward.core.protocols import Batch, Loss, Objective
 from onward.core.world import World
 from onward.methods.directions import Directions
 from onward.methods.forward_only import ForwardOnly
@@ -37,9 +37,10 @@ class ZerothOrder(ForwardOnly):
         super().__init__(objective, directions, world, in_groups=in_groups)
         self.epsilon = epsilon
 
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
         with randomness.preserved(), _Shifted(self.directions, step, number, self.epsilon):
-            ahead = self.objective(batch, 1.0).summed
+            ahead = self.objective(batch, 1.0)
         with _Shifted(self.directions, step, number, -self.epsilon):
-            behind = self.objective(batch, 1.0).summed
-        return (ahead + behind) / 2, (ahead - behind) / (2 * self.epsilon)
+            behind = self.objective(batch, 1.0)
+        middle = ahead._replace(summed=(ahead.summed + behind.summed) / 2)
+        return middle, (ahead.summed - behind.summed) / (2 * self.epsilon)

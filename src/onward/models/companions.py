@@ -9,10 +9,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from onward import console
+from onward import atomic_io, console
 from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import Blueprint
-from onward.store import files
 
 
 def without_paths(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,4 +63,4 @@ def stop_at(generation: Any, ends: Sequence[int]) -> None:
 
 def write_generation_settings(folder: Path, generation: Any) -> None:
     generation._from_model_config = False
-    files.write_file(folder / GENERATION_CONFIG, [generation.to_json_string().encode()])
+    atomic_io.write_file(folder / GENERATION_CONFIG, [generation.to_json_string().encode()])

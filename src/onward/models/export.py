@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
+from onward import atomic_io
 from onward.core.tensor_files import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
 from onward.errors import InputError
 from onward.models.companions import without_paths
 from onward.models.dtypes import SavedDtypes
 from onward.models.loading import config_parts
-from onward.store import files
 
 
 def _on_host(stored: StoredTensor) -> torch.Tensor:
@@ -46,7 +46,7 @@ def write_weights(
         write_safetensors(folder / (name := f"model-{number:05d}-of-{len(shards):05d}.safetensors"), shard)
         places |= dict.fromkeys(shard, name)
     index = {"metadata": {"total_size": sum(shape.nbytes for shape in shapes.values())}, "weight_map": places}
-    files.write_file(folder / "model.safetensors.index.json", [files.json_bytes(index)])
+    atomic_io.write_file(folder / "model.safetensors.index.json", [atomic_io.json_bytes(index)])
 
 
 def _as_published(

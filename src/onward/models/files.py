@@ -15,9 +15,9 @@ from huggingface_hub import is_offline_mode
 from transformers.dynamic_module_utils import get_relative_imports
 from transformers.modeling_utils import load_state_dict
 
+from onward.checksums import checksum_of_files
 from onward.errors import InputError
 from onward.models import hub
-from onward.store.checksums import checksum_of_files
 
 CONFIG, TOKENIZER_CONFIG, GENERATION_CONFIG = "config.json", "tokenizer_config.json", "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"

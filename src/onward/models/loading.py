@@ -5,19 +5,18 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 
 from onward.errors import InputError, import_extra
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
+from onward.models.kinds import ModelKind
 
-Task = Literal["lm", "classify"]
-_AUTO: dict[Task, Any] = {"lm": AutoModelForCausalLM, "classify": AutoModelForSequenceClassification}
 FOUR_BITS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -37,7 +36,7 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_config(files: ModelFiles, task: Task, *, trust_remote_code: bool) -> Any:
+def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) -> Any:
     if not (files.folder / CONFIG).is_file():
         is_adapter = (files.folder / ADAPTER_CONFIG).is_file()
         remedy = (
@@ -52,11 +51,12 @@ def load_config(files: ModelFiles, task: Task, *, trust_remote_code: bool) -> An
             f"Cannot read the config.json of {files.name}: {' '.join(str(error).split())[:300]}",
             "Set trust_remote_code if you trust its code." if needs_code else "Mend it, or upgrade transformers.",
         ) from None
-    if type(config) not in _AUTO[task]._model_mapping and not getattr(config, "auto_map", None):
-        kind = "causal language model" if task == "lm" else "sequence classifier"
-        raise InputError(f"transformers has no {kind} of type {config.model_type}.", "Choose another model or task.")
+    if type(config) not in kind.auto_class._model_mapping and not getattr(config, "auto_map", None):
+        raise InputError(
+            f"transformers has no {kind.description} of type {config.model_type}.", "Choose another model or task."
+        )
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False) or config.is_encoder_decoder
-    if task == "lm" and not is_decoder and type(config) in transformers.AutoModelForMaskedLM._model_mapping:
+    if kind.generates and not is_decoder and type(config) in transformers.AutoModelForMaskedLM._model_mapping:
         raise InputError(
             f"{files.name} is an encoder: it sees the tokens that task: lm would have it predict.",
             "Use task: classify, or a causal model.",
@@ -112,7 +112,7 @@ class Blueprint:
 
     files: ModelFiles
     config: Any
-    task: Task
+    kind: ModelKind
     trust_remote_code: bool = False
     new_head: bool = False  # the classifier in the files was trained on other labels
 
@@ -126,7 +126,7 @@ class Blueprint:
         return {"trust_remote_code": self.trust_remote_code, **self.attention_options}
 
     def random(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
-        return _AUTO[self.task].from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
+        return self.kind.auto_class.from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """On the meta device: shapes and names without memory."""
@@ -138,7 +138,7 @@ class Blueprint:
         self.require_weights()
         options = self._options() | (_quantization(dtype, in_4bit_on) if in_4bit_on else {})
         try:
-            model, report = _AUTO[self.task].from_pretrained(
+            model, report = self.kind.auto_class.from_pretrained(
                 self.files.folder,
                 config=copy.deepcopy(self.config),
                 dtype=dtype,
@@ -180,7 +180,7 @@ class Blueprint:
     def check_new_weights(self, model: Any, new: list[str]) -> None:
         """Only a classifier's head may be new."""
         body = f"{model.base_model_prefix}."
-        if odd := [key for key in new if self.task == "lm" or (key.startswith(body) and "pooler" not in key)]:
+        if odd := [key for key in new if self.kind.generates or (key.startswith(body) and "pooler" not in key)]:
             raise InputError(
                 f"The weights of {self.files.name} do not fit its config: {len(odd)} are missing or of another "
                 f"shape, such as {odd[0]}.",

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from onward.errors import InputError
+from onward.models.kinds import ModelKind
 from onward.models.loading import text_decoder
 from onward.settings.schema import Settings
 
@@ -22,7 +23,11 @@ def whole_modules(settings: Settings, new_weights: Sequence[str]) -> list[str]:
 
 
 def add_lora(
-    model: Any, settings: Settings, new_weights: Sequence[str] = (), trained: Sequence[str] | None = None
+    model: Any,
+    kind: ModelKind,
+    settings: Settings,
+    new_weights: Sequence[str] = (),
+    trained: Sequence[str] | None = None,
 ) -> Any:
     """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use.
 
@@ -40,7 +45,7 @@ def add_lora(
                 raise InputError(f"{key}: the model has no module {wanted}.", f"Its linear layers are: {known}.")
     whole = whole_modules(settings, new_weights)
     config = LoraConfig(
-        task_type="CAUSAL_LM" if settings.task == "lm" else "SEQ_CLS",
+        task_type=kind.peft_task_type,
         r=settings.lora_rank,
         lora_alpha=_whole_if_possible(settings.lora_scale_alpha),
         lora_dropout=settings.lora_dropout,

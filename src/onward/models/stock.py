@@ -1,75 +1,90 @@
-"""Objectives that call the model exactly as transformers ships it."""
+"""Scorers that call the model exactly as transformers ships it."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from onward.core.examples import IGNORED, Example
-from onward.core.protocols import Loss
-from onward.models.batches import PackedBatch, PaddedBatch, pack, pad
-
-
-def _scored(logits: torch.Tensor, targets: torch.Tensor, scale: float, *, count_correct: bool) -> Loss:
-    summed = nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
-    return Loss(summed * scale, summed.detach(), (logits.argmax(-1) == targets).sum() if count_correct else None)
+from onward.core.examples import IGNORED, Example, paths_of, starts_of
+from onward.models.batches import PackedBatch, PaddedBatch, pad
+from onward.models.scores import Logits, Request, Scorer, Scores, concatenated, scores_from_logits
 
 
-class StockLanguageModel(nn.Module):
+class _Document(NamedTuple):
+    """A path through the forest, with the targets that it is called for."""
+
+    input_ids: torch.Tensor
+    predictors: torch.Tensor  # within the path
+    places: slice  # among the batch's targets
+
+
+def _unrolled(batch: PackedBatch) -> Iterator[_Document]:
+    """Each segment with targets, behind a copy of its ancestors."""
+    segments, first_targets = batch.input_ids.split(batch.document_lengths), starts_of(batch.document_targets)
+    positions = batch.position_ids[batch.predictors]
+    for segment, path in enumerate(paths_of(batch.parents)):
+        if batch.document_targets[segment]:
+            places = slice(first_targets[segment], first_targets[segment + 1])
+            input_ids = segments[segment] if len(path) == 1 else torch.cat([segments[one] for one in path])
+            yield _Document(input_ids, positions[places], places)
+
+
+class StockLanguageModel(Scorer):
     """One document at a time, which keeps them apart in any architecture, convolutions and recurrences included."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         # Under FSDP every rank must call the model equally often.
         self.agree_on_calls: Callable[[int], int] = int
         config = model.config.get_text_config()
-        self._has_extra_loss = any(getattr(config, key, 0) for key in ("output_router_logits", "z_loss_coefficient"))
+        self._has_router_loss = any(getattr(config, key, 0) for key in ("output_router_logits", "z_loss_coefficient"))
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def collate(self, examples: Sequence[Example]) -> PackedBatch:
-        return pack(examples)
+    def _score(self, batch: PackedBatch, request: Request) -> Scores:
+        documents = list(_unrolled(batch))
+        idle = self.agree_on_calls(len(documents)) - len(documents)
+        with self.patches.applied():
+            scores = concatenated([self._score_document(batch, document, request) for document in documents])
+            for _ in range(idle):
+                # With a gradient of zero, so that the backward pass also calls the model as often as the others' does.
+                unused = self._score_document(batch, documents[0], request).logprobs.sum()
+                scores = scores._replace(logprobs=scores.logprobs + 0 * unused)
+        return scores
 
-    def forward(self, batch: PackedBatch, scale: float) -> Loss:
-        columns = (
-            batch.input_ids.split(batch.document_lengths),
-            batch.position_ids[batch.predictors].split(batch.document_targets),
-            batch.targets.split(batch.document_targets),
-        )
-        documents = [document for document in zip(*columns, strict=True) if len(document[2])]
-        idle = [self._document(*documents[0], 0.0) for _ in range(self.agree_on_calls(len(documents)) - len(documents))]
-        losses = [self._document(*document, scale) for document in documents]
-        return Loss(
-            torch.stack([loss.scaled for loss in losses + idle]).sum(),
-            torch.stack([loss.summed for loss in losses]).sum(),
-            None if self.training else torch.stack([loss.correct for loss in losses if loss.correct is not None]).sum(),
-        )
+    def _score_document(self, batch: PackedBatch, document: _Document, request: Request) -> Scores:
+        targets = batch.targets[document.places]
+        if not (self._has_router_loss and self.model.training):
+            return scores_from_logits(self._logits_of(document), targets, document.places, request)
+        # Only the model's own loss holds the router's, so the cross-entropy is taken out of it again.
+        labels = torch.full_like(document.input_ids, IGNORED).index_copy_(0, document.predictors + 1, targets)
+        output = self.model(input_ids=document.input_ids[None], labels=labels[None], use_cache=False)
+        logits = output.logits[0, document.predictors].float()
+        router_loss = output.loss.float() - torch.nn.functional.cross_entropy(logits, targets)
+        scores = scores_from_logits(logits, targets, document.places, request)
+        return scores._replace(router_loss=router_loss * len(targets))
 
-    def _document(self, input_ids: torch.Tensor, places: torch.Tensor, targets: torch.Tensor, scale: float) -> Loss:
-        inputs = {"input_ids": input_ids[None], "use_cache": False}
-        if self._has_extra_loss and self.training:
-            # The model's own loss holds the router's. Each document weighs by its targets, as in the rest of the loss.
-            labels = torch.full_like(input_ids, IGNORED).index_copy_(0, places + 1, targets)
-            summed = self.model(**inputs, labels=labels[None]).loss.float() * len(targets)
-            return Loss(summed * scale, summed.detach(), None)
+    def _logits_of(self, document: _Document) -> Any:
+        inputs = {"input_ids": document.input_ids[None], "use_cache": False}
         if self._selects_logits:
-            logits = self.model(**inputs, logits_to_keep=places).logits[0]
-        else:
-            logits = self.model(**inputs).logits[0, places]
-        return _scored(logits, targets, scale, count_correct=not self.training)
+            return self.model(**inputs, logits_to_keep=document.predictors).logits[0]
+        return self.model(**inputs).logits[0, document.predictors]
+
+    def logits(self, batch: PackedBatch) -> Logits:
+        with self.patches.applied():
+            logits = torch.cat([self._logits_of(document) for document in _unrolled(batch)])
+        return lambda places: logits[places].float()
 
 
-class Classifier(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
+class Classifier(Scorer):
     def collate(self, examples: Sequence[Example]) -> PaddedBatch:
         return pad(examples, self.model.config.get_text_config().pad_token_id)
 
-    def forward(self, batch: PaddedBatch, scale: float) -> Loss:
+    def _score(self, batch: PaddedBatch, request: Request) -> Scores:
+        return scores_from_logits(self.logits(batch)(slice(None)), batch.targets, slice(None), request)
+
+    def logits(self, batch: PaddedBatch) -> Logits:
         types = {} if batch.token_type_ids is None else {"token_type_ids": batch.token_type_ids}
-        logits = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **types).logits
-        return _scored(logits, batch.targets, scale, count_correct=not self.training)
+        with self.patches.applied():
+            logits = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **types).logits
+        return lambda places: logits[places].float()

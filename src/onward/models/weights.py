@@ -1,6 +1,5 @@
 """The one owner of precision: fp32 masters beside the weights that the model computes with."""
 
-import re
 import weakref
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 
 from onward.core.tensor_files import is_sharded
+from onward.models.loading import loaded_dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CAST_BLOCK = 2**19
@@ -35,7 +35,7 @@ class TrainedWeights:
         constants = {name: buffer for name, buffer in model.named_buffers() if name in kept}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                self.masters[name] = self._master_of(parameter, _working_dtype(model, name, dtype))
+                self.masters[name] = self._master_of(parameter, loaded_dtype(model, name, dtype))
             elif copy_frozen:
                 constants[name] = parameter.detach()
                 if not is_sharded(parameter):
@@ -66,6 +66,12 @@ class TrainedWeights:
                 master.grad = self._sums[name].zero_() if name in self._sums else torch.zeros_like(master)
             self._sums[name] = master.grad
 
+    def fill_gradients(self) -> None:
+        self.open_gradients()
+        for master in self.masters.values():
+            if master.grad is None:  # FSDP makes a shard's gradient only in a backward pass
+                master.grad = torch.zeros_like(master)
+
     def drop_gradients(self) -> None:
         self._open = False
         for master in self.masters.values():
@@ -92,14 +98,6 @@ def add_to_sum(total: torch.Tensor, term: torch.Tensor) -> None:
     rows = max(1, _CAST_BLOCK * len(total) // total.numel())
     for place, block in zip(total.split(rows), term.split(rows), strict=True):
         place.add_(block)
-
-
-def _working_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
-    """As `from_pretrained` would choose it."""
-    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    if dtype == torch.float16:
-        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
-    return torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
 
 
 def _module_of(parameters: dict[str, nn.Parameter], buffers: dict[str, torch.Tensor]) -> nn.Module:

@@ -49,7 +49,7 @@ def _checked(proposal: Proposal) -> dict[str, str]:
         "the benchmark has one rank": sizer.ranks > 1,
         "the benchmark has no 4-bit weights": settings.load_in_4bit,
         "the benchmark uses backprop": sizer.is_forward_only,
-        "the benchmark has no classifier": settings.task != "lm",
+        "the benchmark has no classifier": not sizer.inputs.blueprint.kind.generates,
         "the benchmark takes the fast path": not choices.fast_path,
         "the benchmark does not compile": choices.compile,
     }

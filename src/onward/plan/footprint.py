@@ -30,10 +30,9 @@ class Footprint:
         )
 
     def with_more_targets(self, share: float) -> "Footprint":
-        """For that further share of the tokens, the loss holds rows and gradients, and the last block does all."""
+        """For that further share of the tokens, the loss holds rows and their gradients."""
         rows = round(share * self.block_input)
-        kept = (*self.kept[:-1], max(self.kept[-2:], default=0))
-        return dataclasses.replace(self, kept=kept, outside=self.outside + rows, loss_rise=self.loss_rise + 2 * rows)
+        return dataclasses.replace(self, outside=self.outside + rows, loss_rise=self.loss_rise + 2 * rows)
 
     def times(self, share: float) -> "Footprint":
         return Footprint((0,) * len(self.kept), 0, 0, 0, 0, self.tail).towards(self, share, share)

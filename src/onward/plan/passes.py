@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.core.examples import IGNORED, Example, count_targets
+from onward.core.examples import Example, count_targets
 from onward.models.fast.attention import WHOLE_LENGTH
 from onward.recipe import feed
 from onward.recipe.inputs import Inputs
@@ -28,25 +28,21 @@ class PassShape:
     def targets(self) -> int:
         return math.ceil(self.tokens * self.supervised)
 
-    def examples(self, *, classify: bool) -> list[Example]:
-        return [self._example(length, classify) for length in self.lengths]
-
-    def _example(self, length: int, classify: bool) -> Example:
-        ids = np.zeros(length, dtype=np.int64)
-        first_target = max(1, length - math.ceil(length * self.supervised))
-        return Example(
-            ids, ids[:1] if classify else np.where(np.arange(length) < first_target, IGNORED, ids), (length,)
-        )
-
 
 class Passes:
     def __init__(self, inputs: Inputs, ranks: int) -> None:
         self._inputs, self._ranks = inputs, ranks
-        self._source, self._pads = inputs.data.source, inputs.settings.task == "classify"
+        phases, self._pads = inputs.task.phases(inputs.data.source), not inputs.blueprint.kind.generates
+        learning = max((phase for phase in phases if phase.learns), key=lambda phase: phase.examples.lengths.max())
+        self._source, self._is_foreseen = learning.examples, learning.examples is inputs.data.source
+        self._scored = [*inputs.data.evaluation.values(), *(phase.examples for phase in phases if not phase.learns)]
+        self.other_models = max((phase.other_models for phase in phases), key=len)
         self._order, self._batch = feed.example_order(inputs), feed.step_examples(inputs.settings)
         self._lengths = self._source.lengths
         self.mean_length = float(self._lengths.mean())
         self.step_examples = self._batch if self._order.full_steps else min(self._batch, self._order.size)
+        self.step_examples *= learning.examples_per_row
+        self._may_repeat = self._order.full_steps or learning.examples_per_row > 1
         self.rank_tokens = self.mean_length * math.ceil(self.step_examples / ranks)  # in a step
         self.fullest, self.expected = functools.cache(self._fullest), functools.cache(self._expected)
         self._foreseen = functools.cache(self._fullest_of_each_step)
@@ -71,7 +67,7 @@ class Passes:
         """Long documents, ordinary ones, and the longest whose attention is kept: any may need most for a token."""
         lengths = self._lengths[self._longest].tolist()
         # Across an epoch's end, or in a mixture, a step may draw an example twice.
-        lengths = (lengths[:1] * self._batch if self._order.full_steps else lengths)[: self.step_examples]
+        lengths = (lengths[:1] * self.step_examples if self._may_repeat else lengths)[: self.step_examples]
         room = min(most_tokens, sum(lengths), math.ceil(sum(lengths) / self._ranks) + lengths[0] * (self._ranks > 1))
         if self._pads:
             rows = math.ceil(self.step_examples / self._ranks)
@@ -99,7 +95,7 @@ class Passes:
     def _documents(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
         """An example that is longer than any document has several, which are taken to be as long as can be."""
         most = max(2, self._inputs.data.longest_document)
-        if self._pads:
+        if self._pads or not self._is_foreseen:
             return lengths
         return tuple(part for length in lengths for part in _cut([most] * math.ceil(length / most), length))
 
@@ -115,13 +111,14 @@ class Passes:
 
     def _fullest_of_each_step(self, most_tokens: int) -> list[list[int]]:
         steps = feed.total_steps(self._inputs)
-        if steps * self.step_examples > _FORESEEN_EXAMPLES:
+        if steps * self.step_examples > _FORESEEN_EXAMPLES or not self._is_foreseen:
             return []
-        split, position = feed.pass_split(self._inputs.settings, self._source, most_tokens), 0
+        split, position = feed.pass_split(self._inputs, most_tokens), 0
         fullest = []
         for _ in range(steps):
             indices = self._order.draws(position, position := self._order.step_end(position, self._batch))[1].tolist()
-            groups = [[indices[p] for p in group] for each in split(indices, self._ranks) for group in each if group]
+            passes = split(self._lengths[indices].tolist(), self._ranks)
+            groups = [[indices[place] for place in group] for each in passes for group in each if group]
             fullest.append(max(groups, key=self._tokens_of))
         return fullest
 
@@ -135,7 +132,7 @@ class Passes:
         return PassShape((max(lengths),) * len(lengths) if self._pads else tuple(sorted(lengths, reverse=True)), share)
 
     def evaluated(self, most_tokens: int) -> PassShape | None:
-        sets = self._inputs.data.evaluation.values()
+        sets = self._scored
         if not sets:
             return None
         longest = max(int(source.lengths.max()) for source in sets)

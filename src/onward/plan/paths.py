@@ -49,7 +49,7 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
 
 
 def _obstacle(inputs: Inputs) -> str | None:
-    if inputs.settings.task != "lm":
+    if not inputs.blueprint.kind.generates:
         return "it serves language modelling only"
     if {"lm_head", "embed_out"} & set(inputs.settings.lora_target_modules):
         return "the output layer has an adapter"

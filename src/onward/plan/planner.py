@@ -16,10 +16,9 @@ from onward.plan.search import Fit, Search, first_choices
 from onward.plan.sizing import Sizer
 from onward.recipe.choices import Choices
 from onward.recipe.inputs import Inputs
-from onward.settings.schema import RoundingSettings
+from onward.settings.schema import RoundingSettings, keys_tagged
 from onward.settings.units import format_size
 
-_RENDEZVOUS_KEYS = ("nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint")
 _RAN_OUT = "ran_out_of_memory_with"
 
 
@@ -84,7 +83,8 @@ def _budget(inputs: Inputs, ranks: int) -> tuple[int, str]:
 
 def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str, Any]:
     settings = inputs.settings
-    made_for = {key: getattr(settings, key) for key in RoundingSettings.model_fields if key not in _RENDEZVOUS_KEYS}
+    placing = {*keys_tagged("machine"), "nnodes"}  # the ranks that they make are among the machine's facts
+    made_for = {key: getattr(settings, key) for key in RoundingSettings.model_fields if key not in placing}
     made_for["memory_budget"] = _budget(inputs, ranks)[0]
     made_for["machine"] = hardware.describe_machine(hardware.choose_device(settings)[0], ranks)
     return made_for | ({_RAN_OUT: shortage.choices} if shortage and shortage.made_for == made_for else {})

@@ -117,7 +117,7 @@ class Sizer:
         if choices.fast_path:
             most = max(1, 2 * choices.loss_chunk_tokens - len(shape.lengths))
             return dataclasses.replace(shape, supervised=min(shape.supervised, most / shape.tokens))
-        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self._settings.task == "lm" else shape
+        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self.inputs.blueprint.kind.generates else shape
 
     def _estimated(self, choices: Choices, shape: PassShape) -> Footprint:
         footprint = estimate_footprint(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
@@ -166,7 +166,14 @@ class Sizer:
 
     def _state(self, parallel: str) -> dict[str, int]:
         state = self.holdings.sharded(self.ranks) if parallel == "fsdp" else self.holdings.whole()
+        state["weights"] += self._other_models
         return state | {"gradients": 0} if self.is_forward_only else state
+
+    @functools.cached_property
+    def _other_models(self) -> int:
+        with quiet_transformers():
+            models = [blueprint.skeleton(self._base.dtype) for blueprint in self.passes.other_models]
+        return sum(parameter.nbytes for model in models for parameter in model.parameters())
 
     @functools.cached_property
     def _update_rise(self) -> int:

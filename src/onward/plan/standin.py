@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from onward.core import randomness
 from onward.core.world import World
-from onward.models.fast import loss
+from onward.models.fast.head import CPU_BLOCK_WORDS
+from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.plan.passes import PassShape
 from onward.recipe.build import assemble, frozen_dtype
@@ -84,17 +85,19 @@ class StandIn:
         choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
         # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
         self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
-        self._classify, self._mode = settings.task == "classify", FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         with quiet_transformers():
             self.model = inputs.blueprint.skeleton(frozen_dtype(settings, choices))
         logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
-        self._block_words = max(loss.CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
+        block_words = max(CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
         with _only(self.model, every, self.blocks), self.running(), mock.patch.object(nn.Module, "_apply", _convert):
             _make_fake(self.model, self.device)
-            self.learner = assemble(self.model, [], settings, choices, _Alone(), self.device)
+            self.learner = assemble(self.model, [], type(inputs.task)(settings), choices, _Alone(), self.device)
+            if isinstance(scorer := self.learner.objective.scorer, FastLanguageModel):
+                scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
             if settings.gradient_method == "bp":
                 self.learner.weights.open_gradients()
 
@@ -110,7 +113,6 @@ class StandIn:
                 randomness.preserved(host_only=True),
                 quiet_transformers(),
                 torch.enable_grad(),
-                mock.patch.object(loss, "CPU_BLOCK_WORDS", self._block_words),
                 self._mode,
             ):
                 exits.enter_context(context)
@@ -119,7 +121,8 @@ class StandIn:
             yield
 
     def batch(self, shape: PassShape) -> Any:
-        return self.learner.objective.collate(shape.examples(classify=self._classify)).to(self.device)
+        objective = self.learner.objective
+        return objective.collate(objective.task.made_up(shape.lengths, shape.supervised)).to(self.device)
 
 
 @contextlib.contextmanager

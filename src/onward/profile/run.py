@@ -40,7 +40,8 @@ def profile_job(settings: Settings, steps: int) -> list[Profile]:
     with joined_world(only_steps) as world:
         with _scratch_in(folder, world) as scratch:
             in_scratch = only_steps.model_copy(update={"output_dir": scratch})
-            with open_job(in_scratch, time.monotonic()) as job:
+            # The progress bar would show the speed of traced steps, and the time left for the whole run.
+            with open_job(in_scratch, time.monotonic(), shows_progress=False) as job:
                 assert job is not None  # a new folder holds no complete run
                 tracer = trace_steps(job, steps)
                 trace, profile = summarise(job, tracer, folder, may_compile=settings.compile is not False)

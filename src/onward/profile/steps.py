@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onward import console, signals
-from onward.core.protocols import Batch, Method, Optimizer
+from onward.core.protocols import Batch, Loss, Method, Optimizer
 from onward.core.world import World
 from onward.errors import Stopped
 from onward.launch.job import Job
@@ -20,8 +20,6 @@ def trace_steps(job: Job, steps: int) -> MemoryTracer:
     tracer = MemoryTracer(_as_named_in_files(job.learner.objective), kinds=_kinds(job))
     trainer = dataclasses.replace(job.trainer, method=_Phased(job.trainer.method, tracer))
     steps = min(steps, trainer.schedule.total_steps)
-    while trainer.loop.observers:  # they would show the speed of traced steps, and the time left for the whole run
-        trainer.loop.observers.pop().close()
     with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.passes()) as passes:
         for micro in passes:
             tracer.step = micro.step
@@ -72,7 +70,7 @@ class _Phased:
     def pending(self) -> Mapping[str, Any]:
         return self.method.pending
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> torch.Tensor:
+    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
         with self.tracer.phase("forward"):
             return self.method.accumulate(batch, scale, step)
 

@@ -2,7 +2,6 @@
 
 import math
 
-from onward.core.examples import Source
 from onward.core.order import Order
 from onward.core.split import ByPaddedTokens, ByTokens, Split
 from onward.data.prepare import Part
@@ -24,8 +23,8 @@ def step_examples(settings: Settings) -> int:
     return settings.examples_per_step(settings.max_length)
 
 
-def pass_split(settings: Settings, source: Source, most_tokens: int) -> Split:
-    return (ByPaddedTokens if settings.task == "classify" else ByTokens)(most_tokens, source.lengths)
+def pass_split(inputs: Inputs, most_tokens: int) -> Split:
+    return ByTokens(most_tokens) if inputs.blueprint.kind.generates else ByPaddedTokens(most_tokens)
 
 
 def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: int = 0) -> int:

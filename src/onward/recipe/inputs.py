@@ -9,9 +9,11 @@ from onward import console
 from onward.data.origins import GivenRows
 from onward.data.prepare import PreparedData, prepare_data
 from onward.errors import InputError
+from onward.models.kinds import ModelKind
 from onward.models.loading import position_limit
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import Settings
+from onward.tasks import TASKS, Task
 
 DEFAULT_MAX_LENGTH = 2048
 _NO_LIMIT = 2**31 - 1
@@ -25,7 +27,7 @@ _POSITIONS_AFTER_PADDING = (
 class Inputs(ModelInputs):
     settings: Settings  # resolved
     data: PreparedData
-    trained: Sequence[str] | None = None  # the parameters that an earlier launch trained
+    task: Task
 
     @property
     def longest_example(self) -> int:
@@ -42,8 +44,8 @@ def load_inputs(
     """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
     model = load_model_inputs(settings, commits)
     config, tokenizer = model.blueprint.config, model.tokenizer
-    limit = _positions(config, settings)
-    grow_to = None if settings.max_length else _room(limit, tokenizer, settings)
+    limit = _positions(config, model.blueprint.kind)
+    grow_to = None if settings.max_length else _room(limit, tokenizer, model.blueprint.kind)
     settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
@@ -51,6 +53,7 @@ def load_inputs(
     data = prepare_data(
         settings,
         tokenizer,
+        TASKS[settings.task].formats,
         vocab_size=vocabulary,
         rows=rows,
         commits=commits,
@@ -64,7 +67,7 @@ def load_inputs(
         model = dataclasses.replace(model, blueprint=dataclasses.replace(model.blueprint, new_head=True))
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
-    inputs = Inputs(**vars(model), settings=settings, data=data)
+    inputs = Inputs(**vars(model), settings=settings, data=data, task=TASKS[settings.task](settings))
     if limit and inputs.longest_example > limit:
         cause = (
             f"max_length lets in an example of {inputs.longest_example} tokens, and the model has {limit} positions."
@@ -75,17 +78,17 @@ def load_inputs(
     return inputs
 
 
-def _positions(config: Any, settings: Settings) -> int | None:
+def _positions(config: Any, kind: ModelKind) -> int | None:
     limit = position_limit(config)
-    if settings.task == "classify" and limit and config.model_type.startswith(_POSITIONS_AFTER_PADDING):
+    if not kind.generates and limit and config.model_type.startswith(_POSITIONS_AFTER_PADDING):
         return limit - 2
     return limit
 
 
-def _room(positions: int | None, tokenizer: Any, settings: Settings) -> int:
+def _room(positions: int | None, tokenizer: Any, kind: ModelKind) -> int:
     """The longest that the default max_length may get. A classifier is cut where its tokenizer will cut it in use."""
     room = positions or _NO_LIMIT
-    if settings.task == "classify" and tokenizer is not None:
+    if not kind.generates and tokenizer is not None:
         return min(room, int(tokenizer.model_max_length))
     return room
 
@@ -121,7 +124,7 @@ def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *,
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
             # A padding index gets no gradient, which the end token must.
             text.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token_id != tokenizer.eos_token_id else None
-    if settings.task == "classify":
+    if not model.blueprint.kind.generates:
         config.id2label, config.problem_type = dict(enumerate(labels)), "single_label_classification"
         config.label2id = {label: number for number, label in enumerate(labels)}
         if tokenizer is not None and tokenizer.pad_token is None:

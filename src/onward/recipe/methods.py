@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
-from onward.core.examples import IGNORED, Example
 from onward.core.protocols import Method, Weights
 from onward.core.world import World
 from onward.methods.backprop import Backprop
@@ -27,11 +24,6 @@ def make_method(objective: Any, weights: Weights, settings: Settings, world: Wor
         return ZerothOrder(objective, directions, world, settings.zo_epsilon, in_groups=in_groups)
     method = ForwardMode(objective, directions, world, in_groups=in_groups)
     if holds_values(weight := next(iter(weights.masters.values()))):
-        method.check(objective.collate([_made_up(length, settings) for length in (4, 3)]).to(weight.device))
+        lengths = [min(length, settings.max_length or length) for length in (4, 3)]
+        method.check(objective.collate(objective.task.made_up(lengths, 1.0)).to(weight.device))
     return method
-
-
-def _made_up(length: int, settings: Settings) -> Example:
-    tokens = np.arange(min(length, settings.max_length or length))
-    labels = np.array([0]) if settings.task == "classify" else np.where(tokens > 0, tokens, IGNORED)
-    return Example(tokens, labels, (len(tokens),))

@@ -10,6 +10,7 @@ from onward.data.tokenizer import BYTES, load_tokenizer, names_a_tokenizer
 from onward.models.files import ModelFiles, find_files
 from onward.models.loading import Blueprint, load_config, quiet_transformers, refuse_embedded_adapter
 from onward.settings.schema import Settings
+from onward.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,13 @@ def find_model_files(settings: Settings, commits: Mapping[str, str]) -> dict[str
 
 def load_model_inputs(settings: Settings, commits: Mapping[str, str] | None = None) -> ModelInputs:
     """`commits` pins the Hub's `model`, `tokenizer` and `chat_template` to those of an earlier launch."""
-    found = find_model_files(settings, commits or {})
+    found, kind = find_model_files(settings, commits or {}), TASKS[settings.task].model_kind
     files, tokenizer_files, template_files = found["model"], found.get("tokenizer"), found.get("chat_template")
     with quiet_transformers():
-        config = load_config(files, settings.task, trust_remote_code=settings.trust_remote_code)
+        config = load_config(files, kind, trust_remote_code=settings.trust_remote_code)
         if not settings.from_scratch:
             refuse_embedded_adapter(files)
         folder, template_folder = (one.folder if one else None for one in (tokenizer_files, template_files))
         tokenizer = load_tokenizer(settings, folder, template_folder)
-    blueprint = Blueprint(files, config, settings.task, settings.trust_remote_code)
+    blueprint = Blueprint(files, config, kind, settings.trust_remote_code)
     return ModelInputs(blueprint, tokenizer, tokenizer_files, template_files)

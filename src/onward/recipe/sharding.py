@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onward import console
+from onward.core.measures import combined
 from onward.core.protocols import Loss
 from onward.core.world import World
 from onward.models.batches import PackedBatch
@@ -21,6 +22,7 @@ from onward.parallel import fsdp
 from onward.parallel.own_rows import OwnRows
 from onward.recipe.choices import Choices
 from onward.settings.schema import Settings
+from onward.tasks.objective import Objective
 
 _ALWAYS_COPIED = ("classifier", "score")  # by peft, for a classifier
 
@@ -49,8 +51,7 @@ def load_hollow(blueprint: Blueprint, settings: Settings, dtype: torch.dtype, wo
     return Hollow(streamed.model, streamed.new_weights, streamed.fill)
 
 
-def shard(objective: nn.Module, blocks: Sequence[nn.Module], hollow: Hollow, choices: Choices, world: World) -> None:
-    """The objective is the root unit, since the fast path uses the head's weight outside the model's forward."""
+def shard(objective: Objective, blocks: Sequence[nn.Module], hollow: Hollow, choices: Choices, world: World) -> None:
     strict = getattr(hollow.model, "_keep_in_fp32_modules_strict", None) or ()
     delicate = [name for name, _ in hollow.model.named_parameters() if any(re.search(key, name) for key in strict)]
     if delicate and choices.dtype != torch.float32:
@@ -58,34 +59,28 @@ def shard(objective: nn.Module, blocks: Sequence[nn.Module], hollow: Hollow, cho
             f"Under fsdp, weights such as {delicate[0]} compute in {choices.precision}; ddp keeps them in fp32."
         )
     fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill)
-    if isinstance(objective, StockLanguageModel):
-        objective.agree_on_calls = lambda calls: world.most(calls)[0]
+    if isinstance(objective.scorer, StockLanguageModel):
+        objective.scorer.agree_on_calls = lambda calls: world.most(calls)[0]
 
 
 @dataclass(frozen=True)
-class BackwardByDocument:
-    """In one backward pass over several calls, autograd would keep every block's whole gradient until the last."""
+class BackwardByPart:
+    """The stock path calls the model once for each document. In one backward pass over all those calls, autograd would
+    keep every block's whole gradient until the last, so each part whose loss stands alone gets a backward pass.
+    """
 
-    objective: StockLanguageModel
+    objective: Objective
     world: World
 
     def __call__(self, batch: PackedBatch, scale: float) -> Loss:
-        documents = list(_documents(batch))
-        (calls,) = self.world.most(len(documents))
-        for _ in range(calls - len(documents)):
-            self.objective(documents[0], 0.0).scaled.backward()
+        parts = batch.parts(by_document=self.objective.task.adds_up_over_documents)
+        (calls,) = self.world.most(len(parts))
+        for _ in range(calls - len(parts)):
+            self.objective(parts[0], 0.0).scaled.backward()
         losses: list[Loss] = []
-        for document in documents:
+        for part in parts:
             if losses:  # the last one's is the caller's
                 losses[-1].scaled.backward()
-            losses.append(self.objective(document, scale))
-        return Loss(losses[-1].scaled, torch.stack([loss.summed for loss in losses]).sum(), None)
-
-
-def _documents(batch: PackedBatch) -> Iterator[PackedBatch]:
-    """Those that have targets."""
-    tokens = (tensor.split(batch.document_lengths) for tensor in (batch.input_ids, batch.position_ids))
-    scored = (tensor.split(batch.document_targets) for tensor in (batch.position_ids[batch.predictors], batch.targets))
-    for input_ids, positions, predictors, targets in zip(*tokens, *scored, strict=True):
-        if len(targets):
-            yield PackedBatch(input_ids, positions, predictors, targets, (len(input_ids),), (len(targets),))
+            losses.append(self.objective(part, scale))
+        metrics = {key: combined([loss.metrics[key] for loss in losses]) for key in losses[0].metrics}
+        return Loss(losses[-1].scaled, torch.stack([loss.summed for loss in losses]).sum(), metrics)

@@ -6,6 +6,7 @@ from typing import Any
 
 from onward.errors import InputError
 from onward.settings.schema import ALTERNATIVES, Settings
+from onward.settings.tasks import TASK_SETTINGS
 
 FORWARD_ONLY = ("fmad", "zo")
 
@@ -81,7 +82,10 @@ def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]
     return [
         (lora_keys, settings.lora_rank > 0, "lora_rank"),
         (("decay_steps",), settings.lr_scheduler_type == "wsd", "lr_scheduler_type: wsd"),
-        (("label_field",), settings.task == "classify", "task: classify"),
-        (("batch_tokens",), settings.task == "lm", "task: lm"),
         (("node_rank",), settings.nnodes > 1, "nnodes"),
+        *(
+            ((key,), key in TASK_SETTINGS[settings.task].keys, f"task: {name}")
+            for name, task in TASK_SETTINGS.items()
+            for key in task.keys
+        ),
     ]

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from onward.errors import InputError
 from onward.schedules import ScheduleKind
 from onward.settings import optimizers
+from onward.settings.tasks import TASK_SETTINGS
 from onward.settings.values import (
     Arguments,
     AutoCount,
@@ -35,8 +36,12 @@ from onward.settings.values import (
 
 if TYPE_CHECKING:
     OptimizerName = str
+    TaskName = str
 else:
     OptimizerName = Literal[*optimizers.OPTIMIZERS]
+    TaskName = Literal[*TASK_SETTINGS]
+
+_TASK_SUMMARIES = " ".join(f"`{name}` {task.summary}." for name, task in TASK_SETTINGS.items())
 
 LENGTH_KEYS = ("max_steps", "num_train_epochs", "max_train_tokens")
 BATCH_KEYS = ("batch_size", "batch_tokens")
@@ -50,6 +55,7 @@ Tag = Literal[
     "path",  # it names files, which count by their content and may lie elsewhere on another machine
     "tokens",  # it may give other examples
     "update",  # it reaches only the optimizer's update, so the gradients of a half-done step still hold
+    "machine",  # it says where this machine stands in the job, and may differ between the machines
     "memory",  # it decides how much memory the job needs
 ]
 
@@ -80,9 +86,7 @@ class ResultSettings(_Group):
     tokenizer: Text | None = _key(
         None, "A Hub name, a folder, or the built-in `bytes`. Default: the model's.", "path", "tokens"
     )
-    task: Annotated[Literal["lm", "classify"], Lower] = _key(
-        "lm", "Predict the next token, or a row's label.", "tokens", "memory"
-    )
+    task: Annotated[TaskName, Lower] = _key("lm", _TASK_SUMMARIES, "tokens", "memory")
 
     data: DataEntries = _key(
         ..., "Files, folders, globs or `hf:owner/name`. Repeat the flag for several.", "path", "tokens"
@@ -100,7 +104,9 @@ class ResultSettings(_Group):
     label_field: Text | None = _key(
         None, "The field of the class. Columns of a table with no header are 1, 2, 3.", "tokens"
     )
-    chat_template: Text | None = _key(None, "A Jinja file, or a tokenizer whose template to use.", "path", "tokens")
+    chat_template: Text | None = _key(
+        None, "A Jinja file, a tokenizer whose template to use, or onward's own `chatml`.", "path", "tokens"
+    )
     chat_template_kwargs: Arguments | None = _key(
         None, 'Arguments for the chat template, such as `{"enable_thinking": false}`. Those of a row win.', "tokens"
     )
@@ -187,23 +193,26 @@ class RoundingSettings(_Group):
     parallel: Annotated[Literal["auto", "ddp", "fsdp"], Lower] = _key(
         "auto", "Whether each rank holds the whole model or a shard."
     )
-    nproc_per_node: Count = _key(1, "Ranks to start on this machine.")
+    nproc_per_node: Count = _key(1, "Ranks to start on this machine.", "machine")
     nnodes: Count = _key(1, "Machines in the job.")
-    node_rank: Whole | None = _key(None, "This machine's place among them, from 0.")
-    rdzv_endpoint: Text | None = _key(None, "The host:port of the first machine, where the others join.")
+    node_rank: Whole | None = _key(None, "This machine's place among them, from 0.", "machine")
+    rdzv_endpoint: Text | None = _key(None, "The host:port of the first machine, where the others join.", "machine")
 
 
 class RecordSettings(_Group):
     """Settings that never change the weights"""
 
-    output_dir: LocalPath = _key("runs/default", "The run's folder.")
+    output_dir: LocalPath = _key("runs/default", "The run's folder.", "machine")
     overwrite_output_dir: bool = _key(False, "Replace a run of other settings. The same run still carries on.")
     logging_steps: Interval | None = _key(
         None, "Steps between log entries, or `epoch`. Default: every step, or about 1,000 entries in a long run."
     )
     eval_steps: Interval = _key(0.25, "Steps between evaluations, or `epoch`. The first and last are always run.")
     save_steps: Interval = _key(0, "Steps between checkpoints, or `epoch`; 0 saves by the clock alone.")
-    save_minutes: NotNegative = _key(10.0, "Minutes between checkpoints; 0 saves by steps alone.")
+    save_minutes: NotNegative | None = _key(
+        None,
+        "Minutes between checkpoints; 0 saves by steps alone. Default: 10, or 25 times a save's time if more.",
+    )
     save_total_limit: Count = _key(3, "The newest checkpoints to keep.")
     keep_steps: Interval = _key(0, "Also save at every multiple of this step, and keep those for good.")
     metric_for_best_model: Text = _key("eval_loss", "The evaluation figure that picks the best checkpoint.")
@@ -247,7 +256,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     def peak_rate(self) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
-        return 1e-3 if self.from_scratch else 2e-4 if self.lora_rank else 2e-5
+        return TASK_SETTINGS[self.task].learning_rate(from_scratch=self.from_scratch, with_lora=bool(self.lora_rank))
 
     @property
     def optimizer_kind(self) -> optimizers.OptimizerKind:
@@ -263,6 +272,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     def resolved(self, max_length: int) -> "Settings":
         """With the defaults that decide the result written out, so that spelling one out is no change."""
         update: dict[str, Any] = {"learning_rate": self.peak_rate, "max_length": max_length}
+        update |= {key: value for key, value in TASK_SETTINGS[self.task].defaults.items() if getattr(self, key) is None}
         if not self.batch_tokens:
             update["batch_size"] = self.examples_per_step(max_length)
         if not any(getattr(self, key) for key in LENGTH_KEYS):

@@ -13,6 +13,7 @@ from onward.ledger import Ledger, set_aside
 from onward.logs.writers import TRAINER_STATE, TRAINING_LOG, read_log_history
 from onward.store.checkpoints import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, list_folders
 from onward.store.lock import LOCK, FolderLock, FolderLost, is_locked
+from onward.store.log_history import EARLIER_ENTRIES
 from onward.store.model_folder import FINAL, faults_of_final, remove_final
 from onward.store.record import RECORD, FinalModel, RunRecord, read_record
 
@@ -64,7 +65,7 @@ class HeldFolder:
             records = {one.name_in_run: read_record(one.path) for one in unlisted}
             names = [name for name, record in records.items() if record and record.id in run_ids]
             if not recorded and read_record(self.path):
-                names += [RECORD, *LOGS]
+                names += [RECORD, *LOGS, *([EARLIER_ENTRIES] if (self.path / EARLIER_ENTRIES).exists() else [])]
             ledger.adopt(*names)
             ledger.claim(RECORD, *LOGS)
 
@@ -76,8 +77,10 @@ class HeldFolder:
                 checkpoint.remove(ledger)
                 if checkpoint.committed:  # the new run would take it for its own
                     set_aside(self.path, checkpoint.name_in_run)
-            ledger.remove(*LOGS, REPORT)
+            ledger.remove(*LOGS, EARLIER_ENTRIES, REPORT)
             ledger.claim(*LOGS)
+            events = Ledger(self.path / "tensorboard")
+            events.remove(*events.names())
 
     def release(self) -> None:
         # A launch that was refused leaves no empty folder behind.
@@ -119,7 +122,7 @@ def _try_commit_protocol(probe: Path) -> float:
 
 def refuse_own_outputs(folder: Path, read: Mapping[str, Iterable[Path]]) -> None:
     """A job must not read what it will replace. `read` has the files and folders that each setting leads to."""
-    replaced = [(folder / name).resolve() for name in (FINAL, CHECKPOINTS, RECORD, *LOGS, REPORT)]
+    replaced = [(folder / name).resolve() for name in (FINAL, CHECKPOINTS, RECORD, *LOGS, EARLIER_ENTRIES, REPORT)]
     for key, paths in read.items():
         for path in paths:
             linked = [child for child in path.iterdir() if child.is_symlink()] if path.is_dir() else []

@@ -1,64 +1,61 @@
-"""Held-out loss and accuracy, in memory that does not grow with the data."""
+"""Held-out loss and metrics, in memory that does not grow with the data."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from onward.core.examples import Source
-from onward.core.protocols import Objective
-from onward.core.split import Split
-from onward.core.world import World
+from onward.core.measures import Mean, Partial, accumulate, as_numbers, value_of
+from onward.trainer.steps import Batcher, Share, first_of
 
-_EXAMPLES_AT_ONCE = 256  # for each rank, split into passes together
+_EXAMPLES_AT_ONCE = 256  # for each rank, split into micro-batches together
 
 
 @dataclass(frozen=True)
 class Evaluation:
     sets: Mapping[str, Source]
-    split_for: Callable[[Source], Split]
-    objective: Objective
-    device: torch.device
-    world: World
+    batcher: Batcher
 
     def keys(self) -> list[str]:
         names = ["", *(f"{name}_" for name in self.sets if len(self.sets) > 1)] if self.sets else []
-        return [f"eval_{name}{figure}" for name in names for figure in ("loss", "accuracy")]
+        figures = ("loss", *self.batcher.objective.task.evaluation_metrics)
+        return [f"eval_{name}{figure}" for name in names for figure in figures]
 
     @torch.no_grad()
-    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float] | None:
+    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
         """`eval_loss` is over the targets of all sets. None if a stop cut it short."""
-        self.objective.train(False)
+        partials: dict[str, Partial] = {}
+        self.batcher.objective.train(False)
         try:
-            sums = []
-            for source in self.sets.values():
-                if (measured := self._sums(source, should_stop)) is None:
+            for name, source in self.sets.items():
+                measured = self._measure(source, should_stop)
+                if measured is None:
                     return None
-                sums.append(measured)
+                for figure, partial in measured:
+                    accumulate(partials, f"eval_{figure}", partial)
+                    accumulate(partials, f"eval_{name}_{figure}", partial)
         finally:
-            self.objective.train(True)
-        rows = [[sum(column) for column in zip(*sums, strict=True)], *(sums if len(sums) > 1 else [])]
-        figures = [figure for loss, correct, targets in rows for figure in (loss / targets, correct / targets)]
-        return dict(zip(self.keys(), figures, strict=True))
+            self.batcher.objective.train(True)
+        return {key: value_of(partials[key]) for key in self.keys() if key in partials}
 
-    def _sums(self, source: Source, should_stop: Callable[[], bool]) -> list[float] | None:
-        loss = correct = targets = 0.0
-        for indices, counts in self._passes(source):
-            if should_stop():
-                return None
-            batch = self.objective.collate([source[index] for index in indices]).to(self.device)
-            result = self.objective(batch, 1.0)
-            if counts:
-                assert result.correct is not None
-                loss, correct = loss + float(result.summed), correct + float(result.correct)
-                targets += batch.target_count
-        return [sum(column) for column in zip(*self.world.gather((loss, correct, targets)), strict=True)]
-
-    def _passes(self, source: Source) -> Iterator[tuple[list[int], bool]]:
-        """A rank that has run out repeats an example to stay in step, and does not count it."""
-        split, stride = self.split_for(source), _EXAMPLES_AT_ONCE * self.world.size
+    def _measure(self, source: Source, should_stop: Callable[[], bool]) -> list[tuple[str, Partial]] | None:
+        """The figures of every rank."""
+        world, partials = self.batcher.world, dict[str, Partial]()
+        stride = _EXAMPLES_AT_ONCE * world.size
         for start in range(0, len(source), stride):
-            indices = range(start, min(start + stride, len(source)))
-            for groups in split(indices, self.world.size):
-                own = groups[self.world.rank]
-                yield [indices[place] for place in own or groups[0][:1]], bool(own)
+            share = self._share(source, range(start, min(start + stride, len(source))))
+            accumulate(partials, "loss", [0.0, first_of(share.uncomputed) * world.is_first])
+            for batch, places in self.batcher.batches(share):
+                if should_stop():
+                    return None
+                loss = self.batcher.objective(batch)
+                if places:
+                    for figure, metric in {"loss": Mean(loss.summed, share.weight(places)), **loss.metrics}.items():
+                        accumulate(partials, figure, as_numbers(metric))
+        return [item for of_rank in world.gather(partials) for item in of_rank.items()]
+
+    def _share(self, source: Source, indices: range) -> Share:
+        if self.batcher.objective.task.prepares:
+            return self.batcher.of_examples(self.batcher.prepared([source[index] for index in indices], None))
+        return self.batcher.of_rows(source, indices)

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import torch
+
 FAULTS_IN_A_ROW = 5
 
 _FIRST_SCALE = 65536.0
@@ -21,25 +23,42 @@ class LossScaler:
     good_steps: int = 0
     faults: int = 0  # in a row
 
+    def __post_init__(self) -> None:
+        self._losses: list[torch.Tensor] = []  # of this rank's micro-batches, unread: reading waits for the device
+        self._were_finite = True
+
     @property
     def scale(self) -> float:
         return self.fp16_scale if self.enabled else 1.0
 
-    def judge(self, loss: float, gradient_norm: float) -> Verdict:
-        if math.isfinite(loss) and math.isfinite(gradient_norm):
+    def see(self, loss: torch.Tensor) -> None:
+        self._losses.append(loss)
+
+    @property
+    def loss_is_finite(self) -> bool:
+        """In this rank's micro-batches of the step so far."""
+        return self._were_finite and (not self._losses or bool(torch.stack(self._losses).isfinite().all()))
+
+    def forget_step(self) -> None:
+        self._losses, self._were_finite = [], True
+
+    def judge(self, loss_is_finite: bool, gradient_norm: float) -> Verdict:
+        if loss_is_finite and math.isfinite(gradient_norm):
             self.faults, self.good_steps = 0, self.good_steps + 1
             if self.enabled and self.good_steps % _GROWTH_STEPS == 0:
                 self.fp16_scale *= 2
             return "good"
         self.good_steps = 0
-        if math.isfinite(loss) and self.scale > 1:
+        if loss_is_finite and self.scale > 1:
             self.fp16_scale /= 2
             return "back off"
         self.faults += 1
         return "fault"
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "enabled"}
+        counters = {key: value for key, value in asdict(self).items() if key != "enabled"}
+        return counters | {"loss_is_finite": self.loss_is_finite}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.fp16_scale, self.good_steps, self.faults = state["fp16_scale"], state["good_steps"], state["faults"]
+        self._were_finite = state["loss_is_finite"]

@@ -1,18 +1,21 @@
 """The training loop."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from onward import console
 from onward.core.loop import Loop
+from onward.core.measures import Mean, Metric
 from onward.core.protocols import Batch, Method, Optimizer
 from onward.core.stream import MicroBatch
 from onward.schedules import Schedule
 from onward.trainer import health
 from onward.trainer.evaluation import Evaluation
 from onward.trainer.scaler import FAULTS_IN_A_ROW, LossScaler
+from onward.trainer.steps import Work
 
 
 @dataclass
@@ -25,36 +28,38 @@ class Trainer:
     max_grad_norm: float
     evaluation: Evaluation
     device: torch.device
-    probe: Batch  # of one training example, to try the weights of the last update
+    probe: Callable[[], Batch | None]  # to try the weights of the last update
+    earlier_total_steps: int | None  # of the launch that saved the checkpoint
 
     def train(self) -> None:
-        clock, stored = self.loop.clock, self.loop.keeper.stored
-        if self.loop.redoes_step:
-            self.method.clear()
-        if not clock.passes:  # before the first step, or where a stop cut an evaluation short
-            self.evaluate_if_due(was_last_step=stored is not None and stored.total_steps == clock.step)
-        for micro in self.loop.passes(self.check_health):
+        if not self.loop.clock.passes:  # before the first step, or where a stop cut an evaluation short
+            self.evaluate_if_due(was_last_step=self.loop.clock.step == self.earlier_total_steps)
+        for micro in self.loop.passes(self.check_health, self.forget_step):
             self.accumulate(micro)
             if micro.last:
                 self.update(micro.step)
                 self.evaluate_if_due()
 
     def accumulate(self, micro: MicroBatch) -> None:
-        batch = micro.batch.to(self.device)
-        scale = self.scaler.scale * micro.weight / batch.target_count
-        loss = self.method.accumulate(batch, scale, micro.step)
-        self.loop.log(
-            {"loss": loss / batch.target_count, "tokens": batch.tokens, "supervised_tokens": batch.target_count}
-        )
+        work: Work = micro.batch
+        metrics: dict[str, Metric] = {"loss": Mean(0.0, work.weight)}
+        if work.batch is not None:
+            scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
+            loss = self.method.accumulate(work.batch.to(self.device), scale, micro.step)
+            if not work.is_idle:
+                self.scaler.see(loss.summed)
+                metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}
+                self.loop.log({"tokens": work.batch.tokens, "supervised_tokens": work.batch.target_count})
+        self.loop.log_metrics(metrics)
 
     def update(self, step: int) -> None:
         scale, rate = self.scaler.scale, self.schedule.rate(step - 1)
         norm = self.method.reduce(step) / scale
-        loss = self.loop.journal.mean_of_step("loss")
-        verdict = self.scaler.judge(loss, norm)
-        self.loop.log(
-            {"learning_rate": rate, "grad_norm": norm, **({"loss_scale": scale} if self.scaler.enabled else {})}
-        )
+        loss_is_finite = all(self.loop.world.gather(self.scaler.loss_is_finite))
+        verdict = self.scaler.judge(loss_is_finite, norm)
+        self.loop.log({"learning_rate": rate, "grad_norm": norm})
+        if self.scaler.enabled:
+            self.loop.log({"loss_scale": scale})
         if verdict == "good":
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
             self.method.apply(self.optimizer, rate, clip / scale, step)
@@ -62,17 +67,19 @@ class Trainer:
             console.note(f"Step {step} is skipped: fp16 overflowed at a loss scale of {scale:g}, which is now halved.")
             self.loop.log({"loss_scale_backoffs": 1, "grad_norm": None})
         else:
-            self.skip_fault(step, "gradient" if math.isfinite(loss) else "loss")
-        self.method.clear()
+            console.warn(f"Step {step} is skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite.")
+            self.loop.log({"skipped_steps": 1})
+            self.loop.skip_step()
+        self.forget_step()
 
-    def skip_fault(self, step: int, what: str) -> None:
-        console.warn(f"Step {step} is skipped: its {what} is not finite.")
-        self.loop.log({"skipped_steps": 1})
+    def forget_step(self) -> None:
+        self.method.clear()
+        self.scaler.forget_step()
 
     def check_health(self) -> None:
         """Ends a run that gives no working model, before a save can rotate its good checkpoints away."""
         boundary, entries, faults = self.loop.boundary(), self.loop.journal.entries, self.scaler.faults
-        step, folder = boundary.step, self.loop.keeper.folder
+        step, folder = boundary.step, self.loop.directory.path
         has_ended = step >= boundary.total_steps
         # A single fault at the very end may lie in that step's examples, which the probe below tells.
         if faults >= FAULTS_IN_A_ROW or (has_ended and faults > 1):
@@ -89,7 +96,10 @@ class Trainer:
     def gives_a_gradient(self, step: int) -> bool:
         """The loss alone would not do: a norm turns activations that overflow into zeros, and the loss stays finite."""
         with self.loop.observing():
-            loss = self.method.accumulate(self.probe.to(self.device), 1 / self.probe.target_count, step)
+            batch = self.probe()
+            if batch is None:
+                return True
+            loss = self.method.accumulate(batch.to(self.device), 1 / batch.tokens, step).summed
             norm = self.method.reduce(step)
         self.method.clear()
         return all(self.loop.world.gather(math.isfinite(float(loss) + norm)))

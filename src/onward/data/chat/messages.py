@@ -172,9 +172,13 @@ def _pieces(known: Mapping[str, Any], spelling: str, what: str) -> list[Piece]:
         thought = None if thought in content else thought  # agents' logs repeat a part of the content there
     if thought and not any(piece == ("reasoning", thought) for piece in pieces):
         pieces.insert(0, Piece("reasoning", read_text(thought, f"the reasoning of {what}")))
-    pieces += [Piece("calls", read_calls(known[key], what)) for key in _CALL_KEYS if known.get(key)]
-    results = as_list(known.get("tool_responses"), f"the tool responses of {what}")
-    return pieces + [read_result(result, what) for result in results]
+    calls = [Piece("calls", read_calls(known[key], what)) for key in _CALL_KEYS if known.get(key)]
+    responses = as_list(known.get("tool_responses"), f"the tool responses of {what}")
+    results = [read_result(response, what) for response in responses]
+    if calls and results:  # Gemma 4's message, whose text is the answer that follows the results
+        answer = [piece for piece in pieces if piece.kind == "text"]
+        return [piece for piece in pieces if piece.kind != "text"] + calls + results + answer
+    return pieces + calls + results
 
 
 def _spells_call(content: Any) -> bool:

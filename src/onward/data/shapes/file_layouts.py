@@ -2,13 +2,13 @@
 
 import itertools
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from onward.data.rows import BadRow, LongText, folded
 from onward.data.shapes.layout import Fields, Layout, Named
 from onward.data.shapes.recognise import KNOWN_FIELDS, LISTED_FIELDS, UnknownFormat, no_field, recognise
-from onward.data.shapes.records import Context, Record
+from onward.data.shapes.records import Context, Record, Shape
 from onward.data.values import has_content, is_empty
 
 _MOST_LAYOUTS = 4096  # rows may have a field of their own each
@@ -51,9 +51,11 @@ def _described(name: str, fields: Mapping[str, bool]) -> str:
 
 
 class FileLayouts:
-    def __init__(self, named: Named, task: str, rows: Callable[[], Iterator[Fields]], account: FieldAccount) -> None:
+    def __init__(
+        self, named: Named, formats: Sequence[Shape], rows: Callable[[], Iterator[Fields]], account: FieldAccount
+    ) -> None:
         """`rows` reads the file from its start."""
-        self._named, self._task, self._rows, self._account = named, task, rows, account
+        self._named, self._formats, self._rows, self._account = named, formats, rows, account
         given = [name for names in named.values() for name in names]
         self._known = KNOWN_FIELDS.union(map(folded, given), map(folded, ",".join(given).split(",")))
         self._layouts: dict[tuple[str, ...], tuple[list[str], dict[tuple[bool, ...], Layout]]] = {}
@@ -83,7 +85,7 @@ class FileLayouts:
 
     def _recognise(self, row: Fields) -> Layout:
         try:
-            layout = recognise(row, self._named, self._task, self._passed_over)
+            layout = recognise(row, self._named, self._formats, self._passed_over)
         except UnknownFormat:
             if padded := self._with_fields_left_out(row):
                 return padded
@@ -110,7 +112,7 @@ class FileLayouts:
             if header not in tried and row.keys() < set(header):
                 tried.add(header)
                 try:
-                    return recognise(dict.fromkeys(header) | dict(row), self._named, self._task, self._passed_over)
+                    return recognise(dict.fromkeys(header) | dict(row), self._named, self._formats, self._passed_over)
                 except UnknownFormat:
                     continue
         if missing := [name for name in self._first_required if name not in row]:

@@ -2,14 +2,13 @@
 
 import itertools
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onward.data.rows import BadRow, LongText, folded
 from onward.data.shapes.catalogue import PAIR, PROMPT, SHAPES
-from onward.data.shapes.layout import WATCHED_FIELDS, Layout
-from onward.data.shapes.layout import Named as Named
-from onward.data.shapes.records import Shape
+from onward.data.shapes.layout import WATCHED_FIELDS, Layout, Named
+from onward.data.shapes.records import Shape, takes_classes
 from onward.data.values import is_empty
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -36,25 +35,27 @@ class _Reading(NamedTuple):
         return [name for names in self.fields.values() for name in names]
 
 
-def named_fields(entry: DataEntry, settings: Settings) -> Named:
+def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[Shape]) -> Named:
     """An entry's keys win over the top-level ones, and set aside those that belong to another shape."""
     own, common = (
         {role: name for role in (*_CONTENT_ROLES, "label") if (name := getattr(keys, f"{role}_field"))}
         for keys in (entry, settings)
     )
     chosen = common | own
-    if not _shapes_for(chosen, settings.task) and own.keys() & set(_CONTENT_ROLES):
-        chosen = {role: name for role, name in common.items() if _shapes_for({role: name, **own}, settings.task)} | own
-    if not _shapes_for(chosen, settings.task):
+    if not _shapes_for(chosen, formats) and own.keys() & set(_CONTENT_ROLES):
+        chosen = {role: name for role, name in common.items() if _shapes_for({role: name, **own}, formats)} | own
+    if not _shapes_for(chosen, formats):
         keys = " and ".join(f"{role}_field" for role in chosen)
-        raise InputError(f"{entry.path}: no row for task: {settings.task} has {keys}.", _advice(settings.task))
+        raise InputError(f"{entry.path}: no row for task: {settings.task} has {keys}.", _advice(formats))
     return {role: tuple(name.split(",")) if role == "text" else (name,) for role, name in chosen.items()}
 
 
-def recognise(row: Mapping[str, Any], named: Named, task: str, passed_over: Collection[str] = ()) -> Layout:
+def recognise(
+    row: Mapping[str, Any], named: Named, formats: Sequence[Shape], passed_over: Collection[str] = ()
+) -> Layout:
     """`passed_over` are fields that other rows have beside a likelier one, so they do not stand in for it."""
     if isinstance(row.get("text"), LongText):
-        if task == "classify":
+        if takes_classes(formats):
             raise BadRow(
                 "a plain text file has no labels", "Give rows with a text and a label, as .csv, .tsv or .jsonl."
             )
@@ -62,25 +63,24 @@ def recognise(row: Mapping[str, Any], named: Named, task: str, passed_over: Coll
     given = {role: _spellings(role, names, row) for role, names in named.items()}
     filled = {name for name, value in row.items() if not is_empty(value)}
     free = [name for name in row if name not in passed_over and not any(name in names for names in given.values())]
-    readings = [one for shape in _shapes_for(named, task) for one in _readings(shape, free, filled, given)]
+    readings = [one for shape in _shapes_for(named, formats) for one in _readings(shape, free, filled, given)]
     if not readings:
-        raise UnknownFormat(f"{_missing(row, task)}. {_listing(row)}", _advice(task) + _nesting_advice(row))
+        raise UnknownFormat(f"{_missing(row, formats)}. {_listing(row)}", _advice(formats) + _nesting_advice(row))
 
     # A table of joined data sets has the columns of several formats, and each row fills those of one.
     readings = [one for one in readings if not filled.isdisjoint(one.names)] or readings[:1]
     readings = [one for one in readings if not any(_beats(other, one) for other in readings)]
     readings = [one for one in readings if filled.issuperset(one.names)] or readings
-    if len(readings) > 1 and (task == "classify" or filled.issuperset(readings[0].names)):
+    if len(readings) > 1 and (takes_classes(formats) or filled.issuperset(readings[0].names)):
         listed = " or ".join(f"{one.shape.name} ({', '.join(one.names)})" for one in readings)
-        raise BadRow(f"the fields are ambiguous: they could be {listed}. {_listing(row)}", _advice(task))
+        raise BadRow(f"the fields are ambiguous: they could be {listed}. {_listing(row)}", _advice(formats))
     best = max(readings, key=lambda one: len(filled.intersection(one.names)))
     return Layout(best.shape, best.fields, row, filled, named)
 
 
-def _shapes_for(named: Mapping[str, object], task: str) -> list[Shape]:
-    shapes = [shape for shape in SHAPES if (shape.kind == "classes") == (task == "classify")]
+def _shapes_for(named: Mapping[str, object], formats: Sequence[Shape]) -> list[Shape]:
     names_prompt = named.keys() == {"prompt"} or named.keys() == {"messages"}
-    return [shape for shape in shapes if named.keys() <= shape.required.keys() or (shape is PAIR and names_prompt)]
+    return [shape for shape in formats if named.keys() <= shape.required.keys() or (shape is PAIR and names_prompt)]
 
 
 def _readings(shape: Shape, free: list[str], filled: set[str], given: Named) -> list[_Reading]:
@@ -119,11 +119,11 @@ def _spellings(role: str, names: tuple[str, ...], row: Mapping[str, Any]) -> tup
     return tuple(_spelling(name, row) for name in names)
 
 
-def _missing(row: Mapping[str, Any], task: str) -> str:
+def _missing(row: Mapping[str, Any], formats: Sequence[Shape]) -> str:
     names = set(map(folded, row))
-    if task != "classify" and {"completions", "labels"} <= names:
+    if not takes_classes(formats) and {"completions", "labels"} <= names:
         return "the row has a label for each step of a reply, which is for reward models and not for task: lm"
-    if task != "classify" and not names.isdisjoint(("instruction", *PROMPT.required["prompt"])):
+    if not takes_classes(formats) and not names.isdisjoint(("instruction", *PROMPT.required["prompt"])):
         return "the row has a prompt, and no reply to learn in a field with a known name"
     return "the fields are of no known format"
 
@@ -163,7 +163,7 @@ def _is_turn(item: Mapping[str, Any]) -> bool:
     return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
-def _advice(task: str) -> str:
-    if task == "classify":
+def _advice(formats: Sequence[Shape]) -> str:
+    if takes_classes(formats):
         return "Name the fields with text_field and label_field."
     return "Name the fields with text_field, or prompt_field and completion_field, or messages_field."

@@ -74,3 +74,7 @@ class Shape:
     optional: Mapping[str, tuple[str, ...]]
     outranks: tuple[str, ...] = ()  # shapes whose fields are by-products where this one's are present
     pretokenized: bool = False
+
+
+def takes_classes(formats: Sequence[Shape]) -> bool:
+    return formats[0].kind == "classes"

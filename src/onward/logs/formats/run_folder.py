@@ -21,6 +21,7 @@ FORMAT = "onward"
 _SAME_NAMES = ("loss", "eval_loss", "accuracy", "eval_accuracy", "reward", "epoch", "learning_rate", "grad_norm")
 _COUNTERS = ("loss_scale", "loss_scale_backoffs", "skipped_steps", "supervised_tokens")
 _STATE_KEYS = {name: name for name in (*_SAME_NAMES, *_COUNTERS)} | {
+    "eval_mean_token_accuracy": "eval_accuracy",
     "total_tokens": "tokens",
     "tokens_per_second_per_gpu": "tokens_per_second_per_device",
     "memory/max_allocated (GiB)": "memory",
@@ -35,7 +36,7 @@ _TABLE_KEYS = {
     "gputime": "device_seconds",
     "learning_rate": "learning_rate",
 }
-_OF_A_SET = re.compile("eval_(.+)_(loss|accuracy)")
+_OF_A_SET = re.compile("eval_(.+?)_(loss|(?:mean_token_)?accuracy)")
 _ENVIRONMENT_DETAILS = ("ranks", "device", "processor")
 
 

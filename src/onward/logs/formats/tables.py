@@ -152,7 +152,7 @@ def _values_one_a_row(table: Table, lowered: list[str]) -> list[RunLog]:
 def one_scalar(source: Source, header: tuple[str, ...], records: Iterable[tuple[int, list[str]]]) -> list[RunLog]:
     """TensorBoard's download of one chart. Only the file's name can say what `Value` is."""
     tag = source.path.stem.partition("-tag-")[2]
-    name = tag if field_of(tag) else "loss"
+    name = tag or "loss"
     names = tuple(name if heading.lower() == "value" else heading for heading in header)
     rows = Rows(source)
     for place, cells in records:

@@ -6,22 +6,25 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Head:
+class LogitTransform:
     """What the model does to its logits after the output layer."""
 
     scale: float = 1.0
     cap: float | None = None
 
-
-def _plain(config: Any) -> Head:
-    return Head()
-
-
-def _capped(config: Any) -> Head:
-    return Head(cap=config.final_logit_softcapping)
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
 
 
-SERVED: dict[str, Callable[[Any], Head]] = {
+def _plain(config: Any) -> LogitTransform:
+    return LogitTransform()
+
+
+def _capped(config: Any) -> LogitTransform:
+    return LogitTransform(cap=config.final_logit_softcapping)
+
+
+SERVED: dict[str, Callable[[Any], LogitTransform]] = {
     "llama": _plain,
     "mistral": _plain,
     "qwen2": _plain,
@@ -35,8 +38,8 @@ SERVED: dict[str, Callable[[Any], Head]] = {
     "gpt_neox": _plain,
     "olmo2": _plain,
     "smollm3": _plain,
-    "granite": lambda config: Head(scale=1 / config.logits_scaling),
-    "cohere": lambda config: Head(scale=config.logit_scale),
+    "granite": lambda config: LogitTransform(scale=1 / config.logits_scaling),
+    "cohere": lambda config: LogitTransform(scale=config.logit_scale),
 }
 INTERLEAVED_ROTARY = {"cohere"}  # turns neighbouring pairs, where the others pair a head's two halves
 

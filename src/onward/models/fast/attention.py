@@ -1,5 +1,10 @@
-"""Causal attention for each document alone, in memory that grows with its length and not with the square."""
+"""Causal attention over a forest of segments, in memory that grows with their length and not with its square.
 
+`attend` is the one interface. On a recent GPU in 16 bits it makes a single call to flash attention. Anywhere else it
+takes the segments in groups of one shape.
+"""
+
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +15,23 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from onward.models.fast.layout import Layout
-from onward.models.fast.triangle import Triangle
+from onward.errors import OnwardError
+from onward.models.fast.layout import Layout, Reordering
 
-NAME = "onward_documents"
+NAME = "onward_forest"
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
-WHOLE_LENGTH = 512  # up to here, a document's probabilities are kept for the backward pass
-BLOCK_LENGTH = 128  # queries at a time in a longer one, whose probabilities are computed again
-SHORT_LENGTH = 48  # up to here, batched products over many documents beat every other way on a CPU
+WHOLE_LENGTH = 512  # up to this many keys, the probabilities are kept for the backward pass
+BLOCK_LENGTH = 128  # queries at a time, so that little above the diagonal is computed
+SHORT_LENGTH = 48  # up to here, batched products over many segments beat torch's fused kernel on a CPU
+
+# What transformers passes on to every attention function, and the values at which the others mean nothing.
+_IRRELEVANT = ("position_ids", "cache_position", "use_cache")
+_NEUTRAL = {"is_causal": True, "output_attentions": False}
+
+
+class NotImplementedAttention(OnwardError):
+    """The model asks for something that this attention would leave out."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,7 @@ class Variant:
     dropout: float = 0.0
 
 
-def attend_documents(
+def attend(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -40,21 +54,35 @@ def attend_documents(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """In transformers' attention interface: (1, heads, tokens, size) in, and (1, tokens, heads, size) out."""
+    _refuse_what_is_not_implemented(module, {"attention_mask": attention_mask, **others})
     variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    if varlen_is_eligible(query, variant):
-        output = attend_varlen(query, key, value, layout, variant)
-    elif _triangles_suit(query, layout, variant):
-        output = Triangle.apply(query, key, value, layout.lengths, variant.scale)
-    else:
-        output = _attend_groups(query, key, value, layout, variant)
-    return output.unsqueeze(0), None
+    if layout.key_tokens is not None:
+        key, value = key.index_select(0, layout.key_tokens), value.index_select(0, layout.key_tokens)
+    kernel = attend_varlen if varlen_is_eligible(query, variant) else attend_groups
+    return kernel(query, key, value, layout, variant).unsqueeze(0), None
 
 
-AttentionInterface.register(NAME, attend_documents)
+AttentionInterface.register(NAME, attend)
+
+
+def _refuse_what_is_not_implemented(module: Any, arguments: dict[str, Any]) -> None:
+    arguments.setdefault("is_causal", getattr(module, "is_causal", True))
+    for name, value in arguments.items():
+        if name not in _IRRELEVANT and value is not None and value is not _NEUTRAL.get(name):
+            raise NotImplementedAttention(f"the fast path's attention does not implement the model's {name}")
+
+
+def check_layer_types(config: Any) -> None:
+    """transformers builds no mask for this attention, so a kind of layer that only a mask expresses would be lost."""
+    unknown = set(getattr(config, "layer_types", None) or ()) - set(LAYER_TYPES)
+    if getattr(config, "attention_chunk_size", None):
+        unknown.add("chunked_attention")
+    if unknown:
+        raise NotImplementedAttention(f"the fast path's attention does not implement layers of type {min(unknown)}")
 
 
 def varlen_is_eligible(query: torch.Tensor, variant: Variant) -> bool:
@@ -70,35 +98,46 @@ def varlen_is_eligible(query: torch.Tensor, variant: Variant) -> bool:
     )
 
 
+@functools.cache
+def _shares_key_heads(varlen_attn: Any) -> bool:
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
+
+
 def attend_varlen(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, variant: Variant
 ) -> torch.Tensor:
-    from torch.nn.attention import varlen
+    """Flash attention aligns a segment's last query with its last key, so the ancestors' keys are all in view."""
+    from torch.nn.attention.varlen import varlen_attn
 
     options: dict[str, Any] = {"scale": variant.scale, "window_size": ((variant.window or 0) - 1, 0)}
-    if (shared := query.shape[1] // key.shape[1]) > 1:
-        if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:  # from torch 2.12
-            options["enable_gqa"] = True
-        else:
-            key, value = (tensor[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2) for tensor in (key, value))
-    longest = max(layout.lengths)
-    output: Any = varlen.varlen_attn(
-        query, key, value, layout.boundaries, layout.boundaries, longest, longest, **options
-    )
+    shared = query.shape[1] // key.shape[1]
+    if shared > 1 and _shares_key_heads(varlen_attn):
+        options["enable_gqa"] = True
+    elif shared > 1:
+        key, value = (tensor[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2) for tensor in (key, value))
+    longest = max(layout.lengths), max(layout.key_lengths)
+    output: Any = varlen_attn(query, key, value, layout.query_offsets, layout.key_offsets, *longest, **options)
     return output  # type: ignore[no-any-return]
 
 
-def _triangles_suit(query: torch.Tensor, layout: Layout, variant: Variant) -> bool:
-    """Not in 16 bits, where oneDNN would build a kernel for each block's shape."""
-    longest = max(layout.lengths)
-    return (
-        query.is_cpu
-        and query.dtype == torch.float32
-        and torch.is_grad_enabled()
-        and not (variant.cap or variant.dropout)
-        and longest <= min(WHOLE_LENGTH, variant.window or longest)
-        and len(query) > SHORT_LENGTH * len(layout.lengths)
-    )
+def attend_groups(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, variant: Variant
+) -> torch.Tensor:
+    """On (tokens, heads, size). The query heads that share a key head stand side by side in one row."""
+    tokens, key_heads = len(query), key.shape[1]
+    groups, of_queries, of_keys = layout.grouping(key_heads)
+    query_rows = [group.rows * group.queries for group in groups]
+    key_rows = [group.rows * group.keys for group in groups]
+    queries = _to_groups(query.reshape(tokens * key_heads, -1), of_queries).split(query_rows)
+    keys = _to_groups(key.flatten(0, 1), of_keys).split(key_rows)
+    values = _to_groups(value.flatten(0, 1), of_keys).split(key_rows)
+    outputs = []
+    for group, q, k, v in zip(groups, queries, keys, values, strict=True):
+        q = q.view(group.rows, group.queries, -1, query.shape[-1])
+        k, v = k.view(group.rows, group.keys, -1), v.view(group.rows, group.keys, -1)
+        outputs.append(_attend_group(q, k, v, layout, variant).reshape(group.rows * group.queries, -1))
+    rows = _reorder(torch.cat(outputs), of_queries.to_tokens, of_queries.to_groups, of_queries.padding)
+    return rows.view(tokens, query.shape[1], -1)
 
 
 class _Reorder(torch.autograd.Function):
@@ -120,52 +159,46 @@ def _reorder(rows: torch.Tensor, there: torch.Tensor, back: torch.Tensor, unused
     return moved
 
 
-def _attend_groups(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, variant: Variant
-) -> torch.Tensor:
-    tokens, key_heads, _ = key.shape
-    grouping = layout.grouping(key_heads)
-    sizes = [count * length for count, length in grouping.groups]
-    queries, keys, values = (
-        _reorder(tensor.reshape(tokens * key_heads, -1), grouping.to_groups, grouping.to_tokens).split(sizes)
-        for tensor in (query, key, value)
-    )
-    outputs = []
-    for (count, length), *tensors in zip(grouping.groups, queries, keys, values, strict=True):
-        q, k, v = (tensor.view(count, length, -1) for tensor in tensors)
-        outputs.append(_attend_group(q.view(count, length, -1, k.shape[-1]), k, v, layout, variant))
-    rows = torch.cat([output.reshape(size, -1) for output, size in zip(outputs, sizes, strict=True)])
-    return _reorder(rows, grouping.to_tokens, grouping.to_groups, grouping.padding).view(tokens, query.shape[1], -1)
+def _to_groups(rows: torch.Tensor, reordering: Reordering) -> torch.Tensor:
+    return _reorder(rows, reordering.to_groups, reordering.to_tokens)
 
 
 def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, variant: Variant) -> torch.Tensor:
-    """`q` is (rows, length, queries of one key head, size); `k` and `v` are (rows, length, size)."""
-    length = k.shape[1]
+    """`q` is (rows, queries, query heads of one key head, size); `k` and `v` are (rows, keys, size)."""
     if _fused_kernel_suits(q, k, v, variant):
         k, v = (tensor[:, None].expand(-1, q.shape[2], -1, -1) for tensor in (k, v))
         options: dict[str, Any] = {"is_causal": True, "scale": variant.scale, "dropout_p": variant.dropout}
         return functional.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
-    if length <= WHOLE_LENGTH:
+    queries, keys = q.shape[1], k.shape[1]
+    is_long = keys > WHOLE_LENGTH
+    # In 16 bits on a CPU, oneDNN would build a kernel for each block's shape.
+    if not is_long and (queries <= BLOCK_LENGTH or q.dtype != torch.float32):
         return _products(q, k, v, layout, variant)
-    blocks = []
-    for number, queries in enumerate(q.split(BLOCK_LENGTH, dim=1)):
-        stop = number * BLOCK_LENGTH + queries.shape[1]
-        start = max(0, number * BLOCK_LENGTH - (variant.window or length) + 1)
-        arguments = (queries, k[:, start:stop], v[:, start:stop], layout, variant)
-        recomputes = torch.is_grad_enabled()
-        blocks.append(checkpoint(_products, *arguments, use_reentrant=False) if recomputes else _products(*arguments))
+    blocks, stop = [], keys - queries
+    for block in q.split(BLOCK_LENGTH, dim=1):
+        start = max(0, stop - (variant.window or keys) + 1)
+        stop += block.shape[1]
+        arguments = (block, k[:, start:stop], v[:, start:stop], layout, variant)
+        if is_long and torch.is_grad_enabled():
+            blocks.append(checkpoint(_products, *arguments, use_reentrant=False))
+        else:
+            blocks.append(_products(*arguments))
     return torch.cat(blocks, dim=1)
 
 
 def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, variant: Variant) -> bool:
-    if variant.cap or (variant.window and variant.window < k.shape[1]):
-        return False
+    keys = k.shape[1]
+    if variant.cap or (variant.window and variant.window < keys) or keys != q.shape[1]:
+        return False  # it has no cap, no window, and aligns the first query with the first key
     if variant.dropout and not torch.is_grad_enabled():
         return False  # zo must draw the masks that fmad does
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (q, k, v)):
         return False  # it has no forward-mode rule
-    # The CPU kernel is slow in 16 bits, and with dropout it falls back to a quadratic form.
-    return q.device.type != "cpu" or (q.dtype == torch.float32 and not variant.dropout and k.shape[1] > SHORT_LENGTH)
+    if not q.is_cpu:
+        return True
+    # The CPU kernel is slow in 16 bits, falls back to a quadratic form with dropout, and computes the scores twice.
+    least = WHOLE_LENGTH if torch.is_grad_enabled() else SHORT_LENGTH
+    return q.dtype == torch.float32 and not variant.dropout and keys > least
 
 
 def _products(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, variant: Variant) -> torch.Tensor:
@@ -182,10 +215,10 @@ def _products(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout,
 
 
 def _mask(layout: Layout, queries: int, keys: int, shared: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-    """A view of one mask for the pass's longest document, whose last rows and columns serve every shorter block."""
+    """A view of one mask for the longest segment, whose last rows and columns serve every shorter block."""
     identity = (shared, window, dtype)
     if identity not in layout.masks:
-        longest = max(layout.lengths) + BLOCK_LENGTH
+        longest = max(layout.key_lengths) + BLOCK_LENGTH
         places = torch.arange(longest, device=layout.device)
         distance = places[-WHOLE_LENGTH:, None] - places
         hidden = (distance < 0) | (distance >= (window or longest))

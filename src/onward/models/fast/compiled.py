@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onward.models.fast import regions
-from onward.models.fast.loss import softmax_of_block
+from onward.models.fast.head import softmax_of_block
 
 # Prime, so that it equals no other size of a graph.
 _SYNTHETIC_TOKENS = 1021

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from onward.models.fast.products import add_product, product
+from onward.models.patches import Patches
 from onward.models.weights import gradient_sum_of
 
 
@@ -71,9 +72,9 @@ def _project(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return outputs if layer.bias is None else outputs + layer.bias
 
 
-def add_gradients_in_place(decoder: nn.Module) -> None:
+def add_gradients_in_place(decoder: nn.Module, patches: Patches) -> None:
     for module in decoder.modules():
         if type(module) is nn.Linear:
-            module.forward = functools.partial(_project, module)  # type: ignore[method-assign]
+            patches.add(module, "forward", functools.partial(_project, module))
         if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.max_norm is None:
-            module.forward = functools.partial(_embed, module.forward)  # type: ignore[method-assign]
+            patches.add(module, "forward", functools.partial(_embed, module.forward))

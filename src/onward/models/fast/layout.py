@@ -1,44 +1,88 @@
-"""Where a pass's documents lie, in the forms that the attention kernels want. Made once a pass, for all blocks."""
+"""Where a micro-batch's segments lie, in the forms that the attention kernels want. All blocks share one."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from onward.core.examples import paths_of, starts_of
 from onward.models.batches import send
 
 
 def _rounded_up(length: int) -> int:
-    """Few distinct shapes: documents of like length share one product, and oneDNN builds a kernel for each shape."""
-    step = 8 if length <= 64 else 16 if length <= 256 else 64
+    """Few distinct shapes: segments of like length share one product, and oneDNN builds a kernel for each shape."""
+    if length <= 64:
+        step = 8
+    elif length <= 256:
+        step = 16
+    else:
+        step = 64
     return -(-length // step) * step
 
 
-@dataclass(frozen=True)
-class Grouping:
-    """Rows of (token, key head), reordered to (group, document, key head, place in the document).
+class Group(NamedTuple):
+    """Segments whose attention has one shape."""
 
-    A document is padded on the right to its group's length, where causal attention never lets a real token look.
+    rows: int  # segments times key heads
+    queries: int  # in each row, with the padding
+    keys: int  # the ancestors' tokens, and then as many as there are queries
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """From rows of (token, key head) to rows of (group, segment, key head, place in the segment), and back.
+
+    A segment is padded on the right to its group's length, where causal attention never lets a real token look.
     """
 
-    groups: tuple[tuple[int, int], ...]  # documents times key heads, and their padded length
     to_groups: torch.Tensor
     to_tokens: torch.Tensor
     padding: torch.Tensor
 
 
+class Grouping(NamedTuple):
+    groups: list[Group]
+    queries: Reordering
+    keys: Reordering
+
+
 @dataclass(frozen=True)
 class Layout:
+    """A segment's queries are its own tokens. Its keys are those of its ancestors, and then its own."""
+
     lengths: tuple[int, ...]
+    parents: tuple[int | None, ...]
     device: torch.device
-    _groupings: dict[int, Grouping] = field(default_factory=dict)
     masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
+    _groupings: dict[int, Grouping] = field(default_factory=dict)
 
     @functools.cached_property
-    def boundaries(self) -> torch.Tensor:
-        return send(torch.tensor(np.cumsum([0, *self.lengths]), dtype=torch.int32), self.device)
+    def key_lengths(self) -> tuple[int, ...]:
+        return tuple(sum(self.lengths[segment] for segment in path) for path in paths_of(self.parents))
+
+    @functools.cached_property
+    def key_tokens(self) -> torch.Tensor | None:
+        """The tokens whose keys the segments see, end to end. None where each sees only its own."""
+        if self.key_lengths == self.lengths:
+            return None
+        starts = starts_of(self.lengths)
+        segments = [segment for path in paths_of(self.parents) for segment in path]
+        tokens = np.concatenate([np.arange(starts[segment], starts[segment + 1]) for segment in segments])
+        return send(torch.tensor(tokens), self.device)
+
+    @functools.cached_property
+    def query_offsets(self) -> torch.Tensor:
+        return send(torch.tensor(starts_of(self.lengths), dtype=torch.int32), self.device)
+
+    @functools.cached_property
+    def key_offsets(self) -> torch.Tensor:
+        if self.key_tokens is None:
+            return self.query_offsets
+        return send(torch.tensor(starts_of(self.key_lengths), dtype=torch.int32), self.device)
 
     def grouping(self, key_heads: int) -> Grouping:
         if key_heads not in self._groupings:
@@ -46,18 +90,30 @@ class Layout:
         return self._groupings[key_heads]
 
     def _group(self, key_heads: int) -> Grouping:
-        documents = defaultdict(list)
-        for start, length in zip(np.cumsum([0, *self.lengths]).tolist(), self.lengths, strict=False):
-            documents[_rounded_up(length)].append((start, length))
-        groups, rows, real = [], [], []
-        for padded, spans in documents.items():
-            starts, lengths = np.array(spans).T[:, :, None, None]
+        members: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for segment, (length, key_length) in enumerate(zip(self.lengths, self.key_lengths, strict=True)):
+            padded = _rounded_up(length)
+            members[padded, key_length - length + padded].append(segment)
+        groups = [Group(len(segments) * key_heads, *shape) for shape, segments in members.items()]
+        segments = list(members.values())
+        queries = self._reordering(self.lengths, segments, [group.queries for group in groups], key_heads)
+        if self.key_tokens is None:
+            return Grouping(groups, queries, queries)
+        keys = self._reordering(self.key_lengths, segments, [group.keys for group in groups], key_heads)
+        return Grouping(groups, queries, keys)
+
+    def _reordering(
+        self, lengths: Sequence[int], groups: list[list[int]], padded_lengths: list[int], key_heads: int
+    ) -> Reordering:
+        every_start, every_length = np.array(starts_of(lengths)), np.array(lengths)
+        rows, real = [], []
+        for segments, padded in zip(groups, padded_lengths, strict=True):
+            start, length = every_start[segments, None, None], every_length[segments, None, None]
             places = np.arange(padded)
-            rows.append((starts + np.minimum(places, lengths - 1)) * key_heads + np.arange(key_heads)[:, None])
-            real.append(np.broadcast_to(places < lengths, rows[-1].shape))
-            groups.append((len(spans) * key_heads, padded))
+            rows.append((start + np.minimum(places, length - 1)) * key_heads + np.arange(key_heads)[:, None])
+            real.append(np.broadcast_to(places < length, rows[-1].shape))
         to_groups, is_real = np.concatenate(rows, axis=None), np.concatenate(real, axis=None)
-        to_tokens = np.empty(sum(self.lengths) * key_heads, dtype=np.int64)
+        to_tokens = np.empty(sum(lengths) * key_heads, dtype=np.int64)
         to_tokens[to_groups[is_real]] = np.flatnonzero(is_real)
         indices = (to_groups, to_tokens, np.flatnonzero(~is_real))
-        return Grouping(tuple(groups), *(send(torch.tensor(index), self.device) for index in indices))
+        return Reordering(*(send(torch.tensor(index), self.device) for index in indices))

@@ -9,9 +9,10 @@ import torch
 
 from onward.core import randomness
 from onward.core.examples import IGNORED, Example
-from onward.models.fast.attention import SHORT_LENGTH, WHOLE_LENGTH
-from onward.models.fast.objective import FastLanguageModel
+from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH
+from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import Blueprint
+from onward.models.scores import Scorer
 from onward.models.stock import StockLanguageModel
 from onward.models.weights import TrainedWeights
 
@@ -59,7 +60,7 @@ def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
     """Lengths for each way that attention takes in fp32 on a CPU, as far as the job's own documents reach it."""
     batches: list[tuple[int, ...]] = [_SHORT_DOCUMENTS]
     if longest_document > SHORT_LENGTH:
-        batches.append((min(longest_document, _LONG_WINDOW), SHORT_LENGTH + 1))
+        batches.append((min(longest_document, BLOCK_LENGTH + 9), SHORT_LENGTH + 1))
     if longest_document > WHOLE_LENGTH:
         batches.append((WHOLE_LENGTH + 1, SHORT_LENGTH + 1))
     return batches
@@ -93,9 +94,9 @@ def _example(length: int) -> Example:
     return Example(ids, np.where(np.arange(length) < 2, IGNORED, ids), (length,))
 
 
-def _loss_and_gradient(objective: Any, examples: list[Example]) -> tuple[float, torch.Tensor]:
-    weights = TrainedWeights(objective.model, torch.float32, copy_frozen=False)
+def _loss_and_gradient(scorer: Scorer, examples: list[Example]) -> tuple[float, torch.Tensor]:
+    weights = TrainedWeights(scorer.model.eval(), torch.float32, copy_frozen=False)
     weights.open_gradients()
-    loss = objective.eval()(objective.collate(examples), 1.0)
-    loss.scaled.backward()
-    return float(loss.summed), torch.cat([p.grad.flatten() for p in weights.masters.values() if p.grad is not None])
+    scaled, summed = scorer.scaled_cross_entropy(scorer.collate(examples), None, 1.0)
+    scaled.backward()
+    return float(summed), torch.cat([p.grad.flatten() for p in weights.masters.values() if p.grad is not None])

@@ -1,13 +1,16 @@
 """The pointwise regions of a block, and how faster kernels take their places. The products stay outside."""
 
 import functools
-import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+
+from onward.models.patches import Patches
+
+_ROTARY = "apply_rotary_pos_emb"
 
 
 def normalise(norm: Any, hidden: torch.Tensor) -> Any:
@@ -31,15 +34,17 @@ class Kernels:
     rotate: Callable[..., Any]
 
 
-def replace_regions(decoder: Any, kernels: Kernels) -> None:
-    """In place, so that names, hooks and sharding stay as they are."""
+def replace_regions(decoder: Any, kernels: Kernels, patches: Patches) -> None:
+    """The modules stay in place, so that names, hooks and sharding stay as they are."""
     for module in decoder.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            module.forward = functools.partial(_norm_forward, kernels, module)
+            patches.add(module, "forward", functools.partial(_norm_forward, kernels, module))
         elif all(hasattr(module, name) for name in ("gate_proj", "up_proj", "down_proj", "act_fn")):
-            module.forward = functools.partial(_mlp_forward, kernels, module)
-    if hasattr(decoder, "rotary_emb"):
-        _replace_rotary(decoder.rotary_emb, kernels)
+            patches.add(module, "forward", functools.partial(_mlp_forward, kernels, module))
+        elif _ROTARY in getattr(getattr(type(module).forward, "__code__", None), "co_names", ()):
+            patches.add(
+                module, "forward", functools.partial(_with_rotary_kernel(type(module).forward, kernels), module)
+            )
 
 
 def _applies(hidden: torch.Tensor) -> bool:
@@ -58,26 +63,16 @@ def _mlp_forward(kernels: Kernels, mlp: Any, hidden: torch.Tensor) -> Any:
     return mlp.down_proj(kernel(mlp.act_fn, mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
-class _RotaryDispatch:
-    """Stands in for an architecture's global rotary function, and is that function for all other models."""
+def _with_rotary_kernel(forward: Any, kernels: Kernels) -> Any:
+    """A copy of an attention's `forward` that finds another function under the name of its module's global one."""
+    stock = forward.__globals__[_ROTARY]
 
-    def __init__(self, stock: Callable[..., Any]) -> None:
-        self._stock = stock
+    def rotary(query: Any, key: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not _applies(cos):
+            return stock(query, key, cos, sin, *args, **kwargs)
+        return kernels.rotate(stock, query, key, cos, sin)
 
-    def __call__(self, query: Any, key: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        kernel = getattr(cos, "rotary_kernel", None)
-        if kernel is None or args or kwargs:
-            return self._stock(query, key, cos, sin, *args, **kwargs)
-        return kernel(self._stock, query, key, cos, sin)
-
-
-def _replace_rotary(embedding: nn.Module, kernels: Kernels) -> None:
-    home: Any = sys.modules[type(embedding).__module__]
-    if not isinstance(home.apply_rotary_pos_emb, _RotaryDispatch):
-        home.apply_rotary_pos_emb = _RotaryDispatch(home.apply_rotary_pos_emb)
-
-    def mark(module: nn.Module, inputs: Any, outputs: Any) -> None:
-        if _applies(outputs[0]):
-            outputs[0].rotary_kernel = kernels.rotate
-
-    embedding.register_forward_hook(mark)
+    names = forward.__globals__ | {_ROTARY: rotary}
+    copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy

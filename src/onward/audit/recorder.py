@@ -1,4 +1,4 @@
-"""Writes down what a rehearsed run does, as checksums, so that an audit can compare two runs.
+"""Writes down what an audited run does, as checksums, so that an audit can compare two runs.
 
 A rank's trace is a JSON object a line: one for the start, then one for each pass.
 """
@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from onward.audit.untracked import checksum_if_storable, describe_untracked, script_variables
 from onward.core.codec import Encoder
 from onward.core.registry import LOG, Registry
 from onward.core.snapshot import checksum_of
 from onward.core.stream import Clock, MicroBatch
-from onward.core.surroundings import checksum_if_storable, describe_untracked, script_variables
 from onward.core.tensor_files import local_part, write_safetensors
 
 
@@ -27,7 +27,7 @@ def weights_file(folder: Path, rank: int) -> Path:
     return folder / f"weights-{rank}.safetensors"
 
 
-class Witness:
+class Recorder:
     def __init__(self, folder: Path, rank: int, registry: Registry, *, looks_around: bool) -> None:
         self._folder, self._rank, self._registry, self._looks_around = folder, rank, registry, looks_around
         # Every optimizer that steps, so that weights are compared even in a script that tracks nothing.

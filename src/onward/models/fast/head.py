@@ -1,0 +1,203 @@
+"""The output layer and its scores, on supervised positions only and in chunks, so full logits never exist.
+
+A chunk's logits are made for one block of the vocabulary at a time. On a CPU a block stays in the cache from its
+product to its softmax, and the products themselves run half as fast again as over the whole vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from onward.models.fast.architectures import LogitTransform
+from onward.models.fast.products import add_product, product
+from onward.models.scores import Request, Scores, concatenated, scores_from_logits
+from onward.models.weights import gradient_sum_of
+
+CPU_BLOCK_WORDS = 1024
+GPU_BLOCK_WORDS = 32768
+
+
+def _adjusted(logits: torch.Tensor, transform: LogitTransform) -> torch.Tensor:
+    logits = logits.float() if transform.scale == 1 else logits.float() * transform.scale
+    return torch.tanh(logits / transform.cap) * transform.cap if transform.cap else logits
+
+
+def _slope(adjusted: torch.Tensor, transform: LogitTransform) -> torch.Tensor | float:
+    """Of the cap, where there is one."""
+    return 1 - (adjusted / transform.cap).square() if transform.cap else 1.0
+
+
+def _place_in_block(targets: torch.Tensor, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For targets counted from the block's first word: a valid column for each row, and whether it is the target's."""
+    column = targets.clamp(0, words - 1)
+    return column, column == targets
+
+
+def softmax_of_block(
+    logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform
+) -> tuple[torch.Tensor, ...]:
+    """The block's own softmax with the targets left out, its log-sum-exp, and the targets' logits or else 0."""
+    adjusted = _adjusted(logits, transform)
+    shares = adjusted.softmax(-1)
+    log_sum = adjusted.amax(-1, keepdim=True) - shares.amax(-1, keepdim=True).log()
+    column, is_target = _place_in_block(targets, logits.shape[1])
+    shares.scatter_(1, column, shares.gather(1, column) * ~is_target)
+    if transform.cap:
+        shares *= _slope(adjusted, transform)
+    return shares.to(logits.dtype), log_sum, torch.where(is_target, adjusted.gather(1, column), 0)
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    """`hidden` has one row for each target, and `weight` is the output layer's."""
+
+    transform: LogitTransform
+    chunk_tokens: int
+    cpu_block_words: int = CPU_BLOCK_WORDS
+    softmax: Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, ...]] = softmax_of_block
+
+    def score(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request) -> Scores:
+        if request.entropy or request.teacher:
+            return self._score_whole_rows(hidden, weight, targets, request)
+        head = replace(self, transform=self.transform.at_temperature(request.temperature))
+        if torch.is_grad_enabled():
+            logprobs, correct = _Logprobs.apply(hidden, weight, targets, head, request.accuracy)
+        else:
+            logprobs, correct = head.logprobs(hidden, weight, targets, request.accuracy)
+        return Scores(logprobs, correct if request.accuracy else None)
+
+    def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return _adjusted(hidden @ weight.T, self.transform)
+
+    def scaled_cross_entropy(
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, weights: Any, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With its gradient made in the forward pass, which spares a second product for the logits."""
+        weights = torch.ones_like(targets, dtype=torch.float32) if weights is None else weights
+        return _FusedCrossEntropy.apply(hidden, weight, targets, weights, scale, self)  # type: ignore[no-any-return]
+
+    def _chunks(self, count: int) -> list[slice]:
+        chunks = -(-count // self.chunk_tokens)
+        return [slice(count * number // chunks, count * (number + 1) // chunks) for number in range(chunks)]
+
+    def _blocks(self, matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return torch.split(matrix, self.cpu_block_words if matrix.device.type == "cpu" else GPU_BLOCK_WORDS)
+
+    def _score_whole_rows(
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request
+    ) -> Scores:
+        """These scores need a row's whole distribution, so a chunk's logits are made again in the backward pass."""
+
+        def score_chunk(rows: torch.Tensor, places: slice) -> Scores:
+            return scores_from_logits(self.logits(rows, weight), targets[places], places, request)
+
+        chunks = [(hidden[places], places) for places in self._chunks(len(targets))]
+        if torch.is_grad_enabled():
+            return concatenated([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        return concatenated([score_chunk(*chunk) for chunk in chunks])
+
+    def logprobs(
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, accuracy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With whether each target is the likeliest token, in operations that forward-mode derivatives pass through."""
+        blocks, logprobs, correct = self._blocks(weight), [], []
+        for places in self._chunks(len(targets)):
+            log_sums, picked, highest = [], [], []
+            for number, block in enumerate(blocks):
+                adjusted = _adjusted(hidden[places] @ block.T, self.transform)
+                column, is_target = _place_in_block(targets[places, None] - number * len(blocks[0]), len(block))
+                log_sums.append(adjusted.logsumexp(-1))
+                picked.append(torch.where(is_target, adjusted.gather(1, column), 0)[:, 0])
+                highest.append(adjusted.amax(-1) if accuracy else picked[-1])
+            target = torch.stack(picked).sum(0)
+            logprobs.append(target - torch.stack(log_sums).logsumexp(0))
+            correct.append(target >= torch.stack(highest).amax(0))
+        return torch.cat(logprobs), torch.cat(correct)
+
+    def backpropagate(
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scales: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Each row's cross-entropy, and the gradients of their sum under `scales`, for `hidden` and for `weight`.
+
+        The last is None where it has gone straight into the weight's fp32 sum, or the weight is frozen.
+        """
+        total, own_total = gradient_sum_of(weight), None
+        if total is None and weight.requires_grad:
+            total = own_total = torch.zeros_like(weight, dtype=torch.float32)
+        results = [
+            self._backpropagate_chunk(hidden[places], weight, targets[places, None], scales[places, None], total)
+            for places in self._chunks(len(targets))
+        ]
+        losses, gradient = (torch.cat(column) for column in zip(*results, strict=True))
+        return losses[:, 0], gradient, None if own_total is None else own_total.to(weight.dtype)
+
+    def _backpropagate_chunk(
+        self, rows: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor, total: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        blocks, scale = self._blocks(weight), scale * self.transform.scale
+        parts = [
+            self.softmax(product(rows, block.T), targets - number * len(blocks[0]), self.transform)
+            for number, block in enumerate(blocks)
+        ]
+        shares, log_sums, picked = zip(*parts, strict=True)
+        log_sum, target = torch.stack(log_sums).logsumexp(0), torch.stack(picked).sum(0)
+        # The target's term, p - 1, is kept in fp32: in 16 bits it would drown in the rounding of p.
+        miss = torch.expm1(target - log_sum) * _slope(target, self.transform) * scale
+        gradient, wide_rows = miss * weight[targets[:, 0]], rows.float()
+        places = self._blocks(total) if total is not None else [None] * len(blocks)
+        for block, share, own_log_sum, place in zip(blocks, shares, log_sums, places, strict=True):
+            # A block's softmax becomes the whole one by a factor a row, which goes on the small operand.
+            factor = (own_log_sum - log_sum).exp() * scale
+            gradient.addcmul_(product(share, block), factor)
+            if place is not None:
+                add_product(place, share.T, (wide_rows * factor).to(rows.dtype))
+        if total is not None:
+            total.index_add_(0, targets[:, 0], miss * wide_rows)
+        return log_sum - target, gradient.to(rows.dtype)
+
+
+class _Logprobs(torch.autograd.Function):
+    """Keeps no logits. The backward pass makes them again, once it knows each row's weight."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, head: ChunkedHead, accuracy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.save_for_backward(hidden, targets)
+        ctx.weight, ctx.head = weight, head  # the parameter itself, which knows its fp32 sum
+        logprobs, correct = head.logprobs(hidden, weight, targets, accuracy)
+        ctx.mark_non_differentiable(correct)
+        return logprobs, correct
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[Any, ...]:
+        hidden, targets = ctx.saved_tensors
+        _, for_hidden, for_weight = ctx.head.backpropagate(hidden, ctx.weight, targets, -gradient)
+        return for_hidden, for_weight, None, None, None
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    """Forms both gradients while a chunk's logits are at hand. The scale is in them, so backward only hands them on."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        weights: torch.Tensor,
+        scale: float,
+        head: ChunkedHead,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        losses, for_hidden, for_weight = head.backpropagate(hidden, weight, targets, weights * scale)
+        ctx.save_for_backward(for_hidden, for_weight)
+        summed = (losses * weights).sum()
+        ctx.mark_non_differentiable(summed)
+        return summed * scale, summed
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[Any, ...]:
+        return *ctx.saved_tensors, None, None, None, None

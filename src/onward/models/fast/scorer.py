@@ -1,0 +1,62 @@
+"""A language model's scores on the fast path."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from onward.models.batches import PackedBatch
+from onward.models.fast import attention
+from onward.models.fast.architectures import SERVED
+from onward.models.fast.compiled import compiled_kernels, compiled_softmax
+from onward.models.fast.head import ChunkedHead
+from onward.models.fast.layers import add_gradients_in_place
+from onward.models.fast.layout import Layout
+from onward.models.fast.pointwise import written_kernels
+from onward.models.fast.regions import replace_regions
+from onward.models.loading import text_decoder
+from onward.models.scores import Logits, Request, Scorer, Scores
+
+
+class FastLanguageModel(Scorer):
+    def __init__(self, model: Any, loss_chunk_tokens: int, *, compiled: bool = False) -> None:
+        super().__init__(model)
+        self._decoder = text_decoder(model)
+        attention.check_layer_types(self._decoder.config)
+        self.head = ChunkedHead(SERVED[model.config.model_type](model.config), loss_chunk_tokens)
+        kernels = written_kernels(model.config.model_type)
+        if compiled:
+            kernels, self.head = compiled_kernels(kernels), dataclasses.replace(self.head, softmax=compiled_softmax())
+        self.patches.add(self._decoder.config, "_attn_implementation_internal", attention.NAME)
+        add_gradients_in_place(self._decoder, self.patches)
+        replace_regions(self._decoder, kernels, self.patches)
+
+    def hidden(self, batch: PackedBatch) -> torch.Tensor:
+        """One row for each target: the state from which it is predicted."""
+        with self.patches.applied():
+            hidden: torch.Tensor = self._decoder(
+                input_ids=batch.input_ids[None],
+                position_ids=batch.position_ids[None],
+                use_cache=False,
+                layout=Layout(batch.document_lengths, batch.parents, batch.input_ids.device),
+            ).last_hidden_state
+        return hidden.squeeze(0).index_select(0, batch.predictors)
+
+    @property
+    def _weight(self) -> Any:
+        """Asked for at each use, since FSDP swaps it."""
+        return self.model.get_output_embeddings().weight
+
+    def _score(self, batch: PackedBatch, request: Request) -> Scores:
+        return self.head.score(self.hidden(batch), self._weight, batch.targets, request)
+
+    def logits(self, batch: PackedBatch) -> Logits:
+        hidden, weight = self.hidden(batch), self._weight
+        return lambda places: self.head.logits(hidden[places], weight)
+
+    def scaled_cross_entropy(
+        self, batch: PackedBatch, weights: torch.Tensor | None, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not torch.is_grad_enabled():
+            return super().scaled_cross_entropy(batch, weights, scale)
+        return self.head.scaled_cross_entropy(self.hidden(batch), self._weight, batch.targets, weights, scale)

@@ -1,0 +1,108 @@
+"""What a model gives a task: scores of the target tokens, of which a loss is a plain function."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from onward.core.examples import Example
+from onward.models.batches import Batch, pack
+from onward.models.patches import Patches
+
+Logits = Callable[[slice], torch.Tensor]  # in fp32, for that range of a batch's targets
+
+
+class Scores(NamedTuple):
+    """One value for each target of the batch, in its order. All but `correct` are ordinary autograd nodes."""
+
+    logprobs: torch.Tensor
+    correct: torch.Tensor | None = None
+    entropy: torch.Tensor | None = None
+    divergence: torch.Tensor | None = None
+    router_loss: torch.Tensor | float = 0.0  # for the whole batch: each document's, times its targets
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which scores to compute beside the log-probabilities."""
+
+    temperature: float = 1.0
+    accuracy: bool = False
+    entropy: bool = False
+    teacher: Logits | None = None  # asks for the divergence from these logits
+    beta: float = 0.0  # 0 for the forward KL divergence, 1 for the reverse one, and between them Jensen-Shannon's
+
+
+class Scorer(ABC):
+    """Calls a transformers model on a batch. It owns no loss."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.patches = Patches()
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return pack(examples)
+
+    def score(self, batch: Any, **request: Any) -> Scores:
+        """The keywords are the fields of `Request`."""
+        return self._score(batch, Request(**request))
+
+    @abstractmethod
+    def _score(self, batch: Any, request: Request) -> Scores: ...
+
+    @abstractmethod
+    def logits(self, batch: Any) -> Logits:
+        """For use as another model's `teacher`."""
+
+    def scaled_cross_entropy(
+        self, batch: Any, weights: torch.Tensor | None, scale: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The summed loss times `scale`, and the sum itself, detached. Tasks ask for this with `CrossEntropy`.
+
+        The first may have its gradient made already, and is then right only if it reaches `backward()` unscaled.
+        """
+        scores = self.score(batch)
+        losses = -scores.logprobs if weights is None else -scores.logprobs * weights
+        summed = losses.sum() + scores.router_loss
+        return summed * scale, summed.detach()
+
+
+def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: slice, request: Request) -> Scores:
+    """`places` says which of the batch's targets these are."""
+    logprobs = _log_softmax(logits, request.temperature)
+    divergence = None
+    if request.teacher:
+        divergence = _divergence(logprobs, _log_softmax(request.teacher(places), request.temperature), request.beta)
+    return Scores(
+        logprobs=-torch.nn.functional.nll_loss(logprobs, targets, reduction="none"),
+        correct=logits.argmax(-1) == targets if request.accuracy else None,
+        entropy=-(logprobs.exp() * logprobs).sum(-1) if request.entropy else None,
+        divergence=divergence,
+    )
+
+
+def concatenated(parts: Sequence[Scores]) -> Scores:
+    *per_target, router_losses = zip(*parts, strict=True)
+    columns: list[Any] = [None if column[0] is None else torch.cat(column) for column in per_target]
+    return Scores(*columns)._replace(router_loss=sum(router_losses))
+
+
+def _log_softmax(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    logits = logits.float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def _divergence(student: torch.Tensor, teacher: torch.Tensor, beta: float) -> torch.Tensor:
+    if beta == 0:
+        return _kl(teacher, student)
+    if beta == 1:
+        return _kl(student, teacher)
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
+    return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
+
+
+def _kl(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first.exp() * (first - second)).sum(-1)

@@ -1,0 +1,115 @@
+"""What a task is: the rows that it takes, its model, its divisors, its loss and its metrics."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+
+from onward.core.examples import IGNORED, Example, Source
+from onward.core.measures import Metric
+from onward.data.shapes.records import Shape
+from onward.models.kinds import CAUSAL_LM, ModelKind
+from onward.models.loading import Blueprint
+from onward.models.scores import Scores
+from onward.settings.schema import Settings
+
+
+class Model(Protocol):
+    def score(self, batch: Any, **request: Any) -> Scores:
+        """One call of the model. The keywords are the fields of `onward.models.scores.Request`."""
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """A term of a loss: the targets' cross-entropy, each times a weight that does not depend on the model.
+
+    It is computed only once its scale is known, with its gradient made in the same sweep. That gradient would be
+    wrong for any function of the term, so this is not a tensor and takes no arithmetic. Use `Model.score` for that.
+    """
+
+    weights: torch.Tensor | None = None  # one for each target; by default, all 1
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A micro-batch's part of a loss. The trainer divides each term by the divisor of its name."""
+
+    terms: Mapping[str, torch.Tensor | CrossEntropy]
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+
+
+class Preparation(Protocol):
+    """The model as it stands before a step, without gradients or dropout. Every rank must make the same calls."""
+
+    @property
+    def step(self) -> int | None:
+        """None for an evaluation."""
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, on this rank."""
+
+    def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
+        """Of each example's targets. The ranks share the work, and all get the whole result."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A part of the work, for the planner, which makes room for the largest."""
+
+    examples: Source  # as long as any that it may meet
+    learns: bool  # with gradients
+    examples_per_row: int = 1
+    other_models: tuple[Blueprint, ...] = ()  # frozen ones, which are held beside the trained one
+
+
+class Task(ABC):
+    formats: ClassVar[Sequence[Shape]]  # of the rows that it takes
+    model_kind: ClassVar[ModelKind] = CAUSAL_LM
+    evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
+    adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def count(self, example: Example) -> dict[str, float]:
+        """What the example adds to each divisor. They are summed over the whole step, and the first weighs the log."""
+
+    @abstractmethod
+    def loss(self, model: Model, batch: Any) -> Sums: ...
+
+    def evaluate(self, model: Model, batch: Any) -> Sums:
+        return self.loss(model, batch)
+
+    def prepare(self, rows: Sequence[Example], preparation: Preparation) -> Sequence[Example]:
+        """A step's examples, from its rows. They are kept in checkpoints until the step is done.
+
+        An example without a target counts in the divisors and is not computed. Every rank is given all the rows.
+        """
+        return rows
+
+    @property
+    def prepares(self) -> bool:
+        return type(self).prepare is not Task.prepare
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """What outlives a step, by name: objects that are tracked as `Run.track` would, and alike on every rank."""
+        return {}
+
+    def phases(self, rows: Source) -> Sequence[Phase]:
+        return [Phase(rows, learns=True)]
+
+    def made_up(self, lengths: Sequence[int], supervised: float) -> list[Example]:
+        """Examples that `loss` takes, with segments of these lengths and that share of targets."""
+        examples = []
+        for length in lengths:
+            ids = np.zeros(length, dtype=np.int64)
+            first_target = max(1, length - math.ceil(length * supervised))
+            examples.append(Example(ids, np.where(np.arange(length) < first_target, IGNORED, ids), (length,)))
+        return examples

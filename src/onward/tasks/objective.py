@@ -1,0 +1,58 @@
+"""Joins a task to a model: from a micro-batch to the one number whose gradient is wanted."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.core.examples import Example
+from onward.core.protocols import Loss
+from onward.models.batches import Batch
+from onward.models.scores import Scorer
+from onward.tasks.base import CrossEntropy, Task
+
+
+class Objective(nn.Module):
+    """FSDP's root unit. All use of the model happens within its call, since the head's weight is gathered for that."""
+
+    def __init__(self, scorer: Scorer, task: Task) -> None:
+        super().__init__()
+        self.model, self.scorer, self.task = scorer.model, scorer, task
+
+    def collate(self, examples: Sequence[Example], divisors: Mapping[str, float] | None = None) -> Batch:
+        """`divisors` are the step's. By default the examples are taken for a whole step."""
+        return dataclasses.replace(self.scorer.collate(examples), divisors=divisors or self.count(examples))
+
+    def count(self, examples: Sequence[Example]) -> dict[str, float]:
+        return add_counts([self.task.count(example) for example in examples])
+
+    def forward(self, batch: Batch, scale: float = 1.0, *, ask: Callable[[Scorer, Any], Any] | None = None) -> Any:
+        """The task's `Loss`, or else the result of `ask`."""
+        if ask:
+            return ask(self.scorer, batch)
+        sums = (self.task.loss if self.training else self.task.evaluate)(self.scorer, batch)
+        first_divisor = next(iter(batch.divisors.values()))
+        scaled, summed = [], []
+        for name, term in sums.terms.items():
+            share = first_divisor / batch.divisors[name] if batch.divisors[name] else 0.0
+            if isinstance(term, CrossEntropy):
+                with_gradient, value = self.scorer.scaled_cross_entropy(batch, term.weights, scale * share)
+            else:
+                with_gradient, value = term * (scale * share), term.detach()
+            scaled.append(with_gradient)
+            summed.append(value if share == 1 else value * share)
+        return Loss(_total(scaled), _total(summed), sums.metrics)
+
+
+def add_counts(counts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for one in counts:
+        for name, count in one.items():
+            total[name] = total.get(name, 0) + count
+    return total
+
+
+def _total(terms: list[torch.Tensor]) -> torch.Tensor:
+    return sum(terms[1:], terms[0])
