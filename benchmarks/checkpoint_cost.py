@@ -27,8 +27,8 @@ BLOCK_BYTES = 16 * 2**20
 @contextlib.contextmanager
 def opened(settings: dict[str, Any]) -> Iterator[Any]:
     from onward import console
-    from onward.launch.job import open_job
     from onward.settings.load import load_settings
+    from onward.train.job import open_job
 
     with console.silenced(), open_job(load_settings(None, settings), time.monotonic()) as job:
         yield job
@@ -64,10 +64,10 @@ def plain_write(path: Path, size: int) -> float:
 
 
 def train_and_save(settings: dict[str, Any], repeats: int) -> dict[str, Any]:
-    from onward.core.environment import peak_resident_bytes
+    from onward.checkpoint.manifest import list_checkpoints
+    from onward.checkpoint.run_dir import size_of
+    from onward.engine.environment import peak_resident_bytes
     from onward.ledger import Ledger
-    from onward.store.checkpoints import list_checkpoints
-    from onward.store.folder import size_of
 
     with opened(settings) as job:
         loop = job.trainer.loop
@@ -93,8 +93,8 @@ def resume(settings: dict[str, Any], then_jump: bool) -> dict[str, Any]:
     """The time runs from the settings to the first batch, imports left out."""
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import onward.launch.job  # noqa: F401
-    from onward.core.environment import peak_resident_bytes
+    import onward.train.job  # noqa: F401
+    from onward.engine.environment import peak_resident_bytes
 
     began = time.perf_counter()
     with opened(settings) as job:

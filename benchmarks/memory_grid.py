@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from onward.core.environment import processor_name
 from onward.data.tokenizer import byte_tokenizer
+from onward.engine.environment import processor_name
 from onward.models.loading import quiet_transformers
-from onward.plan.planner import propose
+from onward.planner.plan import propose
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 

@@ -16,13 +16,13 @@ from unittest import mock
 
 import torch
 
-from onward.core.world import World
+from onward.distributed.world import World
 from onward.memory.allocator import Allocator, bound_kernel_caches, set_allocator
 from onward.memory.tracer import MemoryTracer
-from onward.models.fast import layers, pointwise, products, regions
-from onward.plan.hardware import choose_precision
-from onward.plan.search import first_choices
-from onward.recipe import feed, optimizers
+from onward.models.fast import cpu_kernels, cpu_matmul, kernels, layers
+from onward.planner.hardware import choose_precision
+from onward.planner.search import first_choices
+from onward.recipe import optimizers, sampling
 from onward.recipe.build import build
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
@@ -38,17 +38,17 @@ class Variant:
 
 
 def variants() -> dict[str, Variant]:
-    swapped = not products._onednn_is_faster_in_fp32()
+    swapped = not cpu_matmul._onednn_is_faster_in_fp32()
     return {
         UNCHANGED[0]: Variant(),
-        "stock norms": Variant((pointwise, "_normalise", regions.normalise)),
-        "stock rotary embedding": Variant((pointwise, "_rotate", regions.rotate)),
-        "stock gated activation": Variant((pointwise, "_gated", regions.gated)),
+        "stock norms": Variant((cpu_kernels, "_normalise", kernels.normalise)),
+        "stock rotary embedding": Variant((cpu_kernels, "_rotate", kernels.rotate)),
+        "stock gated activation": Variant((cpu_kernels, "_gated", kernels.gated)),
         UNCHANGED[1]: Variant(),
         "linear layers' gradients through autograd": Variant((layers, "_project", torch.nn.Linear.forward)),
         "clipping in a sweep of its own": Variant((optimizers, "_takes_divisor", lambda gradient: False)),
         f"products by {'oneDNN' if swapped else 'MKL'}": Variant(
-            (products, "_onednn_is_faster_in_fp32", lambda: swapped)
+            (cpu_matmul, "_onednn_is_faster_in_fp32", lambda: swapped)
         ),
         "malloc as it comes": Variant(allocator="system"),
     }
@@ -64,7 +64,7 @@ class Steps:
         self.precision = choose_precision(inputs.settings, "cpu")[0]
         choices = first_choices(inputs.settings, "cpu", self.precision, fast_path=True, compiled=False)
         self.learner = build(inputs.blueprint, inputs.task, choices, World())
-        source, split = inputs.data.source, feed.pass_split(inputs, choices.micro_batch_tokens)
+        source, split = inputs.data.source, sampling.pass_split(inputs, choices.micro_batch_tokens)
         groups = [group for (group,) in split(source.lengths.tolist(), 1)]
         self.batches = [self.learner.objective.collate([source[index] for index in group]) for group in groups]
 

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from onward import console
-from onward.launch.launcher import launch
+from onward.launcher.launch import launch
 from onward.settings.load import load_settings
 
 WARM_UP_STEPS = 2
@@ -28,7 +28,7 @@ MOST_SHARE = 1.1  # over the number of ranks
 
 def state_bytes(learner):
     """Of the storages behind weights, gradients and optimizer state, so padding counts and ties count once."""
-    from onward.core.tensor_files import local_part
+    from onward.distributed.dtensor import local_part
 
     weights = [*learner.objective.parameters(), *learner.weights.masters.values()]
     states = [state for optimizer in learner.optimizers.by_name.values() for state in optimizer.state.values()]
@@ -38,7 +38,7 @@ def state_bytes(learner):
 
 def measure(steps, result, settings):
     """One rank's part. It leaves the loop before the run's last save, which is not what is measured."""
-    from onward.launch.job import open_job
+    from onward.train.job import open_job
 
     with console.silenced(), open_job(settings, time.monotonic()) as job:
         trainer, tokens, began = job.trainer, 0, time.perf_counter()

@@ -54,9 +54,9 @@ def write_job(folder: Path) -> list[str]:
 def forked_start(arguments: list[str], output: Path, phase, seconds) -> None:
     """The real command, with notes in shared memory of where it is and of how long each phase took."""
     from onward.cli.main import main
-    from onward.core import saver
-    from onward.launch import job
-    from onward.trainer.trainer import Trainer
+    from onward.engine import checkpointer
+    from onward.train import job
+    from onward.train.trainer import Trainer
 
     def note(owner: object, name: str, during: str, after: str | None = None) -> None:
         original = getattr(owner, name)
@@ -72,8 +72,8 @@ def forked_start(arguments: list[str], output: Path, phase, seconds) -> None:
         setattr(owner, name, noted)
 
     note(Trainer, "train", "training")
-    note(saver.Saver, "save", "save")
-    note(saver, "prune", "prune")
+    note(checkpointer.Saver, "save", "save")
+    note(checkpointer, "prune", "prune")
     note(job, "write_model", "export", after="leaving")
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     main(arguments)
@@ -148,10 +148,10 @@ def soak(job: list[str], run: Path, kills: int, expected: dict[str, object], *op
 
 def run_uninterrupted(job: list[str], run: Path) -> None:
     """In this process, which leaves everything imported for those that are forked from it."""
-    import onward.launch.results
+    import onward.train.results
     from onward.cli.main import main
 
-    onward.launch.results.write_report = lambda *_: None
+    onward.train.results.write_report = lambda *_: None
     with contextlib.suppress(SystemExit):
         main([*job, "--output-dir", str(run)])
     gc.freeze()  # or each child's collector would copy the pages that it walks

@@ -32,8 +32,8 @@ def read_rows(path: Path) -> list[dict]:
 
 def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> dict:
     """Writes the examples as token ids, so that every trainer gets the very same."""
-    from onward.core.environment import describe_environment
-    from onward.plan.hardware import choose_precision
+    from onward.engine.environment import describe_environment
+    from onward.planner.hardware import choose_precision
     from onward.recipe.inputs import load_inputs
     from onward.settings.load import load_settings
 
@@ -64,7 +64,7 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
 
 def product_gflops(precision: str) -> float:
     """The best of a dozen large products through each library."""
-    from onward.models.fast.products import product
+    from onward.models.fast.cpu_matmul import product
 
     size = 2048 if DEVICE.type == "cpu" else 8192
     matrix = torch.randn(size, size, dtype=torch.bfloat16 if precision == "bf16" else torch.float32, device=DEVICE)

@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 
 from onward import console
-from onward.launch.job import open_job
 from onward.memory.tracer import MemoryTracer
 from onward.settings.load import load_settings
+from onward.train.job import open_job
 
 MOST_FORWARD_PASSES = 2.3
 MOST_MEMORY_RATIO = 1.15

@@ -76,3 +76,86 @@ def job(tiny_model, tmp_path):
         "precision": "fp32",
         "micro_batch_tokens": 80,
     }
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory):
+    """The folder of the default loop, run without a stop."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    from support import loop
+
+    loop.train(folder)
+    return folder
+
+
+@pytest.fixture
+def ends_the_same(uninterrupted):
+    def check(folder, other=uninterrupted):
+        assert tiny.last_state(folder) == tiny.last_state(other)
+        assert tiny.history(folder) == tiny.history(other)
+        rows = [(run / "training_log.csv").read_text().splitlines() for run in (folder, other)]
+        assert [row.split(",")[:3] for row in rows[0]] == [row.split(",")[:3] for row in rows[1]]
+
+    return check
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes longer than training a tiny model."""
+    from onward.train import results
+
+    monkeypatch.setattr(results, "write_report", lambda *arguments, **options: [])
+
+
+# Nothing here divides by 2 or 3, so every shard is uneven.
+ODD = {"vocab_size": 259, "hidden_size": 35, "intermediate_size": 47, "head_dim": 8, "tie_word_embeddings": True}
+
+
+@pytest.fixture(scope="session")
+def odd_model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("odd"), "mistral", **ODD)
+
+
+@pytest.fixture(scope="session")
+def odd_model_with_dropout(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("odd-dropout"), "mistral", **ODD, attention_dropout=0.1)
+
+
+@pytest.fixture(scope="session")
+def short_job(odd_model_with_dropout, tmp_path_factory):
+    """4 steps over an epoch's end, with several passes a step on up to 3 ranks."""
+    return {
+        "model": odd_model_with_dropout,
+        "data": tiny.write_rows(tmp_path_factory.mktemp("sums") / "sums.jsonl", tiny.sum_rows(25)),
+        "batch_size": 10,
+        "max_steps": 4,
+        "logging_steps": 1,
+        "learning_rate": 1e-2,
+        "precision": "fp32",
+        "device": "cpu",
+        "compile": False,
+        "micro_batch_tokens": 60,
+    }
+
+
+@pytest.fixture
+def classify_job(tmp_path):
+    """The settings of a tiny encoder, with dropout, on texts whose letters give their class."""
+    import torch
+    from transformers import AutoModel
+
+    from onward.data.tokenizer import byte_tokenizer
+
+    torch.manual_seed(0)
+    AutoModel.from_config(tiny.tiny_config("bert")).save_pretrained(tmp_path / "encoder")
+    byte_tokenizer().save_pretrained(tmp_path / "encoder")
+    rows = [{"text": "ab"[number % 2] * (4 + number % 13), "label": "xy"[number % 2]} for number in range(40)]
+    return {
+        "model": tmp_path / "encoder",
+        "data": tiny.write_rows(tmp_path / "letters.jsonl", rows),
+        "task": "classify",
+        "batch_size": 6,
+        "max_steps": 8,
+        "learning_rate": 1e-2,
+        "micro_batch_tokens": 48,
+    }

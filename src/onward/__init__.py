@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onward.core.run import Run
-    from onward.core.stream import MicroBatch
+    from onward.engine.dataloader import MicroBatch
+    from onward.engine.run import Run
     from onward.errors import InputError, OnwardError, Stopped, TemporaryError
-    from onward.launch.api import TrainResult, train
-    from onward.logs.read import read_runs as read_run
     from onward.memory.tracer import MemoryTracer
+    from onward.report.parse.read import read_runs as read_run
+    from onward.train.api import TrainResult, train
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,15 +29,19 @@ __all__ = [
 _HOMES = {
     "InputError": "errors:InputError",
     "MemoryTracer": "memory.tracer:MemoryTracer",
-    "MicroBatch": "core.stream:MicroBatch",
+    "MicroBatch": "engine.dataloader:MicroBatch",
     "OnwardError": "errors:OnwardError",
-    "Run": "core.run:Run",
+    "Run": "engine.run:Run",
     "Stopped": "errors:Stopped",
     "TemporaryError": "errors:TemporaryError",
-    "TrainResult": "launch.api:TrainResult",
-    "read_run": "logs.read:read_runs",
-    "train": "launch.api:train",
+    "TrainResult": "train.api:TrainResult",
+    "read_run": "report.parse.read:read_runs",
+    "train": "train.api:train",
 }
+
+# Python sets `onward.train` to the package of that name when it first loads it. The public name is the function.
+importlib.import_module("onward.train")
+del globals()["train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from onward.core.examples import IGNORED
 from onward.data.prepare import prepare_data
 from onward.data.tokenizer import byte_tokenizer
+from onward.engine.examples import IGNORED
 from onward.errors import InputError
 from onward.settings.load import load_settings
 from onward.tasks import TASKS

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from transformers import ByT5Tokenizer
 
-from onward.core.examples import IGNORED
+from onward.engine.examples import IGNORED
 
 FAMILIES = ("chatml", "headers", "strict", "brackets", "closing", "prefilled", "words")
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}

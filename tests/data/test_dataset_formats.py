@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from onward.core.examples import IGNORED
 from onward.data.tokenizer import byte_tokenizer
+from onward.engine.examples import IGNORED
 
 END = "<|endoftext|>"
 # It writes all that a message can hold, so that nothing can be lost unseen.

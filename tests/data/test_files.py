@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from onward.data.formats import json_rows
-from onward.data.formats.opening import zstd
+from onward.data.readers import json_rows
+from onward.data.readers.opening import zstd
 from onward.data.rows import MAX_ROW_CHARACTERS
 
 ROWS = [

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from onward.core.examples import count_targets
 from onward.data.tokenizer import byte_tokenizer
+from onward.engine.examples import count_targets
 
 END = "<|endoftext|>"
 

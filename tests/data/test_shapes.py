@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from onward.core.examples import IGNORED, count_targets
 from onward.data import encoder
+from onward.engine.examples import IGNORED, count_targets
 
 END = 256
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onward.core.examples import IGNORED
+from onward.engine.examples import IGNORED
 
 END, PAD, X = 256, 257, IGNORED
 IDS = [11, 12, 13, 14, 15, 16]

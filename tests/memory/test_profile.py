@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from onward.cli.main import main
-from onward.launch.job import open_job
 from onward.ledger import LEDGER, SET_ASIDE, Ledger
 from onward.memory.tracer import MemoryTracer
 from onward.profile.steps import trace_steps
 from onward.settings.load import load_settings
-from onward.trainer.trainer import Trainer
-from ranks.harness import on_ranks
+from onward.train.job import open_job
+from onward.train.trainer import Trainer
 from support import tiny
+from support.ranks import on_ranks
 
 FILES = ["memory_trace.csv", "memory_utilization.csv", "report.html"]
 PATHS = {

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from onward.errors import InputError
-from onward.logs.read import read_runs
 from onward.memory.tracer import MemoryTracer
+from onward.report.parse.read import read_runs
 
 MIB = 2**20
 WEIGHT_BYTES = 4 * (2 * 128 * 512 + 512 + 128)

@@ -3,10 +3,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from onward.core.examples import IGNORED, Example
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine.examples import IGNORED, Example
 from onward.recipe.build import assemble
-from onward.recipe.choices import Choices
+from onward.recipe.runtime_config import Choices
 from onward.settings.schema import Settings
 from onward.tasks import TASKS
 from support import tiny
@@ -37,25 +37,3 @@ def learner_and_batch():
         return learner, learner.objective.collate(examples)
 
     return make
-
-
-@pytest.fixture
-def classify_job(tmp_path):
-    """The settings of a tiny encoder, with dropout, on texts whose letters give their class."""
-    from transformers import AutoModel
-
-    from onward.data.tokenizer import byte_tokenizer
-
-    torch.manual_seed(0)
-    AutoModel.from_config(tiny.tiny_config("bert")).save_pretrained(tmp_path / "encoder")
-    byte_tokenizer().save_pretrained(tmp_path / "encoder")
-    rows = [{"text": "ab"[number % 2] * (4 + number % 13), "label": "xy"[number % 2]} for number in range(40)]
-    return {
-        "model": tmp_path / "encoder",
-        "data": tiny.write_rows(tmp_path / "letters.jsonl", rows),
-        "task": "classify",
-        "batch_size": 6,
-        "max_steps": 8,
-        "learning_rate": 1e-2,
-        "micro_batch_tokens": 48,
-    }

@@ -7,13 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import onward
-from onward.core.examples import Example
-from onward.launch.job import open_job
+from onward.engine.examples import Example
 from onward.models.fast import attention
 from onward.models.fast.layout import Layout
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.weights import TrainedWeights
+from onward.models.mixed_precision import TrainedWeights
 from onward.settings.load import load_settings
+from onward.train.job import open_job
 from support import tiny
 
 

@@ -8,7 +8,7 @@ from onward.models.fast.scorer import FastLanguageModel
 from onward.models.files import find_files
 from onward.models.kinds import CAUSAL_LM, CLASSIFIER
 from onward.models.loading import Blueprint, load_config
-from onward.models.streaming import StreamedModel
+from onward.models.sharded_load import StreamedModel
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -25,7 +25,7 @@ def test_a_pretrained_models_norms_stay_onwards_in_both_modes(tiny_model):
     for switch in (model.train, model.eval, model.train):
         switch()
         with scorer.patches.applied():
-            assert {norm.forward.func.__module__ for norm in norms} == {"onward.models.fast.regions"}
+            assert {norm.forward.func.__module__ for norm in norms} == {"onward.models.fast.kernels"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import onward
 from onward.cli.main import COMMANDS
 from onward.cli.main import onward as command_line
 from onward.cli.options import choices_of
-from onward.logs.record import AuditCase, Curve, Restart, RunLog
+from onward.report.parse.run_log import AuditCase, Curve, Restart, RunLog
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 from support import tiny

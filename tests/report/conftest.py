@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from onward.logs.read import read_runs
+from onward.report.parse.read import read_runs
 
 
 @pytest.fixture

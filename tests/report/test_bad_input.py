@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onward.logs import limits
+from onward.report.parse import limits
 
 ROWS = [(step, f"{3 / step:.4f}") for step in range(1, 16)]
 CLEAN = {

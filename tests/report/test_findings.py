@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onward.logs.record import Curve, RunLog
+from onward.report.parse.run_log import Curve, RunLog
 from onward.report.summary import summarise
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from onward.errors import InputError
-from onward.logs.read import read_runs
 from onward.logs.writers import FORMAT_VERSION
+from onward.report.parse.read import read_runs
 
 
 def test_a_run_folder_is_one_run(run_folder, write, report):

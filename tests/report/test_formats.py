@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from onward.errors import InputError
-from onward.logs.read import read_runs
+from onward.report.parse.read import read_runs
 
 LOSSES = {10: 3.5, 20: 2.25, 30: 1.75}
 

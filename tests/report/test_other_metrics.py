@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from onward.logs import limits
-from onward.logs.read import read_runs
+from onward.report.parse import limits
+from onward.report.parse.read import read_runs
 
 VALUES = {"rewards/margins": [0.5, 1.5, 2.5], "pass@1": [1, 2, 3], "pass@8": [4, 5, 6], "aux_loss": [3, 2, 2.5]}
 RECORDS = [

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from onward.errors import InputError
-from onward.report.page import render_page, write_report
-from onward.report.parts import AreaChart, BarChart, Line, LineChart, Section, Sentences, Table
+from onward.report.html.page import render_page, write_report
+from onward.report.html.parts import AreaChart, BarChart, Line, LineChart, Section, Sentences, Table
 
 MARKUP = "<script>alert(1)</script><img src=x>\x1b[2J\x07{{ 7 * 7 }}"
 METHODS = "method,step,train_loss,val_accuracy,elapsed_train_s,peak_memory_mb,step_flops\n" + "".join(

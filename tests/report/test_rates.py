@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from onward.logs.record import Curve
-from onward.report.rates import recover_schedule
+from onward.report.lr_schedule import recover_schedule
+from onward.report.parse.run_log import Curve
 from onward.schedules import Schedule
 
 

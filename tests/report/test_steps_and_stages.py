@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from onward.errors import InputError
-from onward.logs.read import read_runs
+from onward.report.parse.read import read_runs
 
 STEPS = [10, 20, 30, 40, 50, 60]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onward.logs.read import read_runs
+from onward.report.parse.read import read_runs
 
 GIB = 2**30
 LOSSES = {10: 3.5, 20: 2.25, 30: 1.75}

@@ -18,9 +18,9 @@ SERVER.set_forkserver_preload(
         "pytest",
         "torch._dynamo",  # which the first optimizer imports
         "onward.cli.main",
-        "onward.core.run",
-        "onward.launch.job",
-        "onward.launch.supervisor",
+        "onward.engine.run",
+        "onward.train.job",
+        "onward.launcher.agent",
         "onward.recipe.sharding",
         "peft",
         "bitsandbytes",  # which peft imports for its first adapter, where it is installed

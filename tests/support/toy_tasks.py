@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM
 
-from onward.core.examples import IGNORED, Example, count_targets
-from onward.core.measures import Extreme, Mean
+from onward.engine.examples import IGNORED, Example, count_targets
+from onward.engine.metrics import Extreme, Mean
 from onward.models.files import find_files
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import Blueprint, load_config

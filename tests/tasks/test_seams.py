@@ -9,11 +9,10 @@ from transformers import AutoModelForCausalLM
 
 import onward
 from onward.audit.hooks import AuditHooks
-from onward.core.hooks import installed
+from onward.engine.hooks import installed
 from onward.tasks import TASKS
-from ranks import scenarios
-from ranks.harness import on_ranks
-from support import tiny, toy_tasks
+from support import scenarios, tiny, toy_tasks
+from support.ranks import on_ranks
 
 ONE_STEP_OF_SGD = {"optimizer": "sgd", "learning_rate": 1, "warmup_steps": 0, "max_grad_norm": 0, "max_steps": 1}
 ROWS = tiny.sum_rows(7)

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import onward
 from onward.data.tokenizer import byte_tokenizer
-from onward.launch.job import open_job
 from onward.settings.load import load_settings
+from onward.train.job import open_job
 from support import tiny
 
 IDS = torch.tensor([list(b"12 + 7\nis 19")])

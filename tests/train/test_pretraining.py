@@ -12,11 +12,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import onward
-from onward.core.examples import IGNORED
-from onward.data.sources import Concatenation
-from onward.launch.job import open_job
+from onward.data.datasets import Concatenation
+from onward.engine.examples import IGNORED
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
+from onward.train.job import open_job
 from support import tiny
 from support.tiny import flags
 

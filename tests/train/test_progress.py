@@ -5,7 +5,7 @@ import sys
 
 from onward import console
 from onward.logs.entry import LogEntry
-from onward.trainer.progress import ProgressDisplay
+from onward.train.progress import ProgressDisplay
 
 
 def test_messages_stay_whole_and_the_bar_gives_way_to_a_last_line(monkeypatch):

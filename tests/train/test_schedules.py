@@ -9,7 +9,7 @@ import torch
 from transformers import get_scheduler
 
 import onward
-from onward.recipe.feed import rate_schedule, total_steps
+from onward.recipe.sampling import rate_schedule, total_steps
 from onward.schedules import count_of_steps
 from onward.settings.load import load_settings
 from support import SHARED, tiny

@@ -250,7 +250,7 @@ def test_several_such_steps_end_the_run_with_the_last_good_checkpoint(cli, job, 
 
 
 def test_fp16_backs_off_more_often_than_faults_may_and_then_learns(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("onward.trainer.scaler.LossScaler.__init__.__defaults__", (2.0**26, 0, 0))
+    monkeypatch.setattr("onward.train.grad_scaler.LossScaler.__init__.__defaults__", (2.0**26, 0, 0))
     onward.train(
         **job | {"precision": "fp16", "max_steps": 24, "lr_scheduler_type": "constant"}, output_dir=tmp_path / "run"
     )

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from onward.audit.recorder import Recorder
-from onward.core.hooks import VARIABLE, LoopHooks, Options
-from onward.core.registry import Registry
-from onward.core.split import Passes, Split
-from onward.core.stream import Clock, MicroBatch
-from onward.core.world import World
+from onward.checkpoint.registry import Registry
+from onward.distributed.world import World
+from onward.engine.dataloader import Clock, MicroBatch
+from onward.engine.hooks import VARIABLE, LoopHooks, Options
+from onward.engine.microbatch import Passes, Split
 from onward.errors import Stopped
 
 

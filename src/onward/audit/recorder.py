@@ -12,11 +12,12 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.audit.untracked import checksum_if_storable, describe_untracked, script_variables
-from onward.core.codec import Encoder
-from onward.core.registry import LOG, Registry
-from onward.core.snapshot import checksum_of
-from onward.core.stream import Clock, MicroBatch
-from onward.core.tensor_files import local_part, write_safetensors
+from onward.checkpoint.registry import LOG, Registry
+from onward.checkpoint.safetensors_io import write_safetensors
+from onward.checkpoint.serialization import Encoder
+from onward.checkpoint.state_files import checksum_of
+from onward.distributed.dtensor import local_part
+from onward.engine.dataloader import Clock, MicroBatch
 
 
 def trace_file(folder: Path, rank: int) -> Path:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from onward.audit.recorder import trace_file, weights_file
 from onward.audit.untracked import GENERATOR, VALUE
-from onward.core.tensor_files import TensorReader
+from onward.checkpoint.safetensors_io import TensorReader
 
 Line = dict[str, Any]
 Place = tuple[int, int]  # steps done, and passes of the next

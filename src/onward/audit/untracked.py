@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from onward.core.parts import plain_part
-from onward.core.snapshot import checksum_of
+from onward.checkpoint.state_files import checksum_of
+from onward.checkpoint.stateful import plain_part
 
 # In the order in which an audit suspects them. The first four are state by their nature; the others may be scratch.
 KINDS = OPTIMIZER, MODULE, SCHEDULER, OBJECT, GENERATOR, VALUE = (

@@ -102,14 +102,14 @@ def _parse_seeds(text: str) -> list[int]:
 
 
 def _built_in(seeds: list[int], scratch: Path) -> Iterator["Case"]:
-    from onward.audit.demonstration import demonstrate
+    from onward.audit.builtin import demonstrate
 
     for number, seed in enumerate(seeds):
         yield from demonstrate(seed, scratch / str(number))
 
 
 def _own(words: list[str], scratch: Path, steps: int | None, *, is_script: bool) -> Iterator["Case"]:
-    from onward.audit.stretch import Stretch
+    from onward.audit.runner import Stretch
 
     return Stretch(words, scratch, steps or (_SCRIPT_STEPS if is_script else _JOB_STEPS), is_script).audit()
 

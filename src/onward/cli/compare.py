@@ -10,7 +10,7 @@ from onward.errors import EXIT_FAILED, EXIT_STOPPED
 from onward.settings.load import load_settings
 
 if TYPE_CHECKING:
-    from onward.report.parts import Table
+    from onward.report.html.parts import Table
 
 
 @settings_command("compare")

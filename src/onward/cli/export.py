@@ -3,9 +3,9 @@ from pathlib import Path
 import click
 
 from onward import console
+from onward.checkpoint.manifest import Checkpoint, itself_as_checkpoint, list_checkpoints
+from onward.checkpoint.run_dir import inspect_run
 from onward.errors import InputError, OnwardError
-from onward.store.checkpoints import Checkpoint, itself_as_checkpoint, list_checkpoints
-from onward.store.folder import inspect_run
 
 
 @click.command("export")
@@ -29,7 +29,7 @@ def command(
 ) -> None:
     """Write a checkpoint as a Hugging Face model. DIR is a run, or one of its checkpoints."""
     checkpoint = _choose(folder, step)
-    from onward.launch.stored_export import export_checkpoint
+    from onward.train.stored_export import export_checkpoint
 
     moved = {key: place for key, place in places.items() if place}
     export_checkpoint(checkpoint, to, merge=merge, dtype=save_dtype, moved=moved, trust_remote_code=trust_remote_code)

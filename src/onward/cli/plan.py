@@ -19,8 +19,8 @@ def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
     settings = load_settings(config, flags)
     if int(os.environ.get("RANK", "0")):  # under torchrun, the first rank answers for all
         return 0
-    from onward.plan.document import plan_document, plan_text
-    from onward.plan.planner import propose
+    from onward.planner.output import plan_document, plan_text
+    from onward.planner.plan import propose
     from onward.recipe.inputs import load_inputs
 
     ranks = max(settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1")))

@@ -22,7 +22,7 @@ def command(config: str | None, flags: dict[str, Any], steps: int, as_json: bool
     """Trace memory through real steps, into output_dir/profile. A run in output_dir is left as it is."""
     settings = load_settings(config, flags)
 
-    from onward.launch.launcher import launch
+    from onward.launcher.launch import launch
 
     launch(settings, functools.partial(_profile_and_print, steps=steps, as_json=as_json))
 

@@ -18,12 +18,12 @@ def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
 
     A PATH is a run's folder, a log, a folder of logs or a glob. The format is told by the content.
     """
-    from onward.logs.read import read_runs
+    from onward.report.parse.read import read_runs
     from onward.report.summary import summarise
     from onward.report.terminal import as_text
 
     if html:
-        from onward.report.page import check_page_path, write_summaries
+        from onward.report.html.page import check_page_path, write_summaries
 
         check_page_path(html, [Path(path) for path in paths])
     summaries = summarise(run for path in paths for run in read_runs(path))

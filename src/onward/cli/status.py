@@ -4,10 +4,10 @@ from pathlib import Path
 import click
 
 from onward import console
+from onward.checkpoint.manifest import list_checkpoints
+from onward.checkpoint.run_dir import faults_of_results, find_losses, inspect_run, size_of
+from onward.checkpoint.run_record import RunRecord
 from onward.cli.options import json_option, print_json
-from onward.store.checkpoints import list_checkpoints
-from onward.store.folder import faults_of_results, find_losses, inspect_run, size_of
-from onward.store.record import RunRecord
 
 
 @click.command("status")

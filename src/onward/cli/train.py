@@ -4,7 +4,7 @@ from typing import Any
 
 from onward import signals
 from onward.cli.options import settings_command
-from onward.launch.launcher import launch, refused_once
+from onward.launcher.launch import launch, refused_once
 from onward.settings.load import load_settings
 from onward.settings.schema import Settings
 
@@ -24,6 +24,6 @@ def command(config: str | None, flags: dict[str, Any]) -> int:
 
 
 def _train(started: float, settings: Settings) -> None:
-    from onward.launch.job import run_job
+    from onward.train.job import run_job
 
     run_job(settings, started)

@@ -3,12 +3,12 @@ from pathlib import Path
 import click
 
 from onward import console
+from onward.checkpoint.manifest import Checkpoint, itself_as_checkpoint, list_folders
+from onward.checkpoint.model_folder import FINAL
+from onward.checkpoint.run_dir import find_losses, inspect_run
+from onward.checkpoint.run_record import RECORD, read_record
 from onward.cli.options import json_option, print_json
 from onward.errors import EXIT_FAILED
-from onward.store.checkpoints import Checkpoint, itself_as_checkpoint, list_folders
-from onward.store.folder import find_losses, inspect_run
-from onward.store.model_folder import FINAL
-from onward.store.record import RECORD, read_record
 
 
 @click.command("verify")

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from onward import atomic_io, console, signals
+from onward.checkpoint.lock import FolderLock
+from onward.checkpoint.run_dir import REPORT
 from onward.compare.page import write_comparison
 from onward.compare.process import call_apart
 from onward.compare.results import Result, read_results, write_metrics
@@ -18,8 +20,6 @@ from onward.compare.trials import Trial
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 from onward.ledger import Ledger
 from onward.settings.units import parse_duration
-from onward.store.folder import REPORT
-from onward.store.lock import FolderLock
 
 
 @dataclass

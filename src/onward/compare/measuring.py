@@ -15,15 +15,15 @@ import torch
 
 from onward import atomic_io
 from onward.compare import results
-from onward.core import randomness
-from onward.core.protocols import Batch
-from onward.launch.job import Job
+from onward.engine import rng
+from onward.engine.protocols import Batch
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
-from onward.recipe import feed
-from onward.trainer.evaluation import Evaluation
-from onward.trainer.steps import first_of
+from onward.recipe import sampling
+from onward.train.evaluation import Evaluation
+from onward.train.job import Job
+from onward.train.steps import first_of
 
 Pass = list[int]  # the indices of its examples
 
@@ -54,13 +54,13 @@ class MeasuredEvaluation:
         largest: Pass = []
         for passes in _passes_of_steps(job, since, step):
             largest = max([largest, *passes], key=lambda indices: _room_for(job, indices))
-        with randomness.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
+        with rng.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
             self._accumulate(passes, step + 1)
             if math.isfinite(method.reduce(step + 1)):
                 method.apply(job.learner.optimizers, 0.0, 1.0, step + 1)
         figures = {results.GIGAFLOPS: flops.total / 1e9, results.MEBIBYTES: memory.peak_bytes / 2**20}
         if self.with_cosine and isinstance(method, ForwardOnly):
-            with randomness.preserved():
+            with rng.preserved():
                 figures[results.COSINE] = _cosine(job, method, passes, step + 1)
         method.clear()
         if largest not in passes:
@@ -77,7 +77,7 @@ class MeasuredEvaluation:
 
 def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[Pass]]:
     """Worked out again from the order, since a restart has not seen the steps before it."""
-    order, size = feed.example_order(job.inputs), feed.step_examples(job.inputs.settings)
+    order, size = sampling.example_order(job.inputs), sampling.step_examples(job.inputs.settings)
     split, end = job.stream.batcher.split, 0
     lengths = job.inputs.data.source.lengths
     for step in range(until):

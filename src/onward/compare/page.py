@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from onward.compare.results import Result
 from onward.compare.summary import outcome_of, table_of
-from onward.report.page import write_page
-from onward.report.parts import BarChart, Facts, Line, LineChart, Part, Section, Sentences
+from onward.report.html.page import write_page
+from onward.report.html.parts import BarChart, Facts, Line, LineChart, Part, Section, Sentences
 
 Axis = tuple[str, Callable[[Result], NDArray[np.float64]]]
 

@@ -59,10 +59,10 @@ def _serve(request: Path, reply: Path) -> None:
     with signals.catching():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and answers for both
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-        from onward.compare import work
+        from onward.compare import worker
 
         try:
-            answer = {"result": getattr(work, asked["function"])(**asked["arguments"])}
+            answer = {"result": getattr(worker, asked["function"])(**asked["arguments"])}
         except Stopped as stop:
             answer = {"stopped": stop.reason}
         except OnwardError as error:

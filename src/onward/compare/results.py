@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import atomic_io
+from onward.checkpoint.run_record import read_record
 from onward.compare.trials import Trial
 from onward.ledger import Ledger
 from onward.logs.writers import read_log_history
-from onward.store.record import read_record
 
 METRICS = "metrics.csv"
 COLUMNS = ("train_loss", "val_loss", "val_accuracy", "elapsed_train_s", "peak_memory_mb", "step_flops", "grad_norm")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.compare.results import Result
-from onward.report.parts import Table
+from onward.report.html.parts import Table
 from onward.report.wording import figure
 from onward.settings.compatibility import FORWARD_ONLY
 

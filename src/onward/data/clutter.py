@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from onward.data.formats import is_plain_text, stem_of
-from onward.logs.formats.run_folder import is_run_folder
+from onward.data.readers import is_plain_text, stem_of
+from onward.report.parse.formats.run_folder import is_run_folder
 
 _TOOL_FOLDER = re.compile(r"__MACOSX|__pycache__|node_modules|site-packages|wandb|mlruns|.*\.(egg|dist)-info|LICENSES")
 _TOOL_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "adapter_config.json", "trainer_state.json")

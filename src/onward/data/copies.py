@@ -9,7 +9,7 @@ from typing import Any
 
 from onward import signals
 from onward.checksums import new_checksum
-from onward.data.formats import READERS, ending_of, is_plain_text, stem_of
+from onward.data.readers import READERS, ending_of, is_plain_text, stem_of
 from onward.data.rows import LongText, Reading
 from onward.errors import InputError
 

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from onward.console import counted
-from onward.data.build import build
 from onward.data.cache import CachedTokens, cached_tokens
 from onward.data.counts import Counts, Finding
-from onward.data.formats import READERS
-from onward.data.formats.plain import read_plain_text
+from onward.data.datasets import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
+from onward.data.formats.records import Kind
 from onward.data.origins import Origin
-from onward.data.reader import EntrySpec, RecordReader
+from onward.data.readers import READERS
+from onward.data.readers.plain import read_plain_text
+from onward.data.records import EntrySpec, RecordReader
 from onward.data.rows import place
-from onward.data.shapes.records import Kind
-from onward.data.sources import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
+from onward.data.tokenize import build
 from onward.errors import InputError
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onward import console
 from onward.data import clutter
-from onward.data.formats import READERS, ending_of, is_plain_text, stem_of
-from onward.data.formats.opening import unreadable
+from onward.data.readers import READERS, ending_of, is_plain_text, stem_of
+from onward.data.readers.opening import unreadable
 from onward.errors import InputError
 
 _FORMATS = f"onward reads {', '.join(READERS)}, also compressed as .gz or .zst."

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from onward import signals
 from onward.checksums import new_checksum
-from onward.core.examples import Source, count_targets
 from onward.data.counts import Counts
+from onward.data.datasets import Cut, PackedText, Range, Selection, TrimmedText
 from onward.data.entries import Entry
-from onward.data.sources import Cut, PackedText, Range, Selection, TrimmedText
+from onward.engine.examples import Source, count_targets
 
 Places = NDArray[np.int64]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from onward.data.formats import arrow
-from onward.data.formats.impostors import check_is_not_placeholder
-from onward.data.formats.parquet import BATCH_ROWS
+from onward.data.readers import arrow
+from onward.data.readers.impostors import check_is_not_placeholder
+from onward.data.readers.parquet import BATCH_ROWS
 from onward.data.rows import Reading
 from onward.errors import InputError, OnwardError, TemporaryError, import_extra
 from onward.settings.values import DataEntry

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onward.console import counted
-from onward.core.examples import IGNORED
 from onward.data.entries import Entry
+from onward.data.formats.classes import LABEL_FIELDS, label_name
 from onward.data.rows import folded
-from onward.data.shapes.classes import LABEL_FIELDS, label_name
+from onward.engine.examples import IGNORED
 from onward.errors import InputError
 
 _UNLABELLED = "-1"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from onward.data.encoder import Encoder
 from onward.data.entries import Entry, load_entry
+from onward.data.formats.layout import Named
+from onward.data.formats.recognise import named_fields
+from onward.data.formats.records import Shape
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
-from onward.data.reader import EntrySpec
-from onward.data.shapes.layout import Named
-from onward.data.shapes.recognise import named_fields
-from onward.data.shapes.records import Shape
+from onward.data.records import EntrySpec
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry

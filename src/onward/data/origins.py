@@ -12,12 +12,12 @@ from onward.checksums import checksum_of_files, new_checksum
 from onward.data import hub
 from onward.data.copies import find_copies
 from onward.data.folders import find_files
-from onward.data.formats import READERS, ending_of, stem_of
-from onward.data.formats.impostors import check_is_not_placeholder
-from onward.data.formats.opening import unreadable
-from onward.data.formats.parquet import read_columns, stored_class_names
-from onward.data.formats.records import checked_rows
 from onward.data.hub import HUB_PREFIX
+from onward.data.readers import READERS, ending_of, stem_of
+from onward.data.readers.impostors import check_is_not_placeholder
+from onward.data.readers.opening import unreadable
+from onward.data.readers.parquet import read_columns, stored_class_names
+from onward.data.readers.records import checked_rows
 from onward.data.rows import Reading, Row
 from onward.errors import InputError
 from onward.settings.values import DataEntry

@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from onward.console import counted
-from onward.core.examples import IGNORED, Source
-from onward.core.seeds import derive_seed, shuffled
 from onward.data.counts import Counts, total
+from onward.data.datasets import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.encoder import Encoder
 from onward.data.entries import Entry
+from onward.data.formats.records import Shape, takes_classes
 from onward.data.held_out import Share, without_held_out
 from onward.data.labels import Classes, find_classes
 from onward.data.loader import Loader
 from onward.data.origins import GivenRows
-from onward.data.shapes.records import Shape, takes_classes
-from onward.data.sources import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.system_prompt import read_system_prompt
+from onward.engine.examples import IGNORED, Source
+from onward.engine.seeds import derive_seed, shuffled
 from onward.errors import InputError
 from onward.settings.schema import Settings
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from onward.core.examples import IGNORED, Example
+from onward.engine.examples import IGNORED, Example
 
 _BINS = 10
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.core.examples import IGNORED
 from onward.data.encoder import Encoder
+from onward.data.formats.records import Marked, Tokens
 from onward.data.rows import BadRow
-from onward.data.shapes.records import Marked, Tokens
+from onward.engine.examples import IGNORED
 
 _MOST_ZEROS = 3  # at an edge of a row of token ids; no text gives more
 

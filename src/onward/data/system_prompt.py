@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from onward.data.formats.opening import open_text
+from onward.data.readers.opening import open_text
 from onward.errors import InputError
 
 # One word with a text file's ending or a path's start; or, where it has both, also several words.

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from onward.data.formats.opening import open_text
+from onward.data.readers.opening import open_text
 from onward.errors import InputError
 from onward.settings.schema import Settings
 

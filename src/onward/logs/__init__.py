@@ -1,1 +1,1 @@
-"""Training logs: onward's writers, and readers for other trainers' formats."""
+"""onward's own logs, and the trackers that they are sent to."""

@@ -6,9 +6,9 @@ from collections import defaultdict
 import numpy as np
 
 from onward.console import format_bytes
-from onward.memory.ledger import KINDS
+from onward.memory.storage_tracker import KINDS
 from onward.memory.trace import LiveTensor, Trace, in_words
-from onward.report.parts import AreaChart, Facts, Section, Table
+from onward.report.html.parts import AreaChart, Facts, Section, Table
 
 _MOST_ROWS = 30
 # Those that last lie at the bottom, so that the chart's layers stay flat.

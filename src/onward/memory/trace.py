@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.memory.ledger import KINDS, Place
+from onward.memory.storage_tracker import KINDS, Place
 
 
 class LiveTensor(NamedTuple):

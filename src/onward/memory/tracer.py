@@ -11,8 +11,8 @@ from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onward.errors import InputError
-from onward.memory.ledger import KINDS, Block, Ledger, Place
-from onward.memory.position import Position, in_backward, is_storing_gradient
+from onward.memory.module_tracker import Position, in_backward, is_storing_gradient
+from onward.memory.storage_tracker import KINDS, Block, Ledger, Place
 from onward.memory.storages import copies_within, plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
 from onward.memory.trace import LiveTensor, Trace
 
@@ -80,7 +80,7 @@ class MemoryTracer:
 
     def write(self, folder: str | os.PathLike[str]) -> None:
         """After the block: memory_trace.csv, memory_utilization.csv and report.html. Later ranks add their number."""
-        from onward.memory.files import write_files
+        from onward.memory.output import write_files
 
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         write_files(trace_of(self), Path(folder), torch.distributed.get_rank() if distributed else 0)

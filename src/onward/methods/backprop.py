@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from onward.core.protocols import Batch, Loss, Objective, Optimizer, Weights
-from onward.core.tensor_files import is_sharded, local_part
-from onward.core.world import World
+from onward.distributed.dtensor import is_sharded, local_part
+from onward.distributed.world import World
+from onward.engine.protocols import Batch, Loss, Objective, Optimizer, Weights
 
 _NORM_BLOCK = 2**16  # one fp32 sum over a large embedding would lose the norm's fourth digit
 

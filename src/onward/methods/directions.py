@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from onward.core.seeds import derive_seed
+from onward.engine.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onward.core import randomness
-from onward.core.protocols import Batch, Loss
+from onward.engine import rng
+from onward.engine.protocols import Batch, Loss
 from onward.errors import InputError
 from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
@@ -64,7 +64,7 @@ class ForwardMode(ForwardOnly):
     @torch.no_grad()
     def check(self, batch: Batch) -> None:
         """Refuses a model that forward mode cannot get through, and leaves no trace."""
-        with randomness.preserved():
+        with rng.preserved():
             self.differentiate(batch, 0, 0)
 
 

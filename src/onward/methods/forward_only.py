@@ -9,9 +9,9 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from onward import console
-from onward.core import randomness
-from onward.core.protocols import Batch, Loss, Objective, Optimizer
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine import rng
+from onward.engine.protocols import Batch, Loss, Objective, Optimizer
 from onward.methods.backprop import squared_norm
 from onward.methods.directions import Directions
 
@@ -63,7 +63,7 @@ class ForwardOnly(ABC):
     def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
         results = []
         for number in range(1, self.directions.count):
-            with randomness.preserved():  # so that all directions see the same dropout masks
+            with rng.preserved():  # so that all directions see the same dropout masks
                 results.append(self.differentiate(batch, step, number))
         results.insert(0, self.differentiate(batch, step, 0))
         derivatives = torch.stack([derivative for _, derivative in results])

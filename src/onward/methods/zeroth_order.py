@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onward.core import randomness
-from onward.core.protocols import Batch, Loss, Objective
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine import rng
+from onward.engine.protocols import Batch, Loss, Objective
 from onward.methods.directions import Directions
 from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
@@ -38,7 +38,7 @@ class ZerothOrder(ForwardOnly):
         self.epsilon = epsilon
 
     def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
-        with randomness.preserved(), _Shifted(self.directions, step, number, self.epsilon):
+        with rng.preserved(), _Shifted(self.directions, step, number, self.epsilon):
             ahead = self.objective(batch, 1.0)
         with _Shifted(self.directions, step, number, -self.epsilon):
             behind = self.objective(batch, 1.0)

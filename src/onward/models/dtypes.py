@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onward.models.loading import loaded_dtype
-from onward.models.streaming import module_names
+from onward.models.sharded_load import module_names
 
 _KEPT = (torch.float32, torch.bfloat16, torch.float16)
 

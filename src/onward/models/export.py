@@ -10,7 +10,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from onward import atomic_io
-from onward.core.tensor_files import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
+from onward.checkpoint.safetensors_io import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
 from onward.errors import InputError
 from onward.models.companions import without_paths
 from onward.models.dtypes import SavedDtypes

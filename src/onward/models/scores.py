@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onward.core.examples import Example
-from onward.models.batches import Batch, pack
+from onward.engine.examples import Example
+from onward.models.collate import Batch, pack
 from onward.models.patches import Patches
 
 Logits = Callable[[slice], torch.Tensor]  # in fp32, for that range of a batch's targets

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onward.core.examples import IGNORED, Example, paths_of, starts_of
-from onward.models.batches import PackedBatch, PaddedBatch, pad
+from onward.engine.examples import IGNORED, Example, paths_of, starts_of
+from onward.models.collate import PackedBatch, PaddedBatch, pad
 from onward.models.scores import Logits, Request, Scorer, Scores, concatenated, scores_from_logits
 
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onward import atomic_io
-from onward.core.world import World
+from onward.distributed.world import World
 from onward.errors import InputError
-from onward.launch.job import open_job
-from onward.launch.ranks import joined_world
 from onward.ledger import Ledger
-from onward.memory.files import NAMES, file_of_rank, write_files
+from onward.memory.output import NAMES, file_of_rank, write_files
 from onward.profile.steps import trace_steps
 from onward.profile.summary import Profile, beside_the_plan, summarise
 from onward.settings.schema import Settings
+from onward.train.job import open_job
+from onward.train.ranks import joined_world
 
 FOLDER = "profile"
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from onward import console, signals
-from onward.core.protocols import Batch, Loss, Method, Optimizer
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine.protocols import Batch, Loss, Method, Optimizer
 from onward.errors import Stopped
-from onward.launch.job import Job
 from onward.memory.tracer import MemoryTracer
+from onward.train.job import Job
 
 
 def trace_steps(job: Job, steps: int) -> MemoryTracer:

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from onward.console import format_bytes
-from onward.core.environment import describe_environment, peak_resident_bytes
-from onward.launch.job import Job
-from onward.memory.files import NAMES, file_of_rank
+from onward.engine.environment import describe_environment, peak_resident_bytes
+from onward.memory.output import NAMES, file_of_rank
 from onward.memory.trace import Trace, in_words
 from onward.memory.tracer import MemoryTracer, trace_of
-from onward.report.parts import BarChart, Facts, Section, Sentences, Table
+from onward.report.html.parts import BarChart, Facts, Section, Sentences, Table
+from onward.train.job import Job
 
 _MOST_RANKS = 8
 

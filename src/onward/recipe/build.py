@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from onward.core import randomness
-from onward.core.protocols import Method
-from onward.core.seeds import derive_seed
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine import rng
+from onward.engine.protocols import Method
+from onward.engine.seeds import derive_seed
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
+from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
-from onward.models.weights import TrainedWeights
-from onward.recipe.choices import Choices
 from onward.recipe.methods import make_method
 from onward.recipe.optimizers import Optimizers
+from onward.recipe.runtime_config import Choices
 from onward.settings.schema import Settings
 from onward.tasks import Task
 from onward.tasks.objective import Objective
@@ -38,7 +38,7 @@ def build(
 ) -> Learner:
     """`trained` names the parameters that a stored run trains, whatever this version would choose."""
     settings = task.settings
-    randomness.seed_all(derive_seed(settings.seed, "weights"))
+    rng.seed_all(derive_seed(settings.seed, "weights"))
     with quiet_transformers():
         if choices.parallel == "fsdp":
             return _build_sharded(blueprint, task, choices, world, trained)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from onward.core.protocols import Method, Weights
-from onward.core.world import World
+from onward.distributed.world import World
+from onward.engine.protocols import Method, Weights
 from onward.methods.backprop import Backprop
 from onward.methods.directions import Directions, padding_rows
 from onward.methods.forward_mode import ForwardMode

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.core.tensor_files import is_sharded, local_part
+from onward.distributed.dtensor import is_sharded, local_part
 from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
 from onward.settings.schema import Settings
 

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from onward import console
-from onward.core.measures import combined
-from onward.core.protocols import Loss
-from onward.core.world import World
-from onward.models.batches import PackedBatch
+from onward.distributed import fsdp
+from onward.distributed.sharded_init import OwnRows
+from onward.distributed.world import World
+from onward.engine.metrics import combined
+from onward.engine.protocols import Loss
+from onward.models.collate import PackedBatch
 from onward.models.loading import Blueprint
 from onward.models.lora import whole_modules
+from onward.models.sharded_load import CannotStream, StreamedModel
 from onward.models.stock import StockLanguageModel
-from onward.models.streaming import CannotStream, StreamedModel
-from onward.parallel import fsdp
-from onward.parallel.own_rows import OwnRows
-from onward.recipe.choices import Choices
+from onward.recipe.runtime_config import Choices
 from onward.settings.schema import Settings
 from onward.tasks.objective import Objective
 

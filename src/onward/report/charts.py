@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from onward.console import format_bytes
-from onward.logs.record import Curve, RunLog, family
-from onward.report.parts import AreaChart, Line, LineChart, Mark
+from onward.report.html.parts import AreaChart, Line, LineChart, Mark
+from onward.report.parse.run_log import Curve, RunLog, family
 from onward.report.series import against, current_loss, evaluation_losses, throughput
 from onward.report.summary import Summary
 

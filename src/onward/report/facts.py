@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from onward.console import counted, format_bytes, format_duration
-from onward.report.rates import RecoveredSchedule
+from onward.report.lr_schedule import RecoveredSchedule
 from onward.report.summary import Summary
 from onward.report.wording import compact, figure
 

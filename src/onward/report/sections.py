@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onward.console import format_bytes
-from onward.logs.record import RunLog
 from onward.report.charts import Charts
 from onward.report.facts import facts_of
-from onward.report.parts import BarChart, Facts, Part, Section, Sentences, Table, Text
+from onward.report.html.parts import BarChart, Facts, Part, Section, Sentences, Table, Text
+from onward.report.parse.run_log import RunLog
 from onward.report.summary import Summary
 from onward.report.wording import PARTLY_CHECKED, unchecked_figures
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from onward.logs.record import Curve, Floats, Indices, RunLog, family
+from onward.report.parse.run_log import Curve, Floats, Indices, RunLog, family
 
 
 def noise_of(values: Floats) -> float:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onward.logs.record import Curve, RunLog
-from onward.report.finding import Finding
-from onward.report.findings import findings_of, is_unfinished
-from onward.report.rates import RecoveredSchedule, recover_schedule
+from onward.report.findings.collect import findings_of, is_unfinished
+from onward.report.findings.finding import Finding
+from onward.report.lr_schedule import RecoveredSchedule, recover_schedule
+from onward.report.parse.run_log import Curve, RunLog
 from onward.report.series import per_step
 
 

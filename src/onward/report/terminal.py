@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onward.console import printable
-from onward.logs.record import Curve, RunLog
 from onward.report.facts import facts_of
+from onward.report.parse.run_log import Curve, RunLog
 from onward.report.series import current_loss
 from onward.report.summary import Summary
 from onward.report.wording import PARTLY_CHECKED, figure, unchecked_figures

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from onward.logs.record import RunLog
+from onward.report.parse.run_log import RunLog
 
 PARTLY_CHECKED = "The figures that were checked show no fault, but not all were checked."
 

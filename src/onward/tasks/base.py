@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from onward.core.examples import IGNORED, Example, Source
-from onward.core.measures import Metric
-from onward.data.shapes.records import Shape
+from onward.data.formats.records import Shape
+from onward.engine.examples import IGNORED, Example, Source
+from onward.engine.metrics import Metric
 from onward.models.kinds import CAUSAL_LM, ModelKind
 from onward.models.loading import Blueprint
 from onward.models.scores import Scores

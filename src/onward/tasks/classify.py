@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onward.core.examples import Example
-from onward.core.measures import Mean
-from onward.data.shapes.classes import CLASS_SHAPES
-from onward.models.batches import PaddedBatch
+from onward.data.formats.classes import CLASS_SHAPES
+from onward.engine.examples import Example
+from onward.engine.metrics import Mean
+from onward.models.collate import PaddedBatch
 from onward.models.kinds import CLASSIFIER
 from onward.tasks.base import Model, Sums, Task
 

@@ -1,9 +1,9 @@
 """`task: lm`. The loss is the mean cross-entropy of a step's target tokens."""
 
-from onward.core.examples import Example, count_targets
-from onward.core.measures import Mean
-from onward.data.shapes.catalogue import SHAPES
-from onward.models.batches import PackedBatch
+from onward.data.formats.catalogue import SHAPES
+from onward.engine.examples import Example, count_targets
+from onward.engine.metrics import Mean
+from onward.models.collate import PackedBatch
 from onward.tasks.base import CrossEntropy, Model, Sums, Task
 
 

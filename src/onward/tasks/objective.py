@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.core.examples import Example
-from onward.core.protocols import Loss
-from onward.models.batches import Batch
+from onward.engine.examples import Example
+from onward.engine.protocols import Loss
+from onward.models.collate import Batch
 from onward.models.scores import Scorer
 from onward.tasks.base import CrossEntropy, Task
 

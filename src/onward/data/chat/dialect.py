@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
-from onward.data.chat.clock import with_fixed_date
+from onward.data.chat.fixed_date import with_fixed_date
 from onward.data.chat.marks import MARK, TAG, after_last_mark, mark, whole_tags_shared
 from onward.data.chat.messages import Message
 from onward.data.rows import BadRow

@@ -14,9 +14,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from onward.data.chat.clock import FIXED_DATE, still_varies, with_fixed_date
 from onward.data.chat.dialect import USE_CHATML, Dialect, Rejected, Tools
 from onward.data.chat.fitting import INSTRUCTING_ROLES, Remark, fitted
+from onward.data.chat.fixed_date import FIXED_DATE, still_varies, with_fixed_date
 from onward.data.chat.marks import around, mark, spans_between, without_marks
 from onward.data.chat.messages import Message, Turn
 from onward.data.chat.omissions import refuse_omissions

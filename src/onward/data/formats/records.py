@@ -1,20 +1,80 @@
-"""Rows that arrive as Python objects: from Parquet, from `datasets`, or from the caller."""
+"""What a row of any shape is turned into, ready for the tokenizer."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from onward.data.rows import BadRow, Row, check_limits
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.data.chat.template import ChatTemplate
+from onward.data.encoder import Span
+from onward.data.rows import LongText
+
+Kind = Literal["text", "supervised", "classes"]
+Values = Mapping[str, Any]  # a row's, by role; "text" is a list, since several fields may be joined
 
 
-def checked_rows(origin: object, records: Iterable[Any]) -> Iterator[Row]:
-    number = 1
-    try:
-        for record in records:
-            if not isinstance(record, Mapping):
-                raise BadRow("the row is not a mapping", 'Give each row named fields, as in {"text": "..."}.')
-            fields = {str(key): item.tolist() if hasattr(item, "tolist") else item for key, item in record.items()}
-            check_limits(fields)
-            yield Row(f"row {number}", fields)
-            number += 1
-    except BadRow as problem:
-        raise problem.at(origin, f"row {number}") from None
+class Marked(NamedTuple):
+    """Text with the spans to learn. As a record of its own it is a plain prompt, and is given start and end tokens."""
+
+    text: str
+    spans: Sequence[Span]
+
+
+class Chat(NamedTuple):
+    """What a template wrote, with its own start and end tokens. It is one example, of one document or of several."""
+
+    documents: Sequence[Marked]
+
+
+class Tokens(NamedTuple):
+    """One document, with a label for each token."""
+
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+class TokenRow(NamedTuple):
+    """A row of token ids: one document, or those that a packer put into it."""
+
+    documents: Sequence[Tokens]
+
+
+class Classified(NamedTuple):
+    content: str | NDArray[np.int64]
+    label: str
+    second: str = ""  # the other text of a pair
+    token_types: NDArray[np.int64] | None = None  # of ready-made ids
+
+
+Record = str | LongText | Marked | Chat | TokenRow | Classified
+
+
+@dataclass(frozen=True)
+class Context:
+    """What turning a row into a record takes, beside the row."""
+
+    train_on: str
+    template: ChatTemplate | None
+    remark: Callable[[str], None]
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    prompt_separator: str | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A kind of row. `required` and `optional` give the usual field names for each role, the likeliest first."""
+
+    name: str
+    kind: Kind
+    convert: Callable[[Mapping[str, Any], Context], Record]
+    required: Mapping[str, tuple[str, ...]]
+    optional: Mapping[str, tuple[str, ...]]
+    outranks: tuple[str, ...] = ()  # shapes whose fields are by-products where this one's are present
+    pretokenized: bool = False
+
+
+def takes_classes(formats: Sequence[Shape]) -> bool:
+    return formats[0].kind == "classes"

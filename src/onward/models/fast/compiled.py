@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.models.fast import regions
+from onward.models.fast import kernels
 from onward.models.fast.head import softmax_of_block
 
 # Prime, so that it equals no other size of a graph.
@@ -71,14 +71,14 @@ def _synthetic(argument: Any, token_dim: int | None) -> Any:
     return tensor
 
 
-def compiled_kernels(written: regions.Kernels) -> regions.Kernels:
+def compiled_kernels(written: kernels.Kernels) -> kernels.Kernels:
     """Each compiles at its first use. On a CPU, the written rotation takes half the compiled one's time."""
-    rotation = Region(regions.rotate, (None, 2, 2, 1, 1))
+    rotation = Region(kernels.rotate, (None, 2, 2, 1, 1))
 
     def rotate(stock: Any, query: torch.Tensor, *others: torch.Tensor) -> Any:
         return (written.rotate if query.is_cpu else rotation)(stock, query, *others)
 
-    return regions.Kernels(Region(regions.normalise, (None, 1)), Region(regions.gated, (None, 1, 1)), rotate)
+    return kernels.Kernels(Region(kernels.normalise, (None, 1)), Region(kernels.gated, (None, 1, 1)), rotate)
 
 
 def compiled_softmax() -> Callable[..., Any]:

@@ -12,9 +12,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from onward.models.fast.architectures import LogitTransform
-from onward.models.fast.products import add_product, product
+from onward.models.fast.cpu_matmul import add_product, product
+from onward.models.mixed_precision import gradient_sum_of
 from onward.models.scores import Request, Scores, concatenated, scores_from_logits
-from onward.models.weights import gradient_sum_of
 
 CPU_BLOCK_WORDS = 1024
 GPU_BLOCK_WORDS = 32768

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onward.models.fast.products import add_product, product
+from onward.models.fast.cpu_matmul import add_product, product
+from onward.models.mixed_precision import gradient_sum_of
 from onward.models.patches import Patches
-from onward.models.weights import gradient_sum_of
 
 
 class _Embedding(torch.autograd.Function):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from onward.core.examples import paths_of, starts_of
-from onward.models.batches import send
+from onward.engine.examples import paths_of, starts_of
+from onward.models.collate import send
 
 
 def _rounded_up(length: int) -> int:

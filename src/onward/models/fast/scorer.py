@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from onward.models.batches import PackedBatch
+from onward.models.collate import PackedBatch
 from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
 from onward.models.fast.compiled import compiled_kernels, compiled_softmax
+from onward.models.fast.cpu_kernels import written_kernels
 from onward.models.fast.head import ChunkedHead
+from onward.models.fast.kernels import replace_regions
 from onward.models.fast.layers import add_gradients_in_place
 from onward.models.fast.layout import Layout
-from onward.models.fast.pointwise import written_kernels
-from onward.models.fast.regions import replace_regions
 from onward.models.loading import text_decoder
 from onward.models.scores import Logits, Request, Scorer, Scores
 

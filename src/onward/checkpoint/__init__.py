@@ -1,0 +1,1 @@
+"""A run's folder and its checkpoints: what they hold, and how they are written and read."""

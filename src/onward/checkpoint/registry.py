@@ -1,0 +1,119 @@
+"""Everything that decides the next step, by name. A checkpoint is exactly this registry."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.checkpoint.serialization import Encoder
+from onward.checkpoint.stateful import (
+    GradientsPart,
+    ModulePart,
+    OptimizerPart,
+    Part,
+    TensorPart,
+    plain_part,
+    weights_within,
+)
+from onward.distributed.dtensor import is_sharded, local_part, sum_sharded_gradients
+from onward.distributed.world import World
+from onward.errors import InputError
+
+CLOCK, STREAM, RANDOM, GRADIENTS, LOG = OWN_NAMES = ("clock", "stream", "rng", "gradients", "log")
+_HOLDS_WEIGHTS = (nn.Module, torch.Tensor, dict, list)
+
+
+class Registry:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.objects: dict[str, Any] = {}
+        self.parts: dict[str, Part] = {GRADIENTS: GradientsPart(self.parameters, world)}
+        self._parameters: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def add(self, objects: Mapping[str, Any]) -> list[str]:
+        """Returns the names in the order for restoring: weights first, since they name the optimizers' parameters."""
+        names = sorted(objects, key=lambda name: not isinstance(objects[name], _HOLDS_WEIGHTS))
+        for name in names:
+            if name in self.parts:
+                owner = "onward's own state" if name in OWN_NAMES else "something tracked earlier"
+                raise InputError(f"The name {name} is taken by {owner}.", "Track it under another name.")
+            part = self._part_for(name, objects[name])
+            Encoder().encode(part.state(), name)  # what cannot be stored fails now, not at the first save
+            for key, weight in weights_within(objects[name], name):
+                self._parameters.setdefault(id(weight), (key, weight))
+            self.objects[name], self.parts[name] = objects[name], part
+        return names
+
+    def check_storable(self) -> None:
+        """Again, for state that appears in training. Modules are left out: a look reads their frozen weights."""
+        for name, part in self.parts.items():
+            if name not in OWN_NAMES and not isinstance(part, ModulePart):
+                Encoder().encode(part.state(), name)
+
+    def _part_for(self, name: str, value: Any) -> Part:
+        if isinstance(value, nn.parallel.DistributedDataParallel):
+            raise InputError(
+                f"{name} is wrapped in DistributedDataParallel, whose sums change their order after a restart.",
+                "Track the bare module, and call run.reduce_gradients() before the optimizer's step.",
+            )
+        if isinstance(value, nn.Module):
+            for key, parameter in value.named_parameters():
+                self._parameters.setdefault(id(parameter), (f"{name}.{key}", parameter))
+            if any(map(is_sharded, value.parameters())):
+                sum_sharded_gradients(value)
+            return ModulePart(value)
+        if isinstance(value, torch.Tensor):
+            self._parameters.setdefault(id(value), (name, value))
+            return TensorPart(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return OptimizerPart(value, self._name_of)
+        return plain_part(name, value)
+
+    def _name_of(self, parameter: torch.Tensor) -> str:
+        return self._parameters.setdefault(id(parameter), (f"unnamed.{len(self._parameters)}", parameter))[0]
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        return dict(self._parameters.values())
+
+    def of_kind(self, kind: type) -> Iterator[Any]:
+        return (value for value in self.objects.values() if isinstance(value, kind))
+
+    def states(self) -> dict[str, Any]:
+        return {name: part.state() for name, part in self.parts.items()}
+
+    @property
+    def device(self) -> torch.device:
+        return next((parameter.device for _, parameter in self._parameters.values()), torch.device("cpu"))
+
+    def expected_bytes(self) -> int:
+        """Of one checkpoint over all ranks. Before its first step, an optimizer is taken to keep two moments."""
+        encoder = Encoder()
+        encoder.encode(self.states(), "")
+        total = sum(tensor.numel() * tensor.element_size() for tensor in encoder.tensors.values())
+        for optimizer in self.of_kind(torch.optim.Optimizer):
+            for group in optimizer.param_groups if not optimizer.state else ():
+                moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
+                total += moments * sum(p.numel() * p.element_size() for p in group["params"] if p.requires_grad)
+        return total
+
+    def pending_bytes(self) -> int:
+        """What a save within a step adds."""
+        trained = [parameter for parameter in self.parameters().values() if parameter.requires_grad]
+        return self._world.size * sum(local_part(parameter)[0].nbytes for parameter in trained)
+
+    def buffer_versions(self) -> list[int]:
+        """They differ once a forward pass has changed a buffer, as batch norm's does."""
+        return [buffer._version for module in self.of_kind(nn.Module) for buffer in module.buffers()]
+
+    def reduce_gradients(self) -> None:
+        if self._world.size == 1:
+            return
+        whole = [p for p in self.parameters().values() if p.requires_grad and not is_sharded(p)]
+        # A rank whose examples never reached a weight must still join in its sum.
+        used = self._world.most(*(parameter.grad is not None for parameter in whole)) if whole else []
+        gradients = []
+        for parameter in (parameter for parameter, anywhere in zip(whole, used, strict=True) if anywhere):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            gradients.append(parameter.grad)
+        self._world.sum_in_place(gradients)

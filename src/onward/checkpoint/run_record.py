@@ -1,0 +1,103 @@
+"""`run.json`: what a run is, and each of its starts. Every checkpoint holds a copy."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from onward import atomic_io
+from onward.checkpoint.manifest import refuse_newer_format
+from onward.checkpoint.migration import migrate
+from onward.logs.writers import FORMAT_VERSION
+
+RECORD = "run.json"
+
+Status = Literal["running", "stopped", "failed", "complete"]
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Change(BaseModel):
+    old: Any
+    new: Any
+
+
+class Start(BaseModel):
+    started: str
+    ended: str | None = None
+    from_step: int
+    to_step: int | None = None
+    outcome: str | None = None  # none while it runs, and after a kill
+    promise: Literal["exact", "weaker"] = "exact"
+    weaker_because: list[str] = []
+    changes: dict[str, Change] = {}  # those that allow_changes accepted
+    corrections: list[str] = []  # what a newer onward does otherwise than the one that saved the checkpoint
+    environment: dict[str, Any] = {}
+    command: list[str] = []
+    working_directory: str = ""
+
+
+class Origins(BaseModel):
+    """What `onward train` resolved at the first launch, beyond its settings. It holds from any working directory."""
+
+    model: str  # a Hub name, or an absolute path
+    tokenizer: str
+    chat_template: str | None = None
+    system_prompt: str | None = None  # its text, also where the setting names a file
+    commits: dict[str, str] = {}  # on the Hub, by the key of the setting or by the path of an `hf:` entry
+    labels: list[str] = []  # in the order of the head's rows
+    pretokenized: bool = False
+    forms: list[str] = []  # as `PreparedData.forms`
+    new_weights: list[str] = []  # the parameters that the model's files lack
+    trained: list[str] | None = None  # the parameters that train
+    defaulted: list[str] = []  # the settings that the user left out, which a later release's defaults do not change
+    token_rules: int  # the version of the rules by which rows became tokens
+
+
+class FinalModel(BaseModel):
+    """What onward wrote in `final/`."""
+
+    step: int
+    files: dict[str, atomic_io.FileEntry | None]  # None where a file's size and checksum were not recorded
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    id: str
+    status: Status = "running"
+    step: int = 0
+    total_steps: int | None = None
+    best_step: int | None = None
+    kept_steps: list[int] = []
+    last_checkpoint: str | None = None  # once set, a run that has lost its checkpoints is never started over
+    save_seconds: float | None = None
+    settings: dict[str, Any] = {}
+    fingerprints: dict[str, Any] = {}
+    plan: dict[str, Any] = {}
+    origins: Origins | None = None  # none for one's own loop
+    final: FinalModel | None = None
+    starts: list[Start] = []
+
+    def to_bytes(self) -> bytes:
+        return atomic_io.json_bytes(self.model_dump(mode="json"))
+
+    def write(self, folder: Path) -> None:
+        atomic_io.replace_file(folder / RECORD, self.to_bytes())
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """Of a run or a checkpoint; None where it is missing or is no record."""
+    try:
+        document = json.loads((folder / RECORD).read_bytes())
+        refuse_newer_format(document, folder / RECORD)
+        return RunRecord.model_validate(migrate(document, folder)) if "format_version" in document else None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError as error:
+        raise atomic_io.unreadable(folder / RECORD, error) from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None

@@ -1,0 +1,58 @@
+"""What a comparison's child processes do."""
+
+from pathlib import Path
+from typing import Any, cast
+
+from onward import console, signals
+from onward.checkpoint.run_record import read_record
+from onward.compare.measuring import MeasuredEvaluation
+from onward.errors import InputError
+from onward.planner.plan import make_plan
+from onward.recipe.build import build
+from onward.recipe.inputs import load_inputs
+from onward.settings.schema import Settings
+from onward.train.evaluation import Evaluation
+from onward.train.job import open_job
+from onward.train.ranks import joined_world
+
+
+def prepare(trials: list[dict[str, Any]], started: float) -> dict[str, Any]:
+    """Makes every refusal before any method takes a step. Returns the complete trials, and one size of pass for all.
+
+    Passes of other sizes would draw other dropout masks, and would blur the difference in memory.
+    """
+    every = [Settings.model_validate(trial) for trial in trials]
+    with console.silenced():  # each trial says the same again
+        complete = [_is_complete(settings, started) for settings in every]
+        kinds = {(settings.gradient_method, settings.activation_checkpointing): settings for settings in every}
+        tokens = None if all(complete) else min(map(_checked_pass_tokens, kinds.values()))
+    return {"complete": complete, "micro_batch_tokens": tokens}
+
+
+def _is_complete(settings: Settings, started: float) -> bool:
+    record = read_record(Path(settings.output_dir))
+    if record is None or record.status != "complete":
+        return False
+    with open_job(settings, started) as job:  # which refuses other settings or data
+        return job is None
+
+
+def _checked_pass_tokens(settings: Settings) -> int:
+    signals.leave_if_stopped()
+    with joined_world(settings) as world:
+        inputs = load_inputs(settings)
+        try:
+            choices = make_plan(inputs, world.size).choices
+        except InputError as error:
+            raise InputError(f"{settings.run_name}: {error.cause}", error.remedy) from None
+        if settings.gradient_method == "fmad":  # building it tries the model's forward-mode rules
+            build(inputs.blueprint, inputs.task, choices, world)
+    return choices.micro_batch_tokens
+
+
+def train(trial: dict[str, Any], started: float, with_cosine: bool) -> None:
+    with open_job(Settings.model_validate(trial), started) as job:
+        if job is not None:
+            job.trainer.evaluation = cast(Evaluation, MeasuredEvaluation(job.trainer.evaluation, job, with_cosine))
+            job.trainer.train()
+            job.finish()

@@ -1,1 +1,0 @@
-"""`Run`, and the state that decides the next step."""

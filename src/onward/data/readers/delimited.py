@@ -1,0 +1,176 @@
+"""CSV and TSV, with or without a header, as people and spreadsheets save them."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from onward.data.readers.headers import Head, find_head
+from onward.data.readers.impostors import check_is_text
+from onward.data.readers.opening import check_has_no_gap, open_text
+from onward.data.rows import MAX_ROW_CHARACTERS, BadRow, Reading, Row, too_large
+from onward.errors import InputError
+from onward.tables import Dialect, Record, TableError, read_records
+from onward.text_files import BYTE_ORDER_MARK
+
+_SAMPLE_CHARACTERS = 2**18
+_SEPARATOR_HINT = re.compile("sep=.?")  # Excel's
+_QUOTING_ADVICE = 'Put a cell that holds the separator, a quote or a line break in quotes, and double its own ("").'
+
+
+def read_csv(path: Path, reading: Reading) -> Iterator[Row]:
+    return _read_table(path, reading, usual_separator=",")
+
+
+def read_tsv(path: Path, reading: Reading) -> Iterator[Row]:
+    return _read_table(path, reading, usual_separator="\t")
+
+
+def _read_table(path: Path, reading: Reading, usual_separator: str) -> Iterator[Row]:
+    check_is_text(path)
+    with open_text(path) as file:
+        start = file.read(_SAMPLE_CHARACTERS)
+    try:
+        head = find_head(start, reading, usual_separator)
+    except BadRow as problem:
+        raise problem.at(path, "") from None
+    if head.dialect.separator == "\t" and '"' not in head.header_text and _quotes_are_text(path, head):
+        head = replace(head, dialect=replace(head.dialect, quoted=False))
+        reading.remark("files whose quotes do not enclose cells, and are kept as text", "")
+
+    records = _unambiguous(_records(path, head.dialect), path, head)
+    for (line, _, cells), names in _below_headers(_filled(records, reading), path, head, reading):
+        if len(cells) != len(names) and (any(names[len(cells) :]) or any(map(str.strip, cells[len(names) :]))):
+            separator = head.dialect.separator
+            cause = f"the row has {len(cells)} cells where the table has {len(names)}, separated by {separator!r}"
+            raise BadRow(cause, _QUOTING_ADVICE).at(path, f"line {line}")
+        yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number in itertools.count(1):
+            line = file.readline(MAX_ROW_CHARACTERS + 1)
+            if not line:
+                return
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_large().at(path, f"line {number}")
+            check_has_no_gap(line, path)
+            yield line.removeprefix(BYTE_ORDER_MARK)
+
+
+def _records(path: Path, dialect: Dialect) -> Iterator[Record]:
+    try:
+        for record in read_records(_lines(path), replace(dialect, strict=True), cell_limit=MAX_ROW_CHARACTERS):
+            if record.last_line > record.line and sum(map(len, record.cells)) > MAX_ROW_CHARACTERS:
+                raise too_large().at(path, f"line {record.line}")
+            yield record
+    except TableError as error:
+        quotes = BadRow(f"a quote is out of place or never closed ({error})", _QUOTING_ADVICE)
+        raise (too_large() if error.is_past_limit else quotes).at(path, f"line {error.line}") from None
+
+
+def _filled(records: Iterable[Record], reading: Reading) -> Iterator[Record]:
+    for record in records:
+        cells = record.cells
+        if not any(map(str.strip, cells)):
+            if cells:
+                reading.remark("empty rows, passed over", f"line {record.line}")
+        elif not (cells[0].startswith("sep=") and _SEPARATOR_HINT.fullmatch("".join(cells))):
+            yield record
+
+
+def _below_headers(
+    records: Iterable[Record], path: Path, head: Head, reading: Reading
+) -> Iterator[tuple[Record, list[str]]]:
+    """Each row with the names of its columns. Exports that were joined each bring their titles and their header."""
+    names = head.names
+    waiting: deque[Record] = deque()  # they may yet turn out to be titles
+    for record in records:
+        position = f"line {record.line}"
+        if record.line <= head.line:
+            if record.line < head.line:
+                reading.remark("rows above the header, passed over", position)
+            continue
+        try:
+            repeated = head.repeated_in(record.cells, reading)
+        except BadRow as problem:
+            raise problem.at(path, position) from None
+        if repeated is None:
+            waiting.append(record)
+            if len(waiting) > len(head.titles):
+                yield waiting.popleft(), names
+            continue
+        for above in waiting:
+            if head.is_title(above.cells):
+                reading.remark("rows above the header, passed over", f"line {above.line}")
+            else:
+                yield above, names
+        waiting.clear()
+        names = repeated
+        reading.remark("rows that repeat the header, passed over", position)
+    for record in waiting:
+        yield record, names
+
+
+def _quotes_are_text(path: Path, head: Head) -> bool:
+    """Programs write TSV with quotes as plain text, and spreadsheets with quotes around cells."""
+    has_quotes = has_bare_quote = has_doubled_quote = False
+    for cells in _unquoted_rows(path, head):
+        if not _has_width(cells, head):
+            return False
+        for cell in cells:
+            if '"' in cell:
+                has_quotes = True
+                is_enclosed = cell.lstrip(" ").startswith('"')
+                has_doubled_quote |= is_enclosed and '""' in cell
+                has_bare_quote |= not is_enclosed and '"' in cell.replace('""', "")[:-1]
+    if not has_quotes:
+        return False
+    # A writer that quotes cells would have quoted this one too.
+    if has_bare_quote and not has_doubled_quote:
+        return True
+    try:
+        rows = (record.cells for record in _records(path, head.dialect) if record.line > head.line)
+        return not all(_has_width(cells, head) for cells in rows)
+    except InputError:
+        return True
+
+
+def _unquoted_rows(path: Path, head: Head) -> Iterator[list[str]]:
+    for line in itertools.islice(_lines(path), head.line, None):
+        yield line.rstrip("\n").split(head.dialect.separator)
+
+
+def _has_width(cells: list[str], head: Head) -> bool:
+    return len(cells) == len(head.names) or not any(map(str.strip, cells)) or head.is_title(cells)
+
+
+def _unambiguous(records: Iterable[Record], path: Path, head: Head) -> Iterator[Record]:
+    """Two stray quotes in a table without quoting make one cell of all the rows between them."""
+    settled = len(head.names) == 1
+    for record in records:
+        if not settled and record.last_line > record.line and _reads_as_rows(record, head):
+            if all(_has_width(cells, head) for cells in _unquoted_rows(path, head)):
+                raise BadRow(
+                    f"the quotes are ambiguous: lines {record.line} to {record.last_line} may be one row with a "
+                    "quoted cell, or a row each with quotes as text",
+                    f"Save the table as JSON Lines. Or, if each line is a row: {_QUOTING_ADVICE}",
+                ).at(path, f"line {record.line}")
+            settled = True
+        yield record
+
+
+def _reads_as_rows(record: Record, head: Head) -> bool:
+    """Prose has a space after its commas, and code has its tabs at the start of a line and its semicolons last."""
+    separator = head.dialect.separator
+    lines = [line for line in separator.join(record.cells).split("\n") if line.strip()]
+    like_rows = 0
+    for line in lines:
+        cells = line.split(separator)
+        is_prose = not head.dialect.spaced and separator != "\t" and separator + " " in line
+        has_ends = separator == "\t" or bool(cells[-1])
+        like_rows += len(cells) == len(head.names) and bool(cells[0]) and has_ends and not is_prose
+    return len(lines) > 1 and 2 * like_rows > len(lines)

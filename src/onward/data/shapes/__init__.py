@@ -1,1 +1,0 @@
-"""Shapes of row: which fields hold what, and how they become text to learn."""

@@ -1,0 +1,266 @@
+"""Records to tokens in the cache, a batch at a time."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward import console, signals
+from onward.data.cache import Writer
+from onward.data.counts import Tally, record
+from onward.data.datasets import NEXT_DOCUMENT, class_record
+from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
+from onward.data.formats.records import Chat, Classified, Kind, Marked, Record, TokenRow, Tokens
+from onward.data.records import EntrySpec, Place, RecordReader
+from onward.data.rows import BadRow, LongText
+from onward.data.special_tokens import SpecialTokens, check_for_zeros
+from onward.engine.examples import IGNORED
+
+# The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
+_BATCH_CHARACTERS = 2**20
+_BATCH_ITEMS = 4096
+_PROGRESS_SECONDS = 10
+_FORMS: dict[type, str] = {Marked: "prompt", Chat: "chat", TokenRow: "ids"}
+
+_Item = TypeVar("_Item")
+
+
+class _Segment(NamedTuple):
+    place: Place
+    text: str
+    repeated_tokens: int
+    first: bool
+    last: bool
+
+
+def build(spec: EntrySpec, kind: Kind, name: str, writer: Writer) -> Tally:
+    builder = _Builder(spec, name, writer)
+    {"text": builder.write_text, "supervised": builder.write_supervised, "classes": builder.write_classes}[kind]()
+    return builder.tally
+
+
+class _Builder:
+    def __init__(self, spec: EntrySpec, name: str, writer: Writer) -> None:
+        self._spec, self._name, self._writer = spec, name, writer
+        self._reader = RecordReader(spec)
+        self.tally = self._reader.tally
+
+    @property
+    def _encoder(self) -> Encoder:
+        assert self._spec.encoder is not None, "the reader refuses text where there is no tokenizer"
+        return self._spec.encoder
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(self._encoder)
+
+    def write_text(self) -> None:
+        opening, ending = self._encoder.opening, [self._encoder.end_token]
+        self._count_form("text")
+        for batch in self._batches(self._segments(), lambda segment: len(segment.text)):
+            pieces, ends, count = [], [], 0
+            texts = [self._special.trimmed(one.text, start=one.first, end=one.last) for one in batch]
+            for segment, ids in zip(batch, self._encoder.encode(texts), strict=True):
+                del ids[: segment.repeated_tokens]
+                if segment.first and segment.last and ids in ([], ending):
+                    record(self.tally.skipped, "no text that the tokenizer keeps", *segment.place)
+                else:
+                    if segment.first and ids[: len(opening)] != opening:
+                        ids[:0] = opening
+                    if segment.last:
+                        if ids[-1:] != ending:
+                            ids += ending
+                        ends.append(count + len(ids))
+                count += len(ids)
+                pieces.append(ids)
+            tokens = np.fromiter(itertools.chain.from_iterable(pieces), np.int64, count)
+            if count and tokens.max() >= self._spec.vocab_size:
+                for segment, ids in zip(batch, pieces, strict=True):
+                    self._check_vocabulary(np.array(ids), segment.place)
+            self._writer.write(tokens, ends)
+
+    def write_supervised(self) -> None:
+        for batch in self._batches(self._reader.records(), _size):
+            marked = self._tokenize_marked([(place, item) for place, item in batch if isinstance(item, Marked | Chat)])
+            examples = []
+            for place, item in batch:
+                documents = self._unpadded(item, place) if isinstance(item, TokenRow) else next(marked)
+                if kept := self._within_limit(documents, place):
+                    self._count_form(_FORMS[type(item)])
+                    examples.append(self._joined(kept))
+            if examples:
+                ids, labels = zip(*examples, strict=True)
+                self._write_examples(ids, np.concatenate(labels))
+
+    def _unpadded(self, row: TokenRow, place: Place) -> Sequence[Tokens]:
+        documents = [self._special.unpadded(one) for one in row.documents] if self._spec.encoder else row.documents
+        if any(len(one.labels) < len(given.labels) for one, given in zip(documents, row.documents, strict=True)):
+            record(self.tally.remarks, "rows whose padding, which no mask shows, is removed", *place)
+        try:
+            for document in documents:
+                check_for_zeros(document)
+        except BadRow as problem:
+            raise self._reader.error(problem, place) from None
+        return documents
+
+    def _within_limit(self, documents: Sequence[Tokens], place: Place) -> list[Tokens]:
+        """Each document cut at max_length. One with nothing to supervise is dropped, since no other attends to it."""
+        limit = self._spec.max_length
+        for ids, labels in documents:
+            self._check_vocabulary(ids, place)
+            self._check_vocabulary(labels[labels != IGNORED], place, "label")
+        supervised = [one for one in documents if (one.labels != IGNORED).any()]
+        cut = [Tokens(ids[:limit], labels[:limit]) for ids, labels in supervised]
+        kept = [one for one in cut if (one.labels != IGNORED).any()]
+        if kept:
+            self._count_truncation(max(len(one.input_ids) for one in supervised), place)
+        elif supervised:
+            record(self.tally.skipped, f"nothing to supervise within max_length ({limit} tokens)", *place)
+        else:
+            record(self.tally.skipped, "no token to supervise", *place)
+        return kept
+
+    def _joined(self, documents: list[Tokens]) -> Tokens:
+        lengths = [len(one.input_ids) for one in documents]
+        ids, labels = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
+        self.tally.targets += int(np.count_nonzero(labels != IGNORED))
+        self.tally.longest = max(self.tally.longest, *lengths)
+        if len(documents) > 1:
+            self.tally.several_documents = True
+            labels[np.cumsum(lengths[:-1])] = NEXT_DOCUMENT
+        return Tokens(ids, labels)
+
+    def write_classes(self) -> None:
+        numbers: dict[str, int] = {}
+        limit = self._spec.max_length
+        for batch in self._batches(self._reader.records(), _size):
+            rows = [(place, item) for place, item in batch if isinstance(item, Classified)]
+            texts = [self._classified_text(item, place) for place, item in rows if isinstance(item.content, str)]
+            encoded = self._encoder.encode_framed(texts, limit) if texts else iter(())
+            examples, classes = [], []
+            for place, item in rows:
+                ids, types, length = next(encoded) if isinstance(item.content, str) else self._cut_ids(item)
+                if not length:
+                    record(self.tally.skipped, "no tokens", *place)
+                    continue
+                self._check_vocabulary(ids, place)
+                self._count_truncation(length, place)
+                record(self.tally.classes, item.label, *place, bounded=False)
+                self.tally.longest = max(self.tally.longest, len(ids))
+                if types is not None and types.any():
+                    self.tally.token_types = max(self.tally.token_types, int(types.max()) + 1)
+                examples.append(ids)
+                classes.append(class_record(numbers.setdefault(item.label, len(numbers)), types))
+            self.tally.targets += len(classes)
+            if examples:
+                self._write_examples(examples, np.concatenate(classes))
+
+    def _classified_text(self, item: Classified, place: Place) -> str | tuple[str, str]:
+        assert isinstance(item.content, str)
+        first, second = self._special.bare(item.content), self._special.bare(item.second)
+        if second and self._encoder.separates_pairs:
+            self._count_form("pair")
+            return first, second
+        if second:
+            what = "pairs that are joined by a newline, since the tokenizer has no separator for pairs"
+            record(self.tally.remarks, what, *place)
+        self._count_form("class")
+        return "\n".join(filter(None, (first, second)))
+
+    def _cut_ids(self, item: Classified) -> Framed:
+        """Ready-made ids keep their closing token, as a text would."""
+        ids, limit = item.content, self._spec.max_length
+        assert not isinstance(ids, str)
+        self._count_form("class")
+        kept = np.arange(min(len(ids), limit))
+        closing = self._encoder.closing if self._spec.encoder else []
+        if len(ids) > limit > len(closing) > 0 and ids[-len(closing) :].tolist() == closing:
+            kept[-len(closing) :] += len(ids) - limit
+        return Framed(ids[kept], None if item.token_types is None else item.token_types[kept], len(ids))
+
+    def _segments(self) -> Iterator[_Segment]:
+        for place, text in self._reader.records():
+            if isinstance(text, str) and len(text) <= 2 * SEGMENT_CHARACTERS:
+                yield _Segment(place, text, 0, True, True)
+                continue
+            assert isinstance(text, str | LongText)
+            blocks = [text] if isinstance(text, str) else text.blocks()
+            for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
+                yield _Segment(place, part, repeated, number == 0, last)
+
+    def _tokenize_marked(self, items: list[tuple[Place, Marked | Chat]]) -> Iterator[list[Tokens]]:
+        """The documents of each item."""
+        groups = [self._without_doubles(item, place) for place, item in items]
+        marked = [document for group in groups for document in group]
+        encoded = self._encoder.encode_marked([one.text for one in marked], [one.spans for one in marked])
+        for (_, item), group in zip(items, groups, strict=True):
+            yield [self._labelled(*next(encoded), framed=isinstance(item, Chat)) for _ in group]
+
+    def _without_doubles(self, item: Marked | Chat, place: Place) -> list[Marked]:
+        if isinstance(item, Marked):
+            return [self._special.trimmed_prompt(item)]
+        documents = [self._special.undoubled(document) for document in item.documents]
+        if any(one.text != given.text for one, given in zip(documents, item.documents, strict=True)):
+            record(self.tally.remarks, "chats that spell out a begin or end token, which is kept once", *place)
+        return documents
+
+    def _labelled(self, ids: list[int], learn: NDArray[np.bool_], *, framed: bool) -> Tokens:
+        encoder = self._encoder
+        if not framed:
+            # A row that spells out its start or end token gets no second one.
+            opening = [] if ids[: len(encoder.opening)] == encoder.opening else encoder.opening
+            ending = [] if ids[-1:] == [encoder.end_token] else [encoder.end_token]
+            ids = opening + ids + ending
+            learn = np.concatenate([np.zeros(len(opening), bool), learn, np.ones(len(ending), bool)])
+        learn[:1] = False
+        tokens = np.array(ids, dtype=np.int64)
+        return Tokens(tokens, np.where(learn, tokens, IGNORED))
+
+    def _write_examples(self, examples: Sequence[NDArray[np.int64]], labels: NDArray[Any]) -> None:
+        self._writer.write(np.concatenate(examples), np.cumsum([len(ids) for ids in examples]), labels)
+
+    def _count_form(self, form: str) -> None:
+        if form not in self.tally.forms:
+            self.tally.forms.append(form)
+
+    def _count_truncation(self, length: int, place: Place) -> None:
+        if length > self._spec.max_length:
+            record(self.tally.truncated, f"longer than max_length ({self._spec.max_length} tokens)", *place)
+
+    def _check_vocabulary(self, ids: NDArray[Any], place: Place, what: str = "token id") -> None:
+        size = self._spec.vocab_size
+        if len(outside := ids[(ids < 0) | (ids >= size)]):
+            problem = BadRow(
+                f"the {what} {outside[0]} is outside the model's vocabulary of {size:,} (0 to {size - 1})",
+                "Use the tokenizer that belongs to the model." + (" Only -100 masks a label." * (what == "label")),
+            )
+            raise self._reader.error(problem, place)
+
+    def _batches(self, items: Iterable[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+        batch, filled, reported = [], 0, time.monotonic()
+        for item in items:
+            batch.append(item)
+            filled += size(item)
+            if filled >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ITEMS:
+                yield batch
+                batch, filled = [], 0
+                signals.leave_if_stopped()
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    reported = time.monotonic()
+                    console.note(f"Tokenizing {self._name}: {self._writer.token_count:,} tokens so far.")
+        if batch:
+            yield batch
+
+
+def _size(placed: tuple[Place, Record]) -> int:
+    item = placed[1]
+    if isinstance(item, Chat | TokenRow):
+        return sum(len(document[0]) for document in item.documents)
+    if isinstance(item, Classified):
+        return len(item.content) + len(item.second)
+    assert isinstance(item, Marked)
+    return len(item.text)

@@ -1,0 +1,1 @@
+"""Several ranks, on torch.distributed and FSDP2."""

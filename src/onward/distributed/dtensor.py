@@ -1,0 +1,28 @@
+"""Tensors and modules that FSDP2 has sharded, without importing it where there are none."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")  # a DTensor, whose module takes long to import
+
+
+def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """This rank's part of a tensor, and where in the whole it begins."""
+    if not is_sharded(tensor):
+        return tensor.detach(), (0,) * tensor.dim()
+    chunk = tensor.__create_chunk_list__()[0]
+    return tensor.detach().to_local(), tuple(chunk.offsets)
+
+
+def sum_sharded_gradients(model: nn.Module) -> None:
+    """FSDP averages over the ranks by default, but each pass's weight is already its share of the whole step."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)

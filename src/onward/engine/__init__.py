@@ -1,0 +1,1 @@
+"""`Run`, the loop behind it, and the order of examples."""

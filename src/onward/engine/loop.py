@@ -1,0 +1,360 @@
+"""What happens between two passes, for onward's trainer and for one's own loop alike."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from onward import console, signals
+from onward.checkpoint.log_history import read_history
+from onward.checkpoint.registry import CLOCK, GRADIENTS, LOG, RANDOM, STREAM, Registry
+from onward.checkpoint.restorer import Restorer
+from onward.checkpoint.run_dir import warn_if_short_of_space
+from onward.checkpoint.state_files import Snapshot
+from onward.engine import rng
+from onward.engine.checkpointer import Saver
+from onward.engine.dataloader import Clock, Cursor, LoadedPass, MicroBatch, Stream
+from onward.engine.directory import RunDirectory
+from onward.engine.environment import describe_environment, memory_readings
+from onward.engine.hooks import LoopHooks
+from onward.engine.launch import JobDescription, Launch
+from onward.engine.metrics import Metric
+from onward.engine.metrics_logger import Journal
+from onward.engine.resume import ResumePoint
+from onward.engine.seeds import derive_seed
+from onward.engine.triggers import Boundary, Timer, logging_interval
+from onward.errors import InputError, Stopped
+from onward.logs.entry import LogEntry
+from onward.settings.schema import RecordSettings
+
+_NEGLIGIBLE_SECONDS = 1.0  # of a grace period: for less than this, no work is given up
+_STOP_REASONS = ("", "a request", "time_limit", "stop_at_step", *(number.name for number in signals.STOP_SIGNALS))
+
+
+class Observer(Protocol):
+    """Receives the log's entries on the first rank."""
+
+    def begin(self, earlier: Sequence[LogEntry]) -> None: ...
+
+    def observe(self, entry: LogEntry) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _StepStart:
+    """What a step changes before its update. The weights and the optimizer are not among it."""
+
+    random_state: dict[str, Any]
+    clock_readings: dict[str, float]
+    buffer_versions: list[int]
+    at: float
+
+
+class Loop:
+    """Use it as a context manager, whose end records how the launch ended."""
+
+    def __init__(
+        self,
+        directory: RunDirectory,
+        point: ResumePoint,
+        options: RecordSettings,
+        seed: int,
+        started: float,
+        hooks: LoopHooks,
+    ) -> None:
+        point.require_state()
+        self.directory, self.world, self.options, self.hooks = directory, directory.world, options, hooks
+        self.clock, self.cursor, self.journal = Clock(), Cursor(), Journal(self.world)
+        self.registry = Registry(self.world)
+        self.reached_end = False
+        self._seed, self._timer = seed, Timer(options, started)
+        self._restorer: Restorer | None = None
+        if point.checkpoint:
+            snapshot = Snapshot(point.checkpoint, self.world.rank)
+            self._restorer = Restorer(snapshot, self.registry, options.allow_changes, hooks.restores)
+            self.journal.load_history(read_history(point.checkpoint))
+        self._outdated: set[str] = set()
+        self._stream: Stream | None = None
+        self._observers: Sequence[Observer] = ()
+        self._current: LoadedPass | None = None
+        self._step_start: _StepStart | None = None
+        self._stop_reason, self._save_requested, self._step_was_skipped = "", False, False
+        self._has_worked = False
+        self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.journal})
+        self.registry.add({RANDOM: rng.RandomState()})
+
+    def __enter__(self) -> "Loop":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self.has_begun:
+            return
+        try:
+            self._saver.refresh_logs(now=True)
+            for observer in self._observers:
+                observer.close()
+        finally:
+            self.launch.end(error, reached_end=self.reached_end)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._stream is not None
+
+    def track(self, objects: Mapping[str, Any], outdated: Collection[str] = ()) -> None:
+        """`outdated` are names whose stored state no longer applies."""
+        if self.has_begun:
+            raise InputError("run.track was called after run.batches had begun.", "Track everything before the loop.")
+        self._outdated.update(outdated)
+        names = self.registry.add(objects)
+        if self._restorer:
+            self._restorer.restore_tracked([name for name in names if name not in self._outdated], objects)
+
+    def begin(
+        self,
+        point: ResumePoint,
+        job: JobDescription,
+        stream: Stream,
+        total_steps: int,
+        observers: Callable[[str], Sequence[Observer]],
+        doubts: Collection[str] = (),
+    ) -> None:
+        """Restores the rest of the state, and records this launch. `observers` is given the run's id."""
+        if self.has_begun:
+            raise InputError("run.batches was called twice.", "Call it once, with the whole length as steps or epochs.")
+        rng.seed_all(derive_seed(self._seed, "passes", self.world.rank, self.clock.step))
+        if self._restorer:
+            self._finish_restoring(self._restorer, point)
+        self._restorer, self._first_randomness = None, rng.capture()
+
+        self.launch = Launch(self.directory, point)
+        self._saver = Saver(self.directory, point, self.launch, self.journal, self.options)
+        if self.registry.device.type == "mps":
+            doubts = [*doubts, "MPS is not deterministic"]
+        environment = describe_environment(self.registry.device, self.world.size)
+        self.launch.begin(job, self.clock.step, total_steps, environment, doubts)
+        self._stream, self._total_steps = stream, total_steps
+        self._saver.describe_job(stream, total_steps, self.epoch)
+        self._saver.refresh_logs(now=True)
+
+        size = self.registry.expected_bytes()
+        self._timer.save_seconds = self.launch.record.save_seconds or size / self.directory.bytes_per_second
+        self._timer.pending_share = self.registry.pending_bytes() / max(size, 1)
+        if self.world.is_first:
+            warn_if_short_of_space(self.directory.path, size, self._saver.checkpoints_to_expect())
+            with rng.preserved():
+                self._observers = observers(self.launch.record.id)
+                for observer in self._observers:
+                    observer.begin(tuple(self.journal.entries))
+        self._timer.restart()
+
+    def _finish_restoring(self, restorer: Restorer, point: ResumePoint) -> None:
+        restorer.refuse_untracked(self._outdated)
+        if self.cursor.done and point.changes_the_step:
+            console.note(f"Step {self.clock.step + 1} was half done, and starts again under what has changed.")
+            self.cursor.done = []  # the clock's micro-batches count on, so that later checkpoints sort after this one
+            self.journal.abandon_step()
+        else:
+            restorer.restore(GRADIENTS)
+        if self.world.rank < restorer.snapshot.ranks and "seed" not in point.changes:
+            restorer.restore(RANDOM)
+
+    def passes(
+        self, check: Callable[[], None] = lambda: None, abandon_step: Callable[[], None] | None = None
+    ) -> Generator[MicroBatch, None, None]:
+        """Saves and stops happen when the caller asks for the next micro-batch, where the state is whole.
+
+        `check` is called once a step is logged and before it is saved, and may end the run by raising. A caller that
+        can forget its work on a half-done step gives `abandon_step`, and a stop may then store the step's start.
+        """
+        assert self._stream is not None
+        steps = range(0) if self._ended_early else range(self.clock.step + 1, self._total_steps + 1)
+        self._abandon_step = abandon_step if self.hooks.may_redo_steps else None
+        # What ran since `begin` runs at every launch, and must shift no draw.
+        rng.restore(self._first_randomness)
+        self.hooks.before_training(self.clock, self.registry, self._total_steps, self._seed, self.world)
+        if not steps:
+            check()
+        self._settle(at_boundary=False)
+        with contextlib.closing(self._stream.passes(self.cursor, steps, self.world)) as loaded_passes:
+            self.journal.start_timing()
+            for loaded in loaded_passes:
+                micro = self._micro_batch(loaded)
+                self._current = loaded
+                yield micro
+                self._current, self._has_worked = None, True
+                self.journal.stop_timing()
+                self._count(loaded)
+                if micro.last:
+                    check()
+                if self.hooks.after_micro_batch(self.clock, micro, self.registry):
+                    self._stop_reason = "a request"
+                self._settle(at_boundary=micro.last)
+                if self._ended_early:
+                    break
+                if micro.last and self._abandon_step:
+                    self._remember_step_start()
+                self.journal.start_timing()
+        self.journal.stop_timing()
+        self.save()
+        self.reached_end = True
+
+    def _remember_step_start(self) -> None:
+        """Only after a step of this launch, so that launches which are all shorter than a step still get on."""
+        readings = self.journal.clock_readings()
+        self._step_start = _StepStart(rng.capture(), readings, self.registry.buffer_versions(), time.monotonic())
+
+    def _go_back_if_quicker(self) -> None:
+        """The weights do not change within a step, so redoing it gives the same bits as storing its gradients."""
+        start = self._step_start
+        if not (start and self._abandon_step and self.clock.passes):
+            return
+        writing = self.registry.pending_bytes() / self.directory.bytes_per_second
+        is_quicker = writing > max(_NEGLIGIBLE_SECONDS, time.monotonic() - start.at)
+        if all(self.world.gather(is_quicker and start.buffer_versions == self.registry.buffer_versions())):
+            console.note(
+                f"Redoing step {self.clock.step + 1} is quicker than saving its gradients, so its start is saved."
+            )
+            self._abandon_step()
+            rng.restore(start.random_state)
+            self.journal.abandon_step(start.clock_readings)
+            self.clock.passes, self.cursor.done, self.cursor.targets = 0, [], 0.0
+
+    @property
+    def _ended_early(self) -> bool:
+        return self.clock.finished and not self.clock.passes
+
+    @property
+    def is_in_closing_pass(self) -> bool:
+        """Whether the caller holds the pass after which `finish` ends the run."""
+        return self.clock.finished and self._current is not None and self._current.plan.last
+
+    def _micro_batch(self, loaded: LoadedPass) -> MicroBatch:
+        epochs, indices = zip(*loaded.plan.draws, strict=True)
+        weight = loaded.targets / self.cursor.targets if loaded.targets else 0.0
+        step, first = self.clock.step + 1, not self.cursor.done
+        return MicroBatch(loaded.batch, weight, loaded.plan.last, step, epochs[0], indices, first)
+
+    @property
+    def epoch(self) -> float:
+        return self.cursor.position / self._stream.order.size if self._stream else 0.0
+
+    def boundary(self) -> Boundary:
+        """The end of the step in progress or, between steps, of the last one."""
+        assert self._stream is not None
+        order = self._stream.order
+        if self._current:
+            step, start, end = self.clock.step + 1, self._current.plan.step_start, self._current.plan.step_end
+        else:
+            step, end = self.clock.step, self.cursor.position
+            start = end - (self._stream.batch_size if order.full_steps else 1)
+        return Boundary(step, self._total_steps, ends_epoch=end // order.size > start // order.size)
+
+    def _count(self, loaded: LoadedPass) -> None:
+        self.clock.passes += 1
+        self.cursor.done += loaded.plan.places
+        if not loaded.plan.last:
+            return
+        self.clock.step, self.clock.passes = self.clock.step + 1, 0
+        self.cursor.position, self.cursor.done, self.cursor.targets = loaded.plan.step_end, [], 0.0
+        self._saver.advance(self.clock.step, self.epoch)
+        finished, skipped = self.world.most(self.clock.finished, self._step_was_skipped)
+        self.clock.finished, self._step_was_skipped = bool(finished), False
+        self.journal.collect()
+        self.journal.close_step()
+        boundary, is_last = self.boundary(), self.clock.finished or self.clock.step == self._total_steps
+        if is_last or skipped or boundary.is_due(logging_interval(self.options, self._total_steps)):
+            readings = memory_readings(self.registry.device)
+            self._publish(self.journal.training_entry(self.clock.step, self.epoch, readings))
+        self._publish(self.journal.evaluation_entry(self.clock.step, self.epoch))
+        # After a step that was not finite, a save might rotate the last good checkpoint away.
+        due = self._timer.save_is_due or boundary.is_due(self.options.save_steps)
+        self._save_requested |= (due and not skipped) or boundary.is_due(self.options.keep_steps)
+        if self.clock.step == 1:
+            with rng.preserved(host_only=True):
+                self.registry.check_storable()
+        if self.clock.step == self.options.stop_at_step and not is_last:
+            self._stop_reason = "stop_at_step"
+
+    def _publish(self, entry: LogEntry | None) -> None:
+        if entry is None:
+            return
+        self._save_requested |= entry.is_evaluation and self._saver.best(entry.step) is entry
+        if self._observers:
+            with rng.preserved():
+                for observer in self._observers:
+                    observer.observe(entry)
+        self._saver.refresh_logs()
+        self._save_requested |= self._saver.has_lost_folder  # the save then ends the run on all ranks
+
+    def should_stop(self) -> bool:
+        """Agreed over the ranks, so all must ask together."""
+        reason = signals.received() or self._stop_reason
+        # A start always gets some work done, or a job with too short a limit would be requeued for ever.
+        if self._timer.is_running_out() and self._has_worked and not reason:
+            reason = "time_limit"
+        stop, save = self.world.most(_STOP_REASONS.index(reason), self._save_requested)
+        self._stop_reason, self._save_requested = _STOP_REASONS[stop], bool(save)
+        return bool(stop)
+
+    def _settle(self, *, at_boundary: bool) -> None:
+        if self.should_stop():
+            self._go_back_if_quicker()
+            checkpoint = self.save()
+            console.note(f"Stopped by {self._stop_reason}, and saved {checkpoint}. Run the same command to resume.")
+            raise Stopped(self._stop_reason)
+        if self._save_requested and at_boundary:
+            self.save()
+
+    def save(self) -> str:
+        began = time.perf_counter()
+        self.journal.collect()
+        keep = self.clock.step > 0 and not self.clock.passes and self.boundary().is_due(self.options.keep_steps)
+        with rng.preserved(host_only=True), self.journal.untimed():
+            checkpoint = self._saver.save(self.clock.step, self.clock.passes, self.registry.states(), keep=keep)
+        self._save_requested = False
+        self._timer.save_seconds = time.perf_counter() - began
+        self._timer.restart()
+        return str(checkpoint.path)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        if self._current:
+            self.journal.add(values, self._current.targets)
+            return
+        if outside := [key for key in values if not key.startswith("eval_")]:
+            raise InputError(
+                f"run.log({outside[0]}=...) was called outside the loop, where there is no step for it.",
+                "Log it within the loop; only names that begin with eval_ can be logged before or after.",
+            )
+        if self._stream is None and (self.clock.step or self.clock.passes):
+            return  # the evaluation before the loop is that of step 0, which the log has from the first start
+        self.journal.add(values, 0)
+        entry = self.journal.evaluation_entry(self.clock.step, self.epoch, together=False)
+        if self._stream is not None:
+            self._publish(entry)
+            self._save_requested = False  # only the loop saves, and this step has had its turn
+
+    def log_metrics(self, metrics: Mapping[str, Metric]) -> None:
+        self.journal.add_metrics(metrics)
+
+    def skip_step(self) -> None:
+        """The step in progress made no update. It gets an entry in the log, and no scheduled save follows it."""
+        self._step_was_skipped = True
+
+    def finish(self) -> None:
+        self.clock.finished = True
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        modes = {
+            module: module.training for root in self.registry.of_kind(torch.nn.Module) for module in root.modules()
+        }
+        try:
+            with rng.preserved(), self.journal.untimed():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training

@@ -1,0 +1,70 @@
+"""How models, gradient methods and the trainer meet without importing each other."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from onward.engine.metrics import Metric
+
+
+class Batch(Protocol):
+    @property
+    def tokens(self) -> int:
+        """Real input tokens, never padding."""
+
+    def to(self, device: torch.device) -> "Batch": ...
+
+
+class Loss(NamedTuple):
+    scaled: torch.Tensor  # `summed` times the scale: call backward() on it once, as it is
+    summed: torch.Tensor  # detached; over the task's first divisor, it is this batch's share of the step's loss
+    metrics: Mapping[str, Metric]
+
+
+class Objective(Protocol):
+    """A task's loss on a model. It takes the scale beforehand, so that it may form gradients as it goes."""
+
+    def __call__(self, batch: Any, scale: float) -> Loss: ...
+
+
+class Weights(Protocol):
+    """The weights that train."""
+
+    @property
+    def masters(self) -> Mapping[str, torch.nn.Parameter]:
+        """In fp32, by name: what the optimizer updates, and whose `.grad` holds the step's gradient so far."""
+
+    def open_gradients(self) -> None:
+        """Make ready for a backward pass."""
+
+    def drop_gradients(self) -> None: ...
+
+    def fill_gradients(self) -> None:
+        """Give a gradient of zero to every master that has none, as after a step with nothing to learn from."""
+
+    def refresh(self) -> None:
+        """Bring the weights that the model computes with up to date with the masters."""
+
+
+class Optimizer(Protocol):
+    def step(self, rate: float, gradient_factor: float) -> None:
+        """Update every master that has a gradient, with that gradient times the factor."""
+
+
+class Method(Protocol):
+    """Turns micro-batches into gradients."""
+
+    @property
+    def pending(self) -> Mapping[str, Any]:
+        """What a save within a step must hold besides the masters' `.grad`, by name."""
+
+    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+        """Add the gradient of `scale` times the batch's summed loss."""
+
+    def reduce(self, step: int) -> float:
+        """Sum over the ranks, and return the norm of the step's gradient."""
+
+    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None: ...
+
+    def clear(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Starts a job's ranks on one or several machines, and waits for them."""

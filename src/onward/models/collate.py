@@ -1,0 +1,145 @@
+"""Examples as tensors. All that depends on their lengths is worked out here, on the host."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from onward.engine.examples import IGNORED, Example, starts_of
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work queued before it."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    input_ids: torch.Tensor
+    targets: torch.Tensor
+    tokens: int  # real ones, never padding
+    extras: tuple[Mapping[str, Any], ...]  # of each example
+    divisors: Mapping[str, float] = field(default_factory=dict)  # the task's, counted over the whole step
+
+    @property
+    def target_count(self) -> int:
+        return len(self.targets)
+
+    def to(self, device: torch.device) -> Self:
+        tensors = {name: send(value, device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return dataclasses.replace(self, **tensors)  # type: ignore[arg-type]
+
+    def column(self, name: str) -> torch.Tensor:
+        """The examples' `extras` of that name, as one fp32 tensor with a row for each."""
+        values = np.array([extras[name] for extras in self.extras], dtype=np.float32)
+        return send(torch.tensor(values), self.targets.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedBatch(Batch):
+    """The segments of all examples end to end, as one forest. A token's position is its depth."""
+
+    position_ids: torch.Tensor
+    predictors: torch.Tensor  # for each target, the place of the token before it on its path
+    document_lengths: tuple[int, ...]
+    parents: tuple[int | None, ...]
+    document_targets: tuple[int, ...]  # how many targets each segment has
+    example_segments: tuple[int, ...]  # how many segments each example has
+
+    def sum_by_segment(self, values: torch.Tensor) -> torch.Tensor:
+        """From one value for each target to one for each segment."""
+        return torch.stack([part.sum() for part in values.split(self.document_targets)])
+
+    def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.stack([part.sum() for part in self.sum_by_segment(values).split(self.example_segments)])
+
+    def parts(self, *, by_document: bool) -> list["PackedBatch"]:
+        """A batch for each example, or for each document where no segment has a parent. Each has a target."""
+        first_segments = starts_of(self.example_segments)
+        if by_document and not any(parent is not None for parent in self.parents):
+            edges = list(range(len(self.parents) + 1))
+        else:
+            edges = first_segments
+        starts, first_targets, parts = starts_of(self.document_lengths), starts_of(self.document_targets), []
+        for first, stop in itertools.pairwise(edges):
+            tokens, targets = slice(starts[first], starts[stop]), slice(first_targets[first], first_targets[stop])
+            if targets.stop == targets.start:
+                continue
+            part = dataclasses.replace(
+                self,
+                input_ids=self.input_ids[tokens],
+                targets=self.targets[targets],
+                tokens=tokens.stop - tokens.start,
+                extras=(self.extras[bisect.bisect_right(first_segments, first) - 1],),
+                position_ids=self.position_ids[tokens],
+                predictors=self.predictors[targets] - tokens.start,
+                document_lengths=self.document_lengths[first:stop],
+                parents=tuple(None if parent is None else parent - first for parent in self.parents[first:stop]),
+                document_targets=self.document_targets[first:stop],
+                example_segments=(stop - first,),
+            )
+            parts.append(part)
+        return parts
+
+
+def pack(examples: Sequence[Example]) -> PackedBatch:
+    lengths: list[int] = []
+    parents: list[int | None] = []
+    for example in examples:
+        own_parents = example.parents or [None] * len(example.document_lengths)
+        parents += [None if parent is None else parent + len(lengths) for parent in own_parents]
+        lengths += example.document_lengths
+    starts = starts_of(lengths)
+    positions, previous = np.empty(starts[-1], dtype=np.int64), np.arange(starts[-1]) - 1
+    for segment, parent in enumerate(parents):
+        start, depth = starts[segment], 0
+        if parent is not None:
+            previous[start] = starts[parent + 1] - 1
+            depth = positions[previous[start]] + 1
+        positions[start : starts[segment + 1]] = np.arange(depth, depth + lengths[segment])
+    labels = np.concatenate([example.labels for example in examples])
+    places = np.flatnonzero(labels != IGNORED)
+    return PackedBatch(
+        input_ids=torch.tensor(np.concatenate([example.input_ids for example in examples]), dtype=torch.int64),
+        targets=torch.tensor(labels[places], dtype=torch.int64),
+        tokens=starts[-1],
+        extras=tuple(example.extras for example in examples),
+        position_ids=torch.tensor(positions),
+        predictors=torch.tensor(previous[places], dtype=torch.int64),
+        document_lengths=tuple(lengths),
+        parents=tuple(parents),
+        document_targets=tuple(np.diff(np.searchsorted(places, starts)).tolist()),
+        example_segments=tuple(len(example.document_lengths) for example in examples),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedBatch(Batch):
+    """One row an example, padded on the right, with one class each."""
+
+    attention_mask: torch.Tensor
+    token_type_ids: torch.Tensor | None
+
+
+def pad(examples: Sequence[Example], pad_token_id: int) -> PaddedBatch:
+    lengths = np.array([len(example.input_ids) for example in examples])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    input_ids = np.full(mask.shape, pad_token_id, dtype=np.int64)
+    input_ids[mask] = np.concatenate([example.input_ids for example in examples])
+    types = np.zeros_like(input_ids)
+    for row, example in zip(types, examples, strict=True):
+        if example.token_type_ids is not None:
+            row[: len(example.input_ids)] = example.token_type_ids
+    return PaddedBatch(
+        input_ids=torch.tensor(input_ids),
+        targets=torch.tensor(np.concatenate([example.labels for example in examples]), dtype=torch.int64),
+        tokens=int(lengths.sum()),
+        extras=tuple(example.extras for example in examples),
+        attention_mask=torch.tensor(mask, dtype=torch.int64),
+        token_type_ids=torch.tensor(types) if types.any() else None,
+    )

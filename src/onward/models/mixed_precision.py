@@ -1,0 +1,112 @@
+"""The one owner of precision: fp32 masters beside the weights that the model computes with."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.distributed.dtensor import is_sharded
+from onward.models.loading import loaded_dtype
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CAST_BLOCK = 2**19
+
+
+def gradient_sum_of(weight: torch.Tensor) -> torch.Tensor | None:
+    """The fp32 tensor into which a weight's gradient may be added directly, past autograd; None under FSDP."""
+    master = getattr(weight, "master", None)
+    return None if master is None else master().grad
+
+
+class TrainedWeights:
+    """Casts parameters and never buffers, since `model.to` would round the rotary frequencies too.
+
+    Each gradient is added to an fp32 sum as it appears. The sums are made once, so that steps do not scatter them
+    among the activations, and are the masters' `.grad` only within a step, so that other saves leave them out.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype, *, copy_frozen: bool) -> None:
+        self.masters: dict[str, nn.Parameter] = {}
+        self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
+        self._sums: dict[str, torch.Tensor] = {}
+        self._open = False
+        kept = dict(model.named_buffers()).keys() & model.state_dict().keys()
+        constants = {name: buffer for name, buffer in model.named_buffers() if name in kept}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self.masters[name] = self._master_of(parameter, loaded_dtype(model, name, dtype))
+            elif copy_frozen:
+                constants[name] = parameter.detach()
+                if not is_sharded(parameter):
+                    parameter.data = parameter.data.to(dtype)
+        self.stored = _module_of(self.masters, constants)  # what a checkpoint holds of the model
+
+    def _master_of(self, working: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+        if is_sharded(working):  # FSDP's policy does the casting
+            return working
+        master = working
+        working.data = working.data.float()
+        if dtype != torch.float32:
+            master = nn.Parameter(working.data)
+            working.data = master.data.to(dtype)
+            working.register_post_accumulate_grad_hook(_move_gradient)
+            self._copies.append((working, master))
+        working.master = weakref.ref(master)  # type: ignore[attr-defined]
+        return master
+
+    def open_gradients(self) -> None:
+        if self._open:
+            return
+        self._open = True
+        for name, master in self.masters.items():
+            if is_sharded(master):
+                continue
+            if master.grad is None:
+                master.grad = self._sums[name].zero_() if name in self._sums else torch.zeros_like(master)
+            self._sums[name] = master.grad
+
+    def fill_gradients(self) -> None:
+        self.open_gradients()
+        for master in self.masters.values():
+            if master.grad is None:  # FSDP makes a shard's gradient only in a backward pass
+                master.grad = torch.zeros_like(master)
+
+    def drop_gradients(self) -> None:
+        self._open = False
+        for master in self.masters.values():
+            master.grad = None
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for working, master in self._copies:
+            working.copy_(master)
+
+
+def _move_gradient(working: torch.Tensor) -> None:
+    total = gradient_sum_of(working)
+    if total is not None and working.grad is not None:
+        add_to_sum(total, working.grad)
+    working.grad = None
+
+
+def add_to_sum(total: torch.Tensor, term: torch.Tensor) -> None:
+    """A CPU adds across types through a whole fp32 copy of the term; in blocks, that copy stays in the cache."""
+    if total.device.type != "cpu" or total.numel() <= 2 * _CAST_BLOCK:
+        total.add_(term)
+        return
+    rows = max(1, _CAST_BLOCK * len(total) // total.numel())
+    for place, block in zip(total.split(rows), term.split(rows), strict=True):
+        place.add_(block)
+
+
+def _module_of(parameters: dict[str, nn.Parameter], buffers: dict[str, torch.Tensor]) -> nn.Module:
+    """An empty tree of modules that holds these tensors under their names."""
+    root = nn.Module()
+    for name, tensor in (parameters | buffers).items():
+        *path, leaf = name.split(".")
+        module: Any = root
+        for step in path:
+            module = module._modules.setdefault(step, nn.Module())
+        (module._parameters if name in parameters else module._buffers)[leaf] = tensor
+    return root

@@ -1,0 +1,162 @@
+"""A pretrained model whose weights are read only when they are asked for, and only some rows of each."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+from onward.checkpoint.safetensors_io import DTYPES
+from onward.errors import InputError
+from onward.models.loading import Blueprint
+
+
+class CannotStream(Exception):
+    """The files can only be loaded whole. The message says why."""
+
+
+@dataclass(frozen=True)
+class _Source:
+    shape: torch.Size
+    read: Callable[[slice], torch.Tensor]  # these rows
+
+
+class StreamedModel:
+    """`model` has its buffers, and the weights that its files lack, as `from_pretrained` would have made them."""
+
+    def __init__(self, blueprint: Blueprint, dtype: torch.dtype, rows_of: Callable[[int], slice]) -> None:
+        blueprint.require_weights()
+        self.model, self._rows_of = blueprint.skeleton(dtype), rows_of
+        self._waiting: dict[nn.Parameter, _Source] = {}
+        try:
+            sources = _sources(self.model, _open(blueprint.files.weights()))
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the weights of {blueprint.files.name}: {error}", "Copy them again."
+            ) from None
+        for name in blueprint.discarded_weights():
+            sources.pop(name, None)
+        live = self.model.state_dict(keep_vars=True)
+        fitting = {name: source for name, source in sources.items() if source.shape == live[name].shape}
+        found = _by_tensor(fitting, live)
+        optional = {name for name, tensor in live.items() if name not in sources and _may_be_missing(self.model, name)}
+        self.new_weights = sorted({name for name, tensor in live.items() if tensor not in found} - optional)
+        blueprint.check_new_weights(self.model, self.new_weights)
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            self._leave_meta(tensor, found.get(tensor))
+        self.model.initialize_weights()
+
+    def _leave_meta(self, tensor: torch.Tensor, source: _Source | None) -> None:
+        if source is None:
+            values = torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().clone()
+        elif isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
+            # One number stands for all. On the meta device, peft would drop its adapters' values too.
+            values = torch.full((), torch.nan, dtype=tensor.dtype).expand(tensor.shape)
+            self._waiting[tensor] = source
+        else:
+            values = source.read(slice(None)).to(tensor.dtype)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
+        tensor._is_hf_initialized = source is not None  # type: ignore[attr-defined]
+
+    def fill(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Only this rank's rows are written, so the others never become resident."""
+        for parameter in parameters:
+            if source := self._waiting.pop(parameter, None):
+                parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
+                rows = self._rows_of(len(parameter))
+                if rows.stop > rows.start:
+                    parameter.data[rows] = source.read(rows)
+
+
+def _open(paths: Sequence[Path]) -> dict[str, Any]:
+    if any(path.suffix != ".safetensors" for path in paths):
+        raise CannotStream("its weights are not in safetensors files")
+    files = [safe_open(path, "pt", backend="pread") for path in paths]  # a mapped file would count as resident
+    return {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+
+def module_names(model: Any, keys: Iterable[str]) -> dict[str, tuple[str, str | None]]:
+    """For each stored key that the model reads: its name there, and the pattern of its conversion, if it has one."""
+    transforms, names = get_model_conversion_mapping(model), model.state_dict()
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    found = {}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)  # type: ignore[arg-type]
+        if name in names:
+            found[key] = (name, pattern)
+        elif key in names:
+            found[key] = (key, None)
+    return found
+
+
+def _sources(model: Any, files: Mapping[str, Any]) -> dict[str, _Source]:
+    """By the model's names, which transformers may derive from several of the files', as for experts."""
+    names = model.state_dict()
+    sources: dict[str, _Source] = {}
+    converted: dict[str, list[tuple[str, str]]] = {}
+    for key, (name, pattern) in module_names(model, files).items():
+        if pattern:
+            converted.setdefault(name, []).append((key, pattern))
+        else:
+            shape = torch.Size(files[key].get_slice(key).get_shape())
+            sources[name] = _Source(shape, functools.partial(_read_rows, files[key], key))
+    converters = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter)]
+    for name, keys in converted.items():
+        converter = next(converter for converter in converters if keys[0][1] in converter.source_patterns)
+        convert = functools.partial(_convert, model, converter, name, keys)
+        try:
+            shapes = convert(lambda key: _shape_of(files[key], key))
+        except Exception as error:  # an architecture's own operations, on tensors without values
+            raise CannotStream(f"transformers cannot convert {name} by itself ({error})") from None
+        for target in shapes.keys() & names.keys():
+            sources[target] = _Source(shapes[target].shape, functools.partial(_converted_rows, convert, files, target))
+    return sources
+
+
+def _read_rows(file: Any, key: str, rows: slice) -> torch.Tensor:
+    tensor: torch.Tensor = file.get_tensor(key) if rows == slice(None) else file.get_slice(key)[rows]
+    return tensor
+
+
+def _shape_of(file: Any, key: str) -> torch.Tensor:
+    stored = file.get_slice(key)
+    return torch.empty(stored.get_shape(), dtype=DTYPES[stored.get_dtype()], device="meta")
+
+
+def _convert(
+    model: Any, converter: Any, name: str, keys: Sequence[tuple[str, str]], read: Callable[[str], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    converter = copy.deepcopy(converter)
+    for key, pattern in keys:
+        converter.add_tensor(name, key, pattern, functools.partial(read, key))
+    made = converter.convert(name, model=model, config=model.config)
+    return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+
+def _converted_rows(convert: Any, files: Mapping[str, Any], target: str, rows: slice) -> torch.Tensor:
+    tensor: torch.Tensor = convert(lambda key: files[key].get_tensor(key))[target][rows]
+    return tensor
+
+
+def _by_tensor(sources: Mapping[str, _Source], live: Mapping[str, torch.Tensor]) -> dict[torch.Tensor, _Source]:
+    """A tied weight may be stored under either of its names, or under both."""
+    found: dict[torch.Tensor, _Source] = {}
+    for name, source in sources.items():
+        earlier = found.setdefault(live[name], source)
+        if earlier is not source and not torch.equal(earlier.read(slice(None)), source.read(slice(None))):
+            raise CannotStream(f"its config ties {name} to another weight, and its files do not")
+    return found
+
+
+def _may_be_missing(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())

@@ -1,1 +1,0 @@
-"""Several ranks, on torch.distributed."""

@@ -1,0 +1,165 @@
+"""The objects that `recipe` builds, on tensors without memory, and with one block standing for all of its kind."""
+
+import contextlib
+import dataclasses
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from onward.distributed.world import World
+from onward.engine import rng
+from onward.models.fast.head import CPU_BLOCK_WORDS
+from onward.models.fast.scorer import FastLanguageModel
+from onward.models.loading import quiet_transformers, transformer_blocks
+from onward.planner.batch_shapes import PassShape
+from onward.recipe.build import assemble, frozen_dtype
+from onward.recipe.inputs import Inputs
+from onward.recipe.runtime_config import Choices
+
+# Tracing a CPU's narrow blocks of the vocabulary takes seconds. A large model gets wider ones, with a logit for this
+# many weights: they overstate the loss by about 0.3% of the weights' bytes.
+_WEIGHTS_PER_LOGIT = 2000
+
+
+class _Alone(World):
+    """A world of one within a job of several ranks, of which only the first plans."""
+
+    def __init__(self) -> None:
+        self.rank, self.size, self._host = 0, 1, None
+
+
+class _Skipped(nn.Module):
+    """Takes a block's place, so that the others keep their positions, and with them their masks and windows."""
+
+    def __init__(self, block: nn.Module, last_output: list[Any]) -> None:
+        super().__init__()
+        self._others = (block, last_output)  # in a tuple, the block is no submodule
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_others"][0], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._others[1][0]
+
+
+class _FusedAttention(TorchFunctionMode):
+    """On the meta device torch takes the quadratic form. A GPU's fused kernels keep what the CPU's does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not functional.scaled_dot_product_attention:
+            return function(*args, **kwargs)
+        given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+        query, mask = given["query"], given.get("attn_mask")
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, given["key"], given["value"], attn_mask=None if mask is None else mask.to(query.dtype)
+        )[0]
+
+
+def stands_for(model: Any) -> list[int]:
+    """For each block, the one that is run in its place. The first and the last are unlike all others."""
+    blocks = transformer_blocks(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    first_of: dict[Any, int] = {}
+
+    def kind(place: int) -> Any:
+        shapes = tuple((name, weight.shape) for name, weight in blocks[place].named_parameters())
+        return place if place in (0, len(blocks) - 1) else (shapes, tuple(types[place : place + 1]))
+
+    return [first_of.setdefault(kind(place), place) for place in range(len(blocks))]
+
+
+class StandIn:
+    """Uncompiled, unsharded, unquantized and with nothing recomputed: sizing adds those by arithmetic."""
+
+    def __init__(self, inputs: Inputs, choices: Choices) -> None:
+        settings = inputs.settings.model_copy(update={"load_in_4bit": False, "directions": 1})
+        choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
+        # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
+        self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        with quiet_transformers():
+            self.model = inputs.blueprint.skeleton(frozen_dtype(settings, choices))
+        logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
+        block_words = max(CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
+        self.stands_for = stands_for(self.model)
+        every = transformer_blocks(self.model)
+        self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
+        with _only(self.model, every, self.blocks), self.running(), mock.patch.object(nn.Module, "_apply", _convert):
+            _make_fake(self.model, self.device)
+            self.learner = assemble(self.model, [], type(inputs.task)(settings), choices, _Alone(), self.device)
+            if isinstance(scorer := self.learner.objective.scorer, FastLanguageModel):
+                scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
+            if settings.gradient_method == "bp":
+                self.learner.weights.open_gradients()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints the errors that it raises
+        with contextlib.ExitStack() as exits:
+            exits.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
+            exits.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")  # where peft copies a module
+            for context in (
+                rng.preserved(host_only=True),
+                quiet_transformers(),
+                torch.enable_grad(),
+                self._mode,
+            ):
+                exits.enter_context(context)
+            if self.device.type != "cpu":
+                exits.enter_context(_FusedAttention())
+            yield
+
+    def batch(self, shape: PassShape) -> Any:
+        objective = self.learner.objective
+        return objective.collate(objective.task.made_up(shape.lengths, shape.supervised)).to(self.device)
+
+
+@contextlib.contextmanager
+def _only(model: Any, every: list[nn.Module], kept: dict[int, nn.Module]) -> Iterator[None]:
+    """Within it, the model has just these blocks. After it, the others' places are filled again."""
+    holder = next((m for m in model.modules() if isinstance(m, nn.ModuleList) and list(m) == every), nn.ModuleList())
+    del holder[:]
+    holder.extend(kept.values())
+    yield
+    last_output: list[Any] = [None]
+    del holder[:]
+    holder.extend(kept[place] if place in kept else _Skipped(block, last_output) for place, block in enumerate(every))
+    for block in kept.values():
+        block.register_forward_hook(lambda module, args, output: last_output.__setitem__(0, output))
+    if kept:
+        every[-1].register_forward_hook(lambda *_: last_output.__setitem__(0, None))
+
+
+def _make_fake(model: nn.Module, device: torch.device) -> None:
+    """`to_empty` would untie the weights."""
+    made: dict[torch.Tensor, Any] = {}
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor not in made:
+                    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                    made[tensor] = nn.Parameter(fake, tensor.requires_grad) if tensors is module._parameters else fake
+                tensors[name] = None if tensor is None else made[tensor]
+
+
+def _convert(module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+    """`Module.to` as it treats real tensors. Fake ones it swaps, which their mode's weak references forbid."""
+    for owner in module.modules() if recurse else (module,):
+        for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
+            if (new := convert(tensor.data)).device == tensor.device:
+                tensor.data = new
+            else:  # peft makes its adapters on the CPU, and `data` cannot move to the meta device
+                is_weight = name in owner._parameters
+                setattr(owner, name, nn.Parameter(new, tensor.requires_grad) if is_weight else new)
+    return module

@@ -1,0 +1,157 @@
+"""Runs a pass through a stand-in, and reads its footprint from the tensors that come and go."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onward.memory.storage_tracker import Ledger, Place
+from onward.memory.storages import plain_tensors
+from onward.planner.activations import Footprint
+from onward.planner.batch_shapes import PassShape
+from onward.planner.fake_model import StandIn
+
+_MOST_OPERATIONS = 40_000  # a recurrence that steps through the tokens in Python would take minutes
+_NOWHERE = Place(0, "", "", "")
+
+
+class Tally(TorchDispatchMode):
+    """The bytes of the tensors that were made within it, and their peak since it was last asked."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ledger = Ledger(torch.device("meta"), keep_changes=False)
+        self._peak = self._operations = 0
+
+    @property
+    def live(self) -> int:
+        self._ledger.settle()
+        return self._ledger.live_bytes
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self.live
+        return max(peak, self._peak)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = _run(func, args, kwargs or {})
+        if func.namespace == "prim" or func.is_view:
+            return result
+        self._operations += 1
+        if self._operations > _MOST_OPERATIONS:
+            raise RuntimeError(f"a pass takes more than {_MOST_OPERATIONS:,} operations")
+        arguments = list(plain_tensors((args, kwargs)))
+        older = {id(tensor.untyped_storage()) for tensor in arguments}
+        for tensor in plain_tensors(result):
+            if id(tensor.untyped_storage()) not in older:
+                self._ledger.see(tensor, "activations", _NOWHERE)
+        self._peak = max(self._peak, self.live + _unseen_copies(func, arguments))
+        return result
+
+
+def _run(operation: Any, args: Any, kwargs: Any) -> Any:
+    if operation is torch.ops.aten._grouped_mm.default:  # the experts' product, whose fake kernel knows only bf16
+        return operation(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return operation(*args, **kwargs)
+
+
+def _unseen_copies(operation: Any, arguments: list[torch.Tensor]) -> int:
+    """Some of a CPU's kernels first copy their arguments, to one type or layout, out of any dispatch mode's sight."""
+    if operation.namespace == "mkldnn":
+        return 0 if arguments[0].is_contiguous() else arguments[0].nbytes
+    floats = [tensor for tensor in arguments if tensor.is_floating_point() and tensor.dim()]
+    if len({tensor.dtype for tensor in floats}) < 2 or torch.Tag.pointwise not in operation.tags:
+        return 0
+    size = max(tensor.element_size() for tensor in floats)
+    return sum(size * t.numel() for t in floats if t.element_size() < size and t.device.type == "cpu")
+
+
+class _Stages:
+    """Hooks that divide a pass into its blocks and what lies outside them."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self.kept: Counter[int] = Counter()
+        self.block_input = self.block_rise = self.outside_peak = self.tail = 0
+        self.after_the_loss: int | None = None
+        self._stage, self._began_at, self._last_exit = "outside", 0, 0
+
+    def begin(self, stage: str) -> None:
+        peak, live = self._tally.take_peak(), self._tally.live
+        if self._stage == "backward":
+            self.block_rise = max(self.block_rise, peak - self._began_at)
+        elif self._stage == "forward":
+            self.block_rise = max(self.block_rise, peak - live)
+        elif self._stage == "tail" and stage == "end":
+            self.tail = peak
+        else:
+            self.outside_peak = max(self.outside_peak, peak)
+        if stage == "backward" and self.after_the_loss is None:
+            self.after_the_loss = live
+        self._stage, self._began_at = stage, live
+
+    def enter_block(self, place: int, module: Any, args: Any, kwargs: Any) -> None:
+        self.begin("forward")
+        if place == 0:
+            hidden = next(plain_tensors((args, kwargs)))
+            self.block_input += hidden.nbytes
+            self._last_exit = self._tally.live
+            self._when_reached(hidden, "tail")
+
+    def leave_block(self, place: int, module: Any, args: Any, output: Any) -> None:
+        self.begin("outside")
+        # From exit to exit, since a block's input is freed only after it has returned.
+        self.kept[place] += max(0, self._tally.live - self._last_exit)
+        self._last_exit = self._tally.live
+        self._when_reached(next(plain_tensors(output)), "backward")
+
+    def _when_reached(self, tensor: torch.Tensor, stage: str) -> None:
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: self.begin(stage))
+
+
+def trace_training(standin: StandIn, shape: PassShape) -> Footprint:
+    tally, objective = Tally(), standin.learner.objective
+    stages = _Stages(tally)
+    with contextlib.ExitStack() as exits:
+        for place, block in standin.blocks.items():
+            enter, leave = (functools.partial(hook, place) for hook in (stages.enter_block, stages.leave_block))
+            exits.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
+            exits.enter_context(block.register_forward_hook(leave))
+        with standin.running(), tally:
+            loss = objective(standin.batch(shape), 1.0)
+            held = tally.live
+            loss.scaled.backward()
+            stages.begin("end")
+    return Footprint(
+        kept=tuple(stages.kept[place] for place in standin.stands_for),
+        block_input=stages.block_input,
+        outside=max(0, held - stages.kept.total()),
+        block_rise=stages.block_rise + max(0, (stages.after_the_loss or 0) - held),
+        loss_rise=max(0, stages.outside_peak - held),
+        tail=stages.tail,
+    )
+
+
+def trace_forward_only(standin: StandIn, shape: PassShape) -> Footprint:
+    """Nothing is kept for a backward pass, so the depth of the model does not matter."""
+    peak = peak_of(standin, lambda: standin.learner.method.accumulate(standin.batch(shape), 1.0, 1))
+    return Footprint((0,) * len(standin.stands_for), 0, 0, peak, 0, 0)
+
+
+def trace_evaluation(standin: StandIn, shape: PassShape) -> int:
+    objective = standin.learner.objective.eval()
+    try:
+        return peak_of(standin, torch.no_grad()(lambda: objective(standin.batch(shape), 1.0)))
+    finally:
+        objective.train()
+
+
+def peak_of(standin: StandIn, work: Callable[[], object]) -> int:
+    tally = Tally()
+    with standin.running(), tally:
+        work()
+    return tally.take_peak()

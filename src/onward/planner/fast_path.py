@@ -1,0 +1,90 @@
+"""Whether a job takes the fast path, and whether it is compiled."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from onward.errors import InputError
+from onward.memory.allocator import trim
+from onward.models.fast import architectures, parity_check
+from onward.models.loading import quiet_transformers
+from onward.planner.hardware import is_present
+from onward.recipe.inputs import Inputs
+from onward.recipe.sampling import step_examples, total_steps
+from onward.settings.compatibility import conflict_in
+
+COMPILER_BYTES = 200 * 2**20  # what compiling leaves resident in the process
+
+# In tokens times blocks times width. On two cores compiling takes 30 s and saves about 6 ns for each in bf16, or less.
+# The GPU's figure assumes a hundred times the speed, and has not been measured.
+_BREAK_EVEN_ACTIVATIONS = {"cpu": 1.2e10, "cuda": 1.2e12}
+
+
+def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
+    settings = inputs.settings
+    if settings.fast_path is False:
+        return False, "as set"
+    obstacle = _obstacle(inputs)
+    if obstacle is None:
+        try:
+            with quiet_transformers():
+                error = parity_check.relative_error(inputs.blueprint, inputs.longest_example)
+            trim()  # what the check has freed must not count against the budget
+        except Exception as failure:  # whatever goes wrong, the stock path is still right
+            obstacle = f"its check on a shrunken model failed with {failure!r:.200}"
+        else:
+            if error < parity_check.TOLERANCE:
+                longest = max(map(max, parity_check.micro_batches(inputs.longest_example)))
+                return True, (
+                    f"checked only on a shrunken model, uncompiled, in fp32 on the CPU, on up to {longest} tokens: "
+                    f"within {error:.0e} of stock transformers"
+                )
+            obstacle = f"on a shrunken model it differs from stock transformers by {error:.0e}"
+    if settings.fast_path is True:
+        raise InputError(f"fast_path: true cannot hold: {obstacle}.", "Use fast_path: auto.")
+    return False, f"{obstacle}; the stock path keeps examples apart"
+
+
+def _obstacle(inputs: Inputs) -> str | None:
+    if not inputs.blueprint.kind.generates:
+        return "it serves language modelling only"
+    if {"lm_head", "embed_out"} & set(inputs.settings.lora_target_modules):
+        return "the output layer has an adapter"
+    return architectures.obstacle(inputs.blueprint.config, inputs.longest_example)
+
+
+def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool) -> tuple[bool, str]:
+    settings = inputs.settings
+    if settings.compile is False:
+        return False, "as set"
+    conflict = conflict_in({**dict(settings), "compile": True, "fast_path": fast_path})
+    obstacle = conflict.reason if conflict else _missing_compiler(device)
+    if obstacle and settings.compile is True:
+        raise InputError(f"compile: true cannot hold: {obstacle}.", "Use compile: auto.")
+    if obstacle or settings.compile is True:
+        return not obstacle, obstacle or "as set"
+    if device == "cpu" and precision == "fp32":
+        return False, "it gains too little in fp32 on a CPU"
+    config = inputs.blueprint.config.get_text_config()
+    tokens = (
+        total_steps(inputs) * min(step_examples(settings), len(inputs.data.source)) * inputs.data.source.lengths.mean()
+    )
+    if tokens * config.num_hidden_layers * config.hidden_size < _BREAK_EVEN_ACTIVATIONS[device]:
+        return False, "this run is too short to win back the compiler's time"
+    return True, "this run is long enough to win back the compiler's time, which the first step takes"
+
+
+def _missing_compiler(device: str) -> str | None:
+    if device == "mps":
+        return "onward does not compile for MPS"
+    if device == "cuda" and not is_present("cuda"):  # the plan is for another machine, whose tools are not these
+        return None
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        return f"there is no C++ compiler ({compiler} was not found)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are not installed"
+    return "triton is not installed" if device == "cuda" and importlib.util.find_spec("triton") is None else None

@@ -1,0 +1,93 @@
+"""The device and the precision."""
+
+import os
+from typing import Any, Literal
+
+import torch
+
+from onward.engine.environment import describe_environment
+from onward.errors import InputError
+from onward.memory import limits
+from onward.settings.compatibility import conflict_in
+from onward.settings.schema import Settings
+from onward.settings.units import parse_size
+
+Device = Literal["cpu", "cuda", "mps"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def is_present(device: Device) -> bool:
+    return bool(torch.get_device_module(device).is_available())
+
+
+def choose_device(settings: Settings) -> tuple[Device, str]:
+    if settings.device != "auto":
+        return settings.device, "as set"
+    if is_present("cuda"):
+        return "cuda", "a GPU was found"
+    return ("mps", "an Apple GPU was found") if is_present("mps") else ("cpu", "no GPU was found")
+
+
+def require_present(device: Device) -> None:
+    if not is_present(device):
+        raise InputError(f"device: {device} is not available to torch {torch.__version__}.", "Use device: auto.")
+
+
+def usable_threads(sharers: int = 1) -> int:
+    """torch counts the host's cores, and a container throttles the threads past its quota, which `sharers` divide."""
+    quota = limits.cpu_quota()
+    if quota is None or os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
+        return torch.get_num_threads()
+    return min(torch.get_num_threads(), max(1, quota // sharers))
+
+
+def cpu_has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str]:
+    if settings.precision != "auto":
+        is_slow = (
+            device == "cpu" and settings.precision != "fp32" and not (settings.precision == "bf16" and cpu_has_bf16())
+        )
+        return settings.precision, "as set, though fp32 is usually faster on this processor" if is_slow else "as set"
+    if conflict := conflict_in({**dict(settings), "precision": "bf16"}):
+        return "fp32", conflict.reason
+    if device == "cpu":
+        return (
+            ("bf16", "the processor has bf16 instructions")
+            if cpu_has_bf16()
+            else ("fp32", "the processor has no bf16 instructions")
+        )
+    if device == "mps":
+        return "fp32", "the safe choice on MPS"
+    if not is_present("cuda") or torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16", "the GPU has bf16"
+    if conflict := conflict_in({**dict(settings), "precision": "fp16"}):
+        return "fp32", f"the GPU has no bf16, and {conflict.reason}"
+    return "fp16", "the GPU has no bf16"
+
+
+def choose_budget(settings: Settings, device: Device, ranks_here: int) -> tuple[int, str]:
+    """For each of the `ranks_here` processes on this machine."""
+    if settings.memory_budget:
+        return parse_size(settings.memory_budget), "as set"
+    if not is_present(device):
+        raise InputError(
+            f"There is no {device} device here to take a default memory_budget from.",
+            "Give that of one device, such as --memory-budget 80GiB.",
+        )
+    if device == "cuda":
+        total, whose = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, "the GPU's"
+    elif device == "mps":
+        total, whose = torch.mps.recommended_max_memory(), "what Metal recommends,"
+    else:
+        total = limits.host_total() // ranks_here
+        whose = "the machine's" if ranks_here == 1 else "a rank's share of the machine's,"
+    return limits.less_margin(total), f"{whose} less a margin"
+
+
+def describe_machine(device: Device, ranks: int) -> dict[str, Any]:
+    return (
+        describe_environment(torch.device(device), ranks) if is_present(device) else {"device": device, "ranks": ranks}
+    )

@@ -1,0 +1,145 @@
+"""What stays in memory from step to step: weights, masters, gradient sums and the optimizer's state."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from onward.memory.storages import plain_tensors
+from onward.models.loading import transformer_blocks
+from onward.planner.fake_model import StandIn
+from onward.planner.fake_trace import peak_of
+
+STATE_KINDS = ("weights", "masters", "gradients", "optimizer")
+# NF4: half a byte a weight, a byte of scale for 64 of them, and four bytes for 256 of those scales.
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of the model, with the bytes that come with it."""
+
+    count: int  # of its elements
+    working: int
+    master: int  # 0 where the working weight is the master
+    gradient: int
+    optimizer: int
+    block: int | None  # None outside the blocks
+    copies: int = 1  # of blocks like its own
+    is_linear: bool = False
+
+
+@dataclass(frozen=True)
+class Holdings:
+    weights: tuple[Weight, ...]
+    buffers: int
+    head: Weight | None
+    update_rise: int  # for a moment, in the optimizer's step
+
+    @functools.cached_property
+    def count(self) -> int:
+        return sum(weight.count * weight.copies for weight in self.weights)
+
+    @functools.cached_property
+    def trained_count(self) -> int:
+        return sum(weight.count * weight.copies for weight in self.weights if weight.gradient)
+
+    def largest(self, *, trained: bool) -> int:
+        return max(weight.count for weight in self.weights if weight.gradient or not trained)
+
+    def whole(self) -> dict[str, int]:
+        def total(field: str) -> int:
+            return sum(getattr(weight, field) * weight.copies for weight in self.weights)
+
+        sizes = (total("working") + self.buffers, total("master"), total("gradient"), total("optimizer"))
+        return dict(zip(STATE_KINDS, sizes, strict=True))
+
+    def sharded(self, ranks: int) -> dict[str, int]:
+        """A rank's shards, and the weights that it has gathered: the root's, a block's, and the next block's."""
+        shards = {kind: -(-size // ranks) for kind, size in self.whole().items()}
+        without_master = sum(weight.working * weight.copies for weight in self.weights if not weight.master)
+        root, block = self.units("working")
+        return shards | {"weights": -(-without_master // ranks) + self.buffers + root + 2 * block}
+
+    def units(self, field: str) -> tuple[int, int]:
+        """The bytes outside the blocks, and in the largest block."""
+        sizes: Counter[int | None] = Counter()
+        for weight in self.weights:
+            sizes[weight.block] += getattr(weight, field)
+        return sizes.pop(None, 0), max(sizes.values(), default=0)
+
+    def in_4bit(self) -> "Holdings":
+        def quantized(weight: Weight) -> Weight:
+            applies = weight.is_linear and weight.block is not None and not weight.gradient
+            return dataclasses.replace(weight, working=round(weight.count * _NF4_BYTES)) if applies else weight
+
+        return dataclasses.replace(self, weights=tuple(map(quantized, self.weights)))
+
+
+def holdings_of(standin: StandIn) -> Holdings:
+    learner, copies = standin.learner, Counter(standin.stands_for)
+
+    def update() -> None:
+        learner.optimizers.step(1e-3, 1.0)
+
+    with standin.running():
+        learner.weights.open_gradients()
+    first_update = peak_of(standin, update)
+    states: dict[Any, Any] = {
+        master: state for o in learner.optimizers.by_name.values() for master, state in o.state.items()
+    }
+    places = {weight: place for place, block in standin.blocks.items() for weight in block.parameters()}
+    linear = _linear_weights(standin.model)
+
+    def describe(working: Any) -> Weight:
+        master = working.master() if working.requires_grad else None
+        return Weight(
+            count=working.numel(),
+            working=working.nbytes,
+            master=0 if master is None or master is working else master.nbytes,
+            gradient=0 if master is None else master.nbytes,
+            optimizer=_bytes(plain_tensors(states.get(master))),
+            block=places.get(working),
+            copies=copies[places[working]] if working in places else 1,
+            is_linear=working in linear,
+        )
+
+    described = {weight: describe(weight) for weight in standin.model.parameters()}
+    in_blocks = {place: _bytes(block.buffers()) for place, block in standin.blocks.items()}
+    buffers = _bytes(standin.model.buffers()) + sum(size * (copies[place] - 1) for place, size in in_blocks.items())
+    rise = max(0, first_update - sum(weight.optimizer for weight in described.values()))
+    return Holdings(tuple(described.values()), buffers, described.get(_head_weight(standin.model)), rise)
+
+
+def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> Holdings:
+    """For a model that cannot even be assembled on fake tensors. `trained`: all of it, by AdamW."""
+    places = {w: place for place, block in enumerate(transformer_blocks(skeleton)) for w in block.parameters()}
+    linear = _linear_weights(skeleton)
+
+    def describe(weight: Any) -> Weight:
+        count = weight.numel()
+        full = _FP32 * count * trained
+        master = full * (dtype != torch.float32)
+        return Weight(count, count * dtype.itemsize, master, full, 2 * full, places.get(weight), 1, weight in linear)
+
+    described = {weight: describe(weight) for weight in skeleton.parameters()}
+    return Holdings(tuple(described.values()), _bytes(skeleton.buffers()), described.get(_head_weight(skeleton)), 0)
+
+
+def _head_weight(model: Any) -> Any:
+    return getattr(model.get_output_embeddings(), "weight", None)
+
+
+def _linear_weights(model: nn.Module) -> set[torch.Tensor]:
+    return {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

@@ -1,0 +1,87 @@
+"""The answer of `onward plan`, as JSON and as text."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+
+from onward.console import format_bytes, format_duration
+from onward.planner.plan import Proposal
+from onward.planner.summary import outlook_of
+from onward.settings.units import format_size
+
+
+def plan_document(proposal: Proposal) -> dict[str, Any]:
+    plan, sizer = proposal.plan, proposal.sizer
+    choices, settings = plan.choices, sizer.inputs.settings
+    shares_threads = 1 if "OMP_NUM_THREADS" in os.environ else settings.nproc_per_node
+    outlook = outlook_of(sizer, choices, max(1, torch.get_num_threads() // shares_threads))
+    share = choices.recomputed_blocks / max(1, sizer.blocks)
+    return {
+        "fits": proposal.refusal is None,
+        "predicted_peak_bytes": plan.peak,
+        "budget_bytes": plan.budget,
+        **({"least_budget_bytes": proposal.least} if proposal.least else {}),
+        "breakdown": plan.predicted,
+        "settings": {
+            **dataclasses.asdict(choices),
+            "activation_checkpointing": {0: "none", 1: "full"}.get(share, share),  # type: ignore[call-overload]
+            "memory_budget": settings.memory_budget or format_size(plan.budget),
+        },
+        "reasons": plan.reasons,
+        "ranks": sizer.ranks,
+        "blocks": sizer.blocks,
+        "weights": sizer.holdings.count,
+        "trained_weights": sizer.holdings.trained_count,
+        **dataclasses.asdict(outlook),
+        "checked": _checked(proposal),
+    }
+
+
+def _checked(proposal: Proposal) -> dict[str, str]:
+    """Which of these predictions have been set against a measurement."""
+    choices, sizer = proposal.plan.choices, proposal.sizer
+    settings, failure = sizer.inputs.settings, sizer.estimated_because
+    unchecked = {
+        f"this is a cautious estimate from the model's widths ({failure})": failure is not None,
+        "onward has not run on a GPU": choices.device != "cpu",
+        "the benchmark has one rank": sizer.ranks > 1,
+        "the benchmark has no 4-bit weights": settings.load_in_4bit,
+        "the benchmark uses backprop": sizer.is_forward_only,
+        "the benchmark has no classifier": not sizer.inputs.blueprint.kind.generates,
+        "the benchmark takes the fast path": not choices.fast_path,
+        "the benchmark does not compile": choices.compile,
+    }
+    reason = next((reason for reason, holds in unchecked.items() if holds), None)
+    return {
+        "memory": f"not checked against a measurement: {reason}"
+        if reason
+        else "checked against measured peaks of jobs of this kind, with small models, by benchmarks/memory_grid.py",
+        "time": "not checked against a measurement: it follows from the assumed rate, and leaves out communication",
+    }
+
+
+def plan_text(document: dict[str, Any]) -> str:
+    chosen, reasons, ranks = document["settings"], document["reasons"], document["ranks"]
+    chunks = f", the loss in chunks of {chosen['loss_chunk_tokens']:,}" if chosen["fast_path"] else ""
+    lines = [
+        ("Fits", f"{'yes' if document['fits'] else 'no'}, in {format_bytes(document['budget_bytes'])} "
+                 f"({reasons['memory_budget']})"),
+        ("Peak", f"{format_bytes(document['predicted_peak_bytes'])}{' for each rank' if ranks > 1 else ''}"),
+        *((f"  {kind}", f"{format_bytes(size):>10}") for kind, size in document["breakdown"].items()),
+        ("Weights", f"{document['weights']:,}, of which {document['trained_weights']:,} train"),
+        ("Device", f"{chosen['device']} ({reasons['device']})"),
+        *([("Ranks", f"{ranks}, {chosen['parallel']} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
+        ("Precision", f"{chosen['precision']} ({reasons['precision']})"),
+        ("Fast path", f"{'on' if chosen['fast_path'] else 'off'} ({reasons['fast_path']})"),
+        ("Compile", f"{'on' if chosen['compile'] else 'off'} ({reasons['compile']})"),
+        ("Passes", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),
+        ("Recomputed", f"{chosen['recomputed_blocks']} of {document['blocks']} blocks"),
+        *([("Allocator", chosen["allocator"])] if chosen["device"] == "cpu" else []),
+        ("Work", f"{document['steps']:,} steps, {document['tokens']:,} tokens, {document['flops']:.3g} FLOPs"),
+        ("Time", f"{format_duration(document['seconds'])}, assuming {document['assumed_for']}"),
+        ("Checkpoint", f"{format_bytes(document['checkpoint_bytes'])} in {document['checkpoint_files']:,} files"),
+    ]  # fmt: skip
+    notes = [f"The {what} is {verdict}." for what, verdict in document["checked"].items()]
+    return "\n".join([*(f"{label + ':':<15}{text}" for label, text in lines), "", *notes])

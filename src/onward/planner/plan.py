@@ -1,0 +1,145 @@
+"""Makes a job's plan, or takes over that of an earlier start."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onward import console
+from onward.console import format_bytes
+from onward.errors import InputError
+from onward.memory.allocator import bound_kernel_caches
+from onward.planner import fast_path, hardware
+from onward.planner.peak_memory import Sizer
+from onward.planner.remedies import what_would_help
+from onward.planner.search import Fit, Search, first_choices
+from onward.recipe.inputs import Inputs
+from onward.recipe.runtime_config import Choices
+from onward.settings.schema import RoundingSettings, keys_tagged
+from onward.settings.units import format_size
+
+_RAN_OUT = "ran_out_of_memory_with"
+
+
+@dataclass(frozen=True)
+class Plan:
+    choices: Choices
+    reasons: dict[str, str]  # by setting
+    made_for: dict[str, Any]  # the settings and the machine; under others, onward plans again
+    predicted: dict[str, int]  # bytes by kind, which add up to the peak
+    budget: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self.predicted.values())
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {key: getattr(self, key) for key in ("reasons", "made_for", "predicted", "budget")}
+        return {"rounding": dataclasses.asdict(self.choices), **fields}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The leanest plan where none fits, and then with a refusal."""
+
+    plan: Plan
+    sizer: Sizer
+    least: int | None
+    refusal: InputError | None
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """An earlier start ran out of memory with these choices. On the same grounds, later ones stay below them."""
+
+    made_for: dict[str, Any]
+    choices: dict[str, Any]
+
+    @classmethod
+    def under(cls, plan: Plan) -> "Shortage":
+        made_for = {key: value for key, value in plan.made_for.items() if key != _RAN_OUT}
+        return cls(made_for, dataclasses.asdict(plan.choices))
+
+
+def make_plan(
+    inputs: Inputs, ranks: int, stored: Mapping[str, Any] | None = None, shortage: Shortage | None = None
+) -> Plan:
+    """`stored` is an earlier start's plan for the same job, which is reused if nothing that it rests on has changed."""
+    made_for = _grounds(inputs, ranks, shortage)
+    if stored and stored.get("made_for") == made_for and "predicted" in stored:
+        return Plan(Choices(**stored["rounding"]), stored["reasons"], made_for, stored["predicted"], stored["budget"])
+    proposal = propose(inputs, ranks, shortage)
+    if proposal.refusal:
+        raise proposal.refusal
+    return proposal.plan
+
+
+def _budget(inputs: Inputs, ranks: int) -> tuple[int, str]:
+    settings = inputs.settings
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or max(1, ranks // settings.nnodes))
+    return hardware.choose_budget(settings, hardware.choose_device(settings)[0], ranks_here)
+
+
+def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str, Any]:
+    settings = inputs.settings
+    placing = {*keys_tagged("machine"), "nnodes"}  # the ranks that they make are among the machine's facts
+    made_for = {key: getattr(settings, key) for key in RoundingSettings.model_fields if key not in placing}
+    made_for["memory_budget"] = _budget(inputs, ranks)[0]
+    made_for["machine"] = hardware.describe_machine(hardware.choose_device(settings)[0], ranks)
+    return made_for | ({_RAN_OUT: shortage.choices} if shortage and shortage.made_for == made_for else {})
+
+
+def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Proposal:
+    bound_kernel_caches()  # before the fast path's proof, which has the first product
+    settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
+    device, reasons["device"] = hardware.choose_device(settings)
+    precision, reasons["precision"] = hardware.choose_precision(settings, device)
+    fast_path, reasons["fast_path"] = fast_path.choose_fast_path(inputs)
+    compiled, reasons["compile"] = fast_path.choose_compile(inputs, device, precision, fast_path)
+    budget, reasons["memory_budget"] = _budget(inputs, ranks)
+    base = first_choices(settings, device, precision, fast_path, compiled)
+    search = Search(sizer := Sizer(inputs, base, ranks), base)
+    ceiling = min(budget, search.below(Choices(**made_for[_RAN_OUT]))) if _RAN_OUT in made_for else budget
+    fit = search.best(ceiling)
+    reasons |= _explain(fit, search.fastest, sizer, budget, reasons["memory_budget"])
+    if _RAN_OUT in made_for:
+        smaller = "a smaller plan" if fit.needed <= ceiling else "the smallest plan that the settings allow"
+        reasons["memory"] += f"; an earlier start ran out of memory, so this is {smaller}"
+    plan = Plan(fit.choices, reasons, made_for, fit.predicted, budget)
+    if fit.needed <= budget:
+        return Proposal(plan, sizer, None, None)
+    certain = fit.peak - fit.predicted["activations"] - fit.predicted["loss"]
+    if sizer.estimated_because and not settings.memory_budget and certain <= budget:
+        console.warn(f"By a cautious estimate this job needs {format_size(fit.needed)}; trying its leanest plan.")
+        return Proposal(plan, sizer, None, None)
+    cause = (
+        f"This job needs a memory_budget of at least {format_size(fit.needed)}"
+        f"{' for each rank' if ranks > 1 else ''}{', by a cautious estimate' if sizer.estimated_because else ''}, "
+        f"and has {format_bytes(budget)} ({reasons['memory_budget']}).\n"
+        f"At its leanest it takes: {by_kind(fit.predicted)}."
+    )
+    return Proposal(plan, sizer, fit.needed, InputError(cause, what_would_help(sizer, fit.choices)))
+
+
+def by_kind(predicted: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in predicted.items() if size)
+
+
+def _explain(fit: Fit, fastest: Choices, sizer: Sizer, budget: int, budget_reason: str) -> dict[str, str]:
+    memory = f"a peak of {format_bytes(fit.peak)} is predicted, in a budget of {format_bytes(budget)} ({budget_reason})"
+    if sizer.estimated_because:
+        memory += (
+            f"; that is a cautious estimate from the model's widths, as it does not run on fake tensors "
+            f"({sizer.estimated_because})"
+        )
+    reasons = {"memory": memory}
+    if fastest.compile and not fit.choices.compile:
+        reasons["compile"] = "the compiler's memory is better spent on the passes"
+    if sizer.ranks > 1 and sizer.inputs.settings.parallel == "auto":
+        reasons["parallel"] = (
+            "the cheaper mode, and it fits"
+            if fit.choices.parallel == "ddp"
+            else "ddp does not fit, or only more slowly"
+        )
+    return reasons

@@ -1,0 +1,39 @@
+"""What a process holds that is no tensor of the job.
+
+These are allowances and not readings: resident memory differs between two starts, with a cold token cache for one,
+and a plan that followed it could differ too. benchmarks/memory_grid.py checks them.
+"""
+
+import torch
+
+from onward.memory.allocator import CACHED_KERNELS
+from onward.planner import fast_path
+from onward.recipe.inputs import Inputs
+from onward.recipe.runtime_config import Choices
+
+MIB = 2**20
+
+_LIBRARIES = 405 * MIB  # Python, torch and transformers, with the code that a step runs
+_CUDA_LIBRARIES = 250 * MIB  # a CUDA build of torch loads them on a CPU too
+_PEFT = 30 * MIB
+_THREAD = 6 * MIB  # its stack, and its buffers for products
+_KERNEL = MIB // 3
+_TOKEN = 900  # an entry of the tokenizer's vocabulary, with its merge
+_EXAMPLE = 24  # its length and its place
+_GPU_WORKSPACES = 256 * MIB  # of cuBLAS and the attention kernels
+
+
+def runtime_bytes(inputs: Inputs, choices: Choices) -> int:
+    if choices.device != "cpu":
+        return _GPU_WORKSPACES
+    sources = (inputs.data.source, *inputs.data.evaluation.values())
+    return (
+        _LIBRARIES
+        + _CUDA_LIBRARIES * bool(torch.version.cuda)
+        + _PEFT * bool(inputs.settings.lora_rank)
+        + fast_path.COMPILER_BYTES * choices.compile
+        + _THREAD * torch.get_num_threads()
+        + _KERNEL * CACHED_KERNELS
+        + _TOKEN * (0 if inputs.tokenizer is None else len(inputs.tokenizer))
+        + _EXAMPLE * sum(map(len, sources))
+    )

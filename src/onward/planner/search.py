@@ -1,0 +1,230 @@
+"""Finds the fastest choices that fit a budget. Speeds are ranked by a fixed model of their cost, never by a timing."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from onward.memory import watchdog
+from onward.memory.allocator import is_adjustable
+from onward.planner.activations import Footprint
+from onward.planner.peak_memory import Demand, Sizer
+from onward.recipe.runtime_config import Choices
+from onward.settings.compatibility import conflict_in
+from onward.settings.schema import Settings
+
+_PASS_TOKENS = (8192, 6144, 4096, 3072, 2048, 1536, 1024, 896, 768, 640, 512, 448, 384, 320, 256, 192, 128, 64)
+_CHUNK_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
+_TRIES = 4  # of candidates that interpolation picks and a trace then turns down
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Of a kind of device."""
+
+    most_pass_tokens: int  # no larger pass is faster
+    most_chunk_tokens: int
+    sweep_tokens: int  # every pass goes through the weights and their gradients, which costs as much as these tokens
+    sharded_cost: float
+    holes: float  # between a pass's tensors in the allocator's pool, as a share of them
+
+
+_CPU = Traits(1536, 1024, 80, 2.0, 0.4)
+_GPU = Traits(8192, 2048, 400, 1.15, 0.12)
+_RECOMPUTING_COST = 1 / 3  # a second forward pass
+_COMPILED_COST = 0.93
+_TRIMMING_COST = 0.15  # with no room for holes at all
+_RELEASING_COST = 1.35
+
+
+def traits_of(device: str) -> Traits:
+    return _CPU if device == "cpu" else _GPU
+
+
+@dataclass(frozen=True)
+class Fit:
+    choices: Choices
+    predicted: dict[str, int]  # by kind
+    needed: int  # the least budget for these choices
+
+    @property
+    def peak(self) -> int:
+        return sum(self.predicted.values())
+
+
+def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bool, compiled: bool) -> Choices:
+    """With memory to spare, but for the mode of the ranks and the blocks that the settings have recomputed."""
+    traits = traits_of(device)
+    return Choices(
+        device=device,
+        precision=precision,
+        fast_path=fast_path,
+        compile=compiled,
+        parallel="single",
+        micro_batch_tokens=(
+            traits.most_pass_tokens if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
+        ),
+        loss_chunk_tokens=traits.most_chunk_tokens,
+        recomputed_blocks=0,
+        allocator="keep" if device == "cpu" and is_adjustable() else "system",
+        deterministic=settings.deterministic,
+    )
+
+
+class Search:
+    def __init__(self, sizer: Sizer, base: Choices) -> None:
+        self._sizer, self._traits, settings = sizer, traits_of(base.device), sizer.inputs.settings
+        share: Any = {"none": 0, "full": 1}.get(settings.activation_checkpointing, settings.activation_checkpointing)  # type: ignore[arg-type]
+        passes = [tokens for tokens in _PASS_TOKENS if tokens <= base.micro_batch_tokens]
+        chunks = [tokens for tokens in _CHUNK_TOKENS if tokens <= base.loss_chunk_tokens]
+        # Each from the fastest to the leanest.
+        self._options: dict[str, list[Any]] = {
+            "micro_batch_tokens": passes if settings.micro_batch_tokens == "auto" else [base.micro_batch_tokens],
+            "loss_chunk_tokens": chunks if base.fast_path else chunks[:1],
+            "parallel": self._modes(settings, base),
+            "compile": [True, False] if base.compile and settings.compile == "auto" else [base.compile],
+            "recomputed_blocks": (
+                [round(sizer.blocks * share)]
+                if share != "auto"
+                else list(range(1 if sizer.is_forward_only else sizer.blocks + 1))
+            ),
+        }
+        self.fastest = dataclasses.replace(base, **{key: values[0] for key, values in self._options.items()})
+        self._leanest = dataclasses.replace(base, **{key: values[-1] for key, values in self._options.items()})
+
+    def _modes(self, settings: Settings, base: Choices) -> list[str]:
+        if self._sizer.ranks == 1:
+            return ["single"]
+        if settings.parallel != "auto":
+            return [settings.parallel]
+        sharded = {**dict(settings), "device": base.device, "precision": base.precision, "parallel": "fsdp"}
+        return ["ddp"] if conflict_in(sharded) else ["ddp", "fsdp"]
+
+    def best(self, budget: int) -> Fit:
+        """The leanest where none fits, and then `needed` is more than the budget."""
+        if fit := self._with_room_to_spare(budget):
+            return fit
+        least, leanest = self.least()
+        if least > budget:
+            return self._fit(self._with_allocator(leanest, 0), least, least)
+        shortfall = 0
+        for _ in range(_TRIES):
+            if (choices := self._cheapest(budget - shortfall)) is None:
+                break
+            needed = self._needed(choices, self._worst(choices))
+            if needed <= budget:
+                return self._fit(self._with_allocator(choices, budget - needed), needed, budget)
+            shortfall = max(shortfall + 1, needed - self._needed(choices, self._guess(choices)))
+        return self._fit(self._with_allocator(leanest, budget - least), least, budget)
+
+    def below(self, choices: Choices) -> int:
+        """A budget that leaves a pass a quarter less than it had with these."""
+        demand = self._worst(choices)
+        return self._needed(choices, demand) - demand.passing // 4
+
+    def least(self) -> tuple[int, Choices]:
+        """Sharding and recomputing cost memory too, which a small model may not win back."""
+        ends = itertools.product(
+            self._options["parallel"], {self._options["recomputed_blocks"][end] for end in (0, -1)}
+        )
+        lean = [dataclasses.replace(self._leanest, parallel=mode, recomputed_blocks=count) for mode, count in ends]
+        return min(
+            ((self._needed(c, self._worst(c)), c) for c in lean), key=lambda pair: (pair[0], self._cost(pair[1]))
+        )
+
+    def _with_room_to_spare(self, budget: int) -> Fit | None:
+        """Most jobs need no search, and so only the one trace that their prediction takes."""
+        passes, choices = self._sizer.passes, self.fastest
+        expected, fullest = passes.expected(choices.micro_batch_tokens), passes.fullest(choices.micro_batch_tokens)
+        evaluated = passes.evaluated(choices.micro_batch_tokens) or expected
+        growth = max(max(s.tokens / expected.tokens, s.targets / expected.targets) for s in (*fullest, evaluated))
+        if growth > 4:
+            return None
+        demand = self._sizer.demand(choices, self._sizer.footprint(choices, (expected,)))
+        ample = dataclasses.replace(demand, passing=round(2 * demand.passing * max(1, growth) ** 2))
+        needed = self._needed(choices, ample)
+        return self._fit(choices, needed, budget) if needed <= budget else None
+
+    def _fit(self, choices: Choices, needed: int, budget: int) -> Fit:
+        shape = self._sizer.passes.expected(choices.micro_batch_tokens)
+        footprint = self._sizer.footprint(choices, (shape,))
+        evaluation = self._sizer.evaluation(choices, shape)
+        demand = self._sizer.demand(choices, footprint, evaluation)
+        waste = 0 if choices.allocator == "release" else self._traits.holes
+        # The first step's passes run before the optimizer has any state, so they add only what they take beyond it.
+        beyond = 1 - demand.state["optimizer"] / max(1, (1 + waste) * demand.passing)
+        share = max(beyond, self._sizer.passes.share_after_first_step(choices.micro_batch_tokens))
+        demand = self._sizer.demand(choices, footprint.times(share), evaluation)
+        holes = waste * demand.passing
+        wanted = max(demand.peak, demand.runtime + sum(demand.state.values()) + demand.passing + round(holes))
+        ceiling = budget - watchdog.MARGIN * (choices.allocator == "keep")
+        return Fit(choices, demand.by_kind(max(demand.peak, min(wanted, ceiling))), needed)
+
+    def _worst(self, choices: Choices) -> Demand:
+        shapes = self._sizer.passes.fullest(choices.micro_batch_tokens)
+        footprint = self._sizer.footprint(choices, shapes)
+        return self._sizer.demand(choices, footprint, self._sizer.evaluation(choices, shapes[0]))
+
+    def _needed(self, choices: Choices, demand: Demand) -> int:
+        """Only glibc can be made to give its holes back. The margin covers the error of the prediction."""
+        holes = 0.04 if choices.allocator != "system" else self._traits.holes
+        return demand.most + round(holes * demand.passing) + watchdog.MARGIN
+
+    def _with_allocator(self, choices: Choices, room: int) -> Choices:
+        is_tight = choices.allocator == "keep" and room < watchdog.MARGIN // 2
+        return dataclasses.replace(choices, allocator="release") if is_tight else choices
+
+    def _cheapest(self, budget: int) -> Choices | None:
+        return min(self._fitting(budget), key=lambda pair: pair[0], default=(0, None))[1]
+
+    def _fitting(self, budget: int) -> Iterator[tuple[float, Choices]]:
+        """With their costs. For each choice of the others, the fewest recomputed blocks that fit, and a few more."""
+        *keys, counts = *list(self._options)[:-1], self._options["recomputed_blocks"]
+        for values in itertools.product(*(self._options[key] for key in keys)):
+            choices = dataclasses.replace(self.fastest, **dict(zip(keys, values, strict=True)))
+            footprint = self._between(choices)
+
+            def room(count: int, choices: Choices = choices, footprint: Footprint = footprint) -> tuple[int, Demand]:
+                demand = self._sizer.demand(dataclasses.replace(choices, recomputed_blocks=count), footprint)
+                return budget - self._needed(choices, demand), demand
+
+            fewest = bisect.bisect_left(counts, 0, key=lambda count: room(count)[0])
+            for count in counts[fewest : fewest + 3]:
+                spare, demand = room(count)
+                candidate = dataclasses.replace(choices, recomputed_blocks=count)
+                yield self._cost(candidate) * self._allocator_cost(candidate, spare, demand), candidate
+
+    def _guess(self, choices: Choices) -> Demand:
+        return self._sizer.demand(choices, self._between(choices))
+
+    def _between(self, choices: Choices) -> Footprint:
+        """Interpolated between the traces of the fastest and the leanest choices."""
+        low, high = (
+            self._sizer.footprint(end, self._sizer.passes.fullest(end.micro_batch_tokens))
+            for end in (self._leanest, self.fastest)
+        )
+        sizes = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
+        return low.towards(high, *((own - least) / (most - least) if most > least else 1 for least, own, most in sizes))
+
+    def _tokens_and_logits(self, choices: Choices) -> tuple[int, int]:
+        shape = self._sizer.passes.fullest(choices.micro_batch_tokens)[0]
+        return shape.tokens, min(shape.targets, choices.loss_chunk_tokens) if choices.fast_path else shape.lengths[0]
+
+    def _cost(self, choices: Choices) -> float:
+        """The time for a token, in that of its bare arithmetic."""
+        sizer, sweep = self._sizer, self._traits.sweep_tokens
+        tokens = max(sizer.passes.mean_length, min(choices.micro_batch_tokens, sizer.passes.rank_tokens))
+        head = sizer.holdings.head.count / sizer.holdings.count if sizer.holdings.head else 0
+        cost = 1 + sweep * ((1 - head) / tokens + head / min(tokens, choices.loss_chunk_tokens))
+        cost += _RECOMPUTING_COST * choices.recomputed_blocks / max(1, sizer.blocks)
+        cost *= self._traits.sharded_cost if choices.parallel == "fsdp" else 1
+        return cost * (_COMPILED_COST if choices.compile else 1)
+
+    def _allocator_cost(self, choices: Choices, room: int, demand: Demand) -> float:
+        if choices.allocator != "keep":
+            return 1
+        if self._with_allocator(choices, room).allocator == "release":
+            return _RELEASING_COST
+        return 1 + _TRIMMING_COST * max(0, 1 - room / max(1, self._traits.holes * demand.passing))

@@ -1,0 +1,33 @@
+"""The settings that `auto` may stand for, resolved."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from onward.memory.allocator import Allocator
+from onward.models.mixed_precision import DTYPES
+
+
+@dataclass(frozen=True)
+class Choices:
+    """None of these changes the batch or the gradient, only their rounding and the dropout masks."""
+
+    device: Literal["cpu", "cuda", "mps"]
+    precision: Literal["fp32", "bf16", "fp16"]
+    fast_path: bool
+    compile: bool
+    parallel: Literal["single", "ddp", "fsdp"]
+    micro_batch_tokens: int
+    loss_chunk_tokens: int
+    recomputed_blocks: int
+    allocator: Allocator
+    deterministic: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if self.device == "cuda" else torch.device(self.device)

@@ -1,0 +1,1 @@
+"""Readers for the logs of onward and of other trainers."""

@@ -1,0 +1,156 @@
+"""The folder of an onward run, which may be live and may have no entries yet."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onward.errors import InputError
+from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
+from onward.report.parse.formats.json_logs import count_in, parse_document
+from onward.report.parse.log_file import Source
+from onward.report.parse.run_log import Curve, Restart, RunLog, own_key
+from onward.report.parse.steps import merged
+
+FORMAT = "onward"
+# The name in the log -> the key of its curve. No other name is interpreted, since it may be the user's own.
+_SAME_NAMES = ("loss", "eval_loss", "accuracy", "eval_accuracy", "reward", "epoch", "learning_rate", "grad_norm")
+_COUNTERS = ("loss_scale", "loss_scale_backoffs", "skipped_steps", "supervised_tokens")
+_STATE_KEYS = {name: name for name in (*_SAME_NAMES, *_COUNTERS)} | {
+    "eval_mean_token_accuracy": "eval_accuracy",
+    "total_tokens": "tokens",
+    "tokens_per_second_per_gpu": "tokens_per_second_per_device",
+    "memory/max_allocated (GiB)": "memory",
+    "memory/max_active (GiB)": "memory/max_active (GiB)",
+    "memory/device_reserved (GiB)": "reserved_memory",
+}
+_TABLE_KEYS = {
+    "training_steps": "step",
+    "training_tokens": "tokens",
+    "training_loss": "loss",
+    "walltime": "seconds",
+    "gputime": "device_seconds",
+    "learning_rate": "learning_rate",
+}
+_OF_A_SET = re.compile("eval_(.+?)_(loss|(?:mean_token_)?accuracy)")
+_ENVIRONMENT_DETAILS = ("ranks", "device", "processor")
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Other tools write a run.json too."""
+    path = folder / "run.json"
+    return path.is_file() and bool(
+        re.match(r'\s*\{(?=.*"format_version")(?=.*"status")', Source(path, "").start, re.DOTALL)
+    )
+
+
+def read(folder: Path, name: str) -> RunLog:
+    record = _mapping(parse_document(Source(folder / "run.json", name))[0])
+    if (count_in(record, "format_version") or 0) > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} was written by a newer onward (format {record['format_version']}).", "Upgrade onward."
+        )
+    state, table = Source(folder / TRAINER_STATE, name), Source(folder / TRAINING_LOG, name)
+    curves, aliases, unchecked = _curves(_table_rows(table), table), {}, []
+    logged = _curves(_entries(state), state)
+    for logged_as, curve in logged.items():
+        key = _known_key(logged_as, logged)
+        if key is None:
+            key = own_key(logged_as)
+            unchecked.append(key)
+            if not np.isfinite(curve.values).all():
+                curves[f"non_finite/{logged_as}"] = curve.where(~np.isfinite(curve.values))
+        if key in ("memory", "reserved_memory"):
+            curve = Curve(curve.steps, curve.values * 2**30)
+        elif key != logged_as and own_key(logged_as) == logged_as:
+            aliases[logged_as] = key
+        curves[key] = curve
+    assumptions = tuple(_accuracies_to_fractions(curves))
+    settings = _mapping(record.get("settings"))
+    starts = [_mapping(start) for start in _list(record.get("starts"))]
+    environment = _mapping(starts[-1].get("environment")) if starts else {}
+    return RunLog(
+        str(settings.get("run_name") or name),
+        FORMAT,
+        curves,
+        # While the run is live, the log is ahead of run.json.
+        step=max([count_in(record, "step") or 0, *(float(curve.steps[-1]) for curve in logged.values())]),
+        total_steps=count_in(record, "total_steps"),
+        status=str(record.get("status")),
+        restarts=tuple(map(_restart, starts, starts[1:])),
+        details={**settings, **{key: environment[key] for key in _ENVIRONMENT_DETAILS if key in environment}},
+        assumptions=assumptions,
+        warnings=(*state.warnings, *table.warnings),
+        unchecked=tuple(unchecked),
+        aliases=aliases,
+    )
+
+
+def _known_key(name: str, logged: Mapping[str, Curve]) -> str | None:
+    if name in ("accuracy", "eval_accuracy") and (logged[name].values > 100).any():
+        return None  # a count of right answers
+    of_a_set = _OF_A_SET.fullmatch(name)
+    if of_a_set and f"eval_{of_a_set[1]}_loss" in logged:
+        return f"eval_loss/{of_a_set[1]}" if of_a_set[2] == "loss" else name
+    return _STATE_KEYS.get(name)
+
+
+def _accuracies_to_fractions(curves: dict[str, Curve]) -> Iterator[str]:
+    for key in ("accuracy", "eval_accuracy"):
+        if key in curves and (curves[key].values > 1).any():
+            curves[key] = Curve(curves[key].steps, curves[key].values / 100)
+            yield f"{key!r} has no unit, and is read as per cent."
+
+
+def _entries(state: Source) -> Iterator[Mapping[str, Any]]:
+    if state.path.exists():
+        document, whole = parse_document(state)
+        history = _list(_mapping(document).get("log_history"))
+        yield from map(_mapping, history if whole else history[:-1])
+
+
+def _table_rows(table: Source) -> Iterator[Mapping[str, Any]]:
+    if table.path.exists():
+        lines = table.lines()
+        keys = [_TABLE_KEYS.get(heading) for heading in next(lines, "").split(",")]
+        for line in filter(None, lines):
+            yield {key: cell for key, cell in zip(keys, line.split(","), strict=False) if key and cell}
+
+
+def _curves(entries: Iterable[Mapping[str, Any]], source: Source) -> dict[str, Curve]:
+    points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+    broken = []
+    for place, entry in enumerate(entries, 1):
+        try:
+            step = int(entry["step"])
+            for name, value in entry.items():
+                if value is not None:
+                    points[name].append((step, float(value)))
+                elif name == "loss":
+                    points[name].append((step, math.nan))
+        except (KeyError, ValueError, TypeError, OverflowError):
+            broken.append(place)
+    if broken:
+        source.warnings.append(f"{len(broken)} entries of {source.path.name} are damaged, first entry {broken[0]}")
+    return {name: merged(*np.array(pairs, float).T) for name, pairs in points.items() if pairs and name != "step"}
+
+
+def _restart(before: Mapping[str, Any], start: Mapping[str, Any]) -> Restart:
+    resumed = count_in(start, "from_step") or 0
+    changes = {key: _mapping(change) for key, change in _mapping(start.get("changes")).items()}
+    settings = [f"{key} from {change.get('old')} to {change.get('new')}" for key, change in changes.items()]
+    described = "; ".join([*settings, *map(str, _list(start.get("weaker_because")))])
+    exact = start.get("promise") == "exact" and not described
+    return Restart(resumed + 1, count_in(before, "to_step") or resumed, exact, described)
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

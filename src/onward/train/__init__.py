@@ -1,0 +1,1 @@
+"""`onward train`: from settings to a finished model. Start at job.py."""

@@ -1,0 +1,47 @@
+"""The lines that say, at the start, what was chosen and why."""
+
+from onward import console
+from onward.console import counted
+from onward.engine.environment import describe_environment
+from onward.planner.plan import Plan
+from onward.recipe.build import Learner
+from onward.recipe.inputs import Inputs
+from onward.recipe.sampling import step_examples, times_seen
+from onward.schedules import Schedule
+
+
+def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, ranks: int) -> None:
+    settings, choices, reasons = inputs.settings, plan.choices, plan.reasons
+    machine = describe_environment(choices.torch_device, ranks)
+    trained = sum(master.numel() for master in learner.weights.masters.values())
+    new = f"; new at random: {', '.join(learner.new_weights)}" if learner.new_weights else ""
+    threads = f", {counted(machine['threads'], 'thread')}" if machine["threads"] else ""
+    warmup = counted(schedule.warmup_steps, "step")
+    lines = [
+        (
+            "Model",
+            f"{settings.model}{' from scratch' if settings.from_scratch else ''}, {trained:,} weights to train{new}",
+        ),
+        ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
+        *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
+        ("Precision", f"{choices.precision} ({reasons['precision']})"),
+        ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
+        ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
+        ("Passes", f"at most {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed"),
+        ("Memory", reasons["memory"]),
+        *(("Data", note) for note in inputs.data.notes),
+        ("Steps", _length(inputs, schedule)),
+        (
+            "Rate",
+            f"{settings.optimizer} at {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up",
+        ),
+    ]
+    for label, text in lines:
+        console.note(f"{label + ':':<11}{text}")
+
+
+def _length(inputs: Inputs, schedule: Schedule) -> str:
+    size, batch = len(inputs.data.source), step_examples(inputs.settings)
+    seen = times_seen(inputs, schedule.total_steps)
+    times = ", ".join(f"{part.name} {count:.3g} times" for part, count in seen)
+    return f"{schedule.total_steps:,}, each with {batch:,} of the {size:,} examples; that goes through {times}"

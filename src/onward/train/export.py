@@ -1,0 +1,144 @@
+"""Writes a checkpoint as a Hugging Face model or adapter, for `final/` and for `onward export`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward import atomic_io, console
+from onward.checkpoint.manifest import Checkpoint
+from onward.checkpoint.model_folder import FINAL
+from onward.checkpoint.run_record import Origins, RunRecord, read_record
+from onward.checkpoint.safetensors_io import StoredTensor
+from onward.checkpoint.state_files import Snapshot
+from onward.data.chat.template import end_of_turn_tokens
+from onward.models import companions, export
+from onward.models.dtypes import SavedDtypes
+from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
+from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers
+from onward.models.lora import add_lora
+from onward.models.mixed_precision import DTYPES
+from onward.recipe.model_inputs import ModelInputs
+from onward.settings.schema import Settings
+from onward.train.model_card import model_card
+from onward.train.model_card_usage import Usage
+
+MODEL = "model"  # the name of the weights in a checkpoint
+
+
+def write_model(
+    folder: Path,
+    checkpoint: Checkpoint,
+    model: ModelInputs,
+    settings: Settings,
+    *,
+    merge: bool = False,
+    typed_model: str | None = None,
+    destination: Path | None = None,
+) -> None:
+    """Fills an empty folder, whose files then move to `destination`: by default, the run's `final/`.
+
+    `typed_model` is the base's name as the user gave it, where `settings.model` is not.
+    """
+    blueprint, record = model.blueprint, read_record(checkpoint.path)
+    assert record is not None and record.origins is not None
+    origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
+    base = blueprint.files.name if blueprint.files.commit else typed_model or settings.model
+    destination = destination or Path(settings.output_dir).expanduser() / FINAL
+    tensors = _weights(checkpoint)
+    with quiet_transformers():
+        if is_adapter:
+            with torch.device("meta"):
+                adapted = add_lora(blueprint.skeleton(), blueprint.kind, settings, origins.new_weights, origins.trained)
+            export.write_adapter_weights(folder, adapted, tensors, _dtypes(blueprint, settings, adapted).main)
+            config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, blueprint.files.commit)
+        else:
+            whole = _merged(blueprint, settings, origins, tensors) if merge else blueprint.skeleton()
+            dtypes = _dtypes(blueprint, settings, whole)
+            export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtypes)
+            config_name, config = CONFIG, export.model_config(whole, dtypes.main, with_code=blueprint.trust_remote_code)
+            companions.copy_code(folder, blueprint.files.code(CONFIG))
+        _write_companions(folder, model, settings, origins)
+        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination)
+        atomic_io.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
+        atomic_io.write_file(folder / config_name, [config])
+
+
+def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    snapshot = Snapshot(checkpoint)
+    tensors: dict[str, StoredTensor] = snapshot.state(MODEL, lazy=True)["values"]
+    return tensors
+
+
+def _precision(record: RunRecord) -> torch.dtype:
+    return DTYPES[record.plan["rounding"]["precision"]]
+
+
+def _dtypes(blueprint: Blueprint, settings: Settings, model: Any) -> SavedDtypes:
+    if settings.save_dtype != "auto":
+        return SavedDtypes(DTYPES[settings.save_dtype])
+    if settings.from_scratch or settings.lora_rank:  # 16 bits would round away much of a merged adapter
+        return SavedDtypes(torch.float32)
+    if not blueprint.files.headers:
+        console.warn(f"{blueprint.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
+    return SavedDtypes.as_stored(model, blueprint.files.headers)
+
+
+def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
+    if model.blueprint.kind.generates:
+        companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
+    else:
+        atomic_io.write_file(
+            folder / "labels.json", [atomic_io.json_bytes({"id2label": model.blueprint.config.id2label})]
+        )
+    if model.tokenizer is None:
+        return
+    changes: dict[str, Any] = {}
+    if not model.blueprint.kind.generates:  # as in training, so that a pipeline gives the evaluation's labels too
+        changes = {
+            "padding_side": "right",
+            "truncation_side": model.tokenizer.truncation_side,
+            "model_max_length": settings.max_length,
+        }
+    companions.write_tokenizer(folder, model.tokenizer, changes)
+    if model.tokenizer_files:
+        companions.copy_code(folder, model.tokenizer_files.code(TOKENIZER_CONFIG))
+
+
+def _generation_settings(model: ModelInputs, settings: Settings, origins: Origins) -> Any:
+    generation = companions.generation_settings(model.blueprint, from_scratch=settings.from_scratch)
+    tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
+    if tokenizer is not None:
+        learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, settings.chat_template_kwargs)]
+        if not origins.pretokenized:  # the base's numbers may be those of another tokenizer, and mean words here
+            special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
+            inherited = [token for token in inherited if token in special]
+            generation.pad_token_id = tokenizer.pad_token_id
+    companions.stop_at(generation, [token for token in (*learnt, *inherited) if token is not None])
+    return generation
+
+
+def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
+    """Under QLoRA the adapter has learnt beside the rounded weights, so it is merged into those."""
+    base, _ = blueprint.pretrained(torch.float32, in_4bit_on=torch.device("cpu") if settings.load_in_4bit else None)
+    if settings.load_in_4bit:
+        base = base.dequantize()
+    freeze_other_modalities(base)
+    adapted = add_lora(base, blueprint.kind, settings, origins.new_weights, origins.trained)
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad:
+            tensors[name].read_into(parameter)
+    head, table = base.get_output_embeddings(), base.get_input_embeddings()
+    if head is not None and any(hasattr(module, "base_layer") for module in (head, table)):
+        layer = getattr(head, "base_layer", getattr(head, "original_module", head))
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())  # or a merge into one would change both
+    merged = adapted.merge_and_unload()
+    if head is not None and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    return merged
+
+
+def _untied(model: Any) -> dict[str, torch.Tensor]:
+    named = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: tensor for name, tensor in model.state_dict().items() if name in named}

@@ -1,0 +1,206 @@
+"""One rank's way from settings to a finished run. `open_job` has the order of construction, from top to bottom."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward import signals
+from onward.checkpoint.run_dir import refuse_own_outputs
+from onward.data.cache import cache_folder
+from onward.data.origins import GivenRows
+from onward.distributed.world import World
+from onward.engine.directory import open_run_directory
+from onward.engine.hooks import current_hooks
+from onward.engine.launch import JobDescription
+from onward.engine.loop import Loop, Observer
+from onward.engine.resume import ResumePoint, branched, find_resume_point
+from onward.errors import InputError
+from onward.logs.trackers import make_trackers
+from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
+from onward.memory.watchdog import guarding
+from onward.models.unmapped_load import loading_unmapped
+from onward.planner.plan import Plan, make_plan
+from onward.planner.stored_weights import is_read_unmapped
+from onward.recipe import sampling
+from onward.recipe.build import Learner, build
+from onward.recipe.inputs import Inputs, load_inputs
+from onward.recipe.optimizers import STATE_NAMES
+from onward.settings.schema import Settings
+from onward.train import resume_checks
+from onward.train.banner import announce
+from onward.train.evaluation import Evaluation
+from onward.train.export import MODEL
+from onward.train.grad_scaler import LossScaler
+from onward.train.oom import earlier_shortage, noting_shortage
+from onward.train.progress import ProgressDisplay
+from onward.train.ranks import check_agreement, joined_world
+from onward.train.results import is_complete, leaving_report, send_missing_entries, write_final
+from onward.train.steps import Batcher, TaskStream
+from onward.train.torch_switches import torch_switches
+from onward.train.trainer import Trainer
+
+# The state that an accepted change of a setting makes useless.
+_OUTDATED_BY = {"optimizer": STATE_NAMES, "gradient_method": ("directions",), "directions": ("directions",)}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Built, restored, and ready for `trainer.train()`."""
+
+    inputs: Inputs
+    plan: Plan
+    learner: Learner
+    stream: TaskStream
+    trainer: Trainer
+
+    def finish(self) -> None:
+        """Writes `final/` from the last checkpoint. The job cannot train on afterwards."""
+        for optimizer in self.learner.optimizers.by_name.values():
+            optimizer.state.clear()  # room for the export
+        trim()
+        write_final(self.trainer.loop, self.inputs)
+
+
+def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -> None:
+    """Train to the end and write `final/`, or raise `Stopped`. `started` is when `time_limit` began to count."""
+    with open_job(settings, started, rows) as job:
+        if job is not None:
+            job.trainer.train()
+            job.finish()
+
+
+@contextlib.contextmanager
+def open_job(
+    typed: Settings, started: float, rows: GivenRows | None = None, *, shows_progress: bool = True
+) -> Iterator[Job | None]:
+    """Gives None for a run that is complete. Experiments drive the real engine through this."""
+    hooks = current_hooks()
+    typed = hooks.options(typed)
+    with contextlib.ExitStack() as held:
+        # 1. The process, its ranks and the run's folder.
+        bound_kernel_caches()
+        held.enter_context(signals.catching())
+        world = held.enter_context(joined_world(typed))
+        directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))
+        branch_from = Path(typed.resume_from_checkpoint) if typed.resume_from_checkpoint else None
+        point = find_resume_point(directory.path, world, branch_from)
+
+        # 2. The model's config and the tokens, and whether they are those of the stored run.
+        inputs = _load_inputs(typed, point, rows, world)
+        # The fingerprints download the weights, which a first launch that cannot fit should be spared.
+        plan = None if point.stored else _plan(inputs, point, world)
+        point, fingerprints = _fingerprints(inputs, point, world)
+        if typed.overwrite_output_dir and resume_checks.is_another_job(point, typed, inputs.settings, fingerprints):
+            point = branched(point.replacing(), branch_from, world)
+            inputs = _load_inputs(typed, point, rows, world)  # without what the old run had pinned
+            point, fingerprints = _fingerprints(inputs, point, world)
+        point, settings = resume_checks.admit(point, typed, inputs.settings, fingerprints), inputs.settings
+        if is_complete(point, settings, fingerprints, world):
+            world.first(lambda: send_missing_entries(point, settings))
+            yield None
+            return
+
+        # 3. The plan, to which the process is held from here on.
+        loop = Loop(directory, point, settings, settings.seed, started, hooks)
+        plan = plan or _plan(inputs, point, world)
+        choices = plan.choices
+        world.each(signals.leave_if_stopped)
+        held.enter_context(leaving_report(loop))
+        held.enter_context(loop)
+        held.enter_context(torch_switches(choices))
+        held.enter_context(guarding(choices.device, plan.peak, plan.budget, cache_folder()))
+        held.enter_context(noting_shortage(loop, point, plan, settings))
+
+        with using_allocator("release" if choices.device == "cpu" else "system"):
+            # 4. The model, its optimizer and its gradient method.
+            with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
+                learner = build(inputs.blueprint, inputs.task, choices, world, _trained_before(point))
+            split = hooks.split(sampling.pass_split(inputs, choices.micro_batch_tokens))
+            batcher = Batcher(learner.objective, split, choices.torch_device, world)
+            stream = TaskStream(
+                inputs.data.source, sampling.example_order(inputs), sampling.step_examples(settings), batcher
+            )
+            evaluation = Evaluation(inputs.data.evaluation, batcher)
+            _check_metric(settings, evaluation)
+
+            # 5. Their state, which tracking restores.
+            scaler = LossScaler(enabled=choices.precision == "fp16")
+            _track(loop, point, learner, scaler, stream)
+            tokens_seen = loop.journal.totals.get("total_tokens", 0)
+            steps = sampling.total_steps(inputs, loop.clock.step, loop.cursor.position, tokens_seen)
+            schedule = sampling.rate_schedule(settings, steps)
+            announce(inputs, plan, learner, schedule, world.size)
+
+            # 6. The launch begins.
+            origins = resume_checks.origins_of(inputs, typed, learner.new_weights, list(learner.weights.masters))
+            job = JobDescription(settings.model_dump(mode="json"), fingerprints, plan.to_json(), origins)
+
+            def observers(run_id: str) -> Sequence[Observer]:
+                trackers = make_trackers(settings.report_to, directory.path, run_id, settings.run_name, job.settings)
+                return [ProgressDisplay(steps), *trackers] if shows_progress else trackers
+
+            loop.begin(
+                point, job, stream, steps, observers, [] if choices.deterministic else ["deterministic is false"]
+            )
+            trainer = Trainer(
+                loop=loop,
+                method=learner.method,
+                optimizer=learner.optimizers,
+                schedule=schedule,
+                scaler=scaler,
+                max_grad_norm=settings.max_grad_norm,
+                evaluation=evaluation,
+                device=choices.torch_device,
+                probe=stream.probe,
+                earlier_total_steps=point.stored.total_steps if point.stored else None,
+            )
+        held.enter_context(using_allocator(choices.allocator))
+        yield Job(inputs, plan, learner, stream, trainer)
+
+
+def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, world: World) -> Inputs:
+    world.each(signals.leave_if_stopped)
+    kept = resume_checks.inherit(typed, point.stored)
+    inputs = world.each_own(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
+    world.each(lambda: refuse_own_outputs(point.folder, resume_checks.paths_read(inputs)))
+    check_agreement(world, inputs)
+    return inputs
+
+
+def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[ResumePoint, dict[str, Any]]:
+    found = world.first(
+        lambda: resume_checks.with_branch_point(point, inputs.settings, resume_checks.fingerprints_of(inputs))
+    )
+    return world.first(lambda: resume_checks.restated(point, inputs, found)), found
+
+
+def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
+    stored = point.stored.plan if point.stored and not point.changes_the_step else None
+    return world.first(lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings)))
+
+
+def _trained_before(point: ResumePoint) -> list[str] | None:
+    if point.stored is None or point.stored.origins is None or any(key.startswith("lora_") for key in point.changes):
+        return None
+    return point.stored.origins.trained
+
+
+def _track(loop: Loop, point: ResumePoint, learner: Learner, scaler: LossScaler, stream: TaskStream) -> None:
+    task, outdated = learner.objective.task, {name for key in point.changes for name in _OUTDATED_BY.get(key, ())}
+    state = {MODEL: learner.weights.stored, **learner.optimizers.by_name, "scaler": scaler, **learner.method.pending}
+    state |= {"prepared": stream.prepared} if task.prepares else {}
+    loop.track(state | dict(task.state), outdated | ({"prepared"} if point.changes_the_step else set()))
+    if point.changes_the_step:  # a half-done step then starts again
+        learner.method.clear()
+        scaler.forget_step()
+    learner.weights.refresh()
+    learner.optimizers.reconfigure()
+
+
+def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
+    names = evaluation.keys()
+    if settings.best_metric not in ("eval_loss", *names):
+        remedy = f"Use one of: {', '.join(names)}." if names else "Give eval_data or eval_fraction."
+        raise InputError(f"metric_for_best_model: no evaluation gives {settings.best_metric}.", remedy)

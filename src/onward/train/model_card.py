@@ -1,0 +1,63 @@
+"""The README.md of an exported model."""
+
+import textwrap
+from pathlib import Path
+
+import yaml
+
+from onward import __version__
+from onward.checkpoint.log_history import read_history
+from onward.checkpoint.manifest import Checkpoint
+from onward.checkpoint.run_record import RunRecord
+from onward.settings.schema import ResultSettings, keys_tagged
+from onward.train.model_card_usage import Usage
+
+_ALWAYS_SHOWN = ("optimizer", "lr_scheduler_type", "seed")
+_FIGURES = ("loss", "accuracy", "_tokens")
+
+
+def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
+    """It may be published, so it names files without their folders."""
+    settings, origins, is_adapter = record.settings, usage.origins, usage.is_adapter
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": usage.inputs.blueprint.kind.pipeline_tag,
+        "tags": ["onward"],
+        **({"base_model": origins.model} if origins.commits.get("model") and not usage.settings.from_scratch else {}),
+    }
+    facts = {
+        "from": origins.model if origins.commits.get("model") else Path(usage.base).name or usage.base,
+        **({"revision": origins.commits.get("model")} if origins.commits.get("model") else {}),
+        **({"adapter": "merged into the weights"} if usage.settings.lora_rank and not is_adapter else {}),
+        "data": [_public_name(entry["path"]) for entry in settings["data"]],
+        "steps": checkpoint.step,
+    }
+    for entry in read_history(checkpoint)["entries"]:
+        figures = {key: value for key, value in entry["values"].items() if key.endswith(_FIGURES)}
+        facts |= {key: round(value, 4) if isinstance(value, float) else value for key, value in figures.items()}
+    chosen = {
+        key: settings[key]
+        for key, field in ResultSettings.model_fields.items()
+        if key in settings
+        and key not in keys_tagged("path")
+        and (key in _ALWAYS_SHOWN or settings[key] not in (field.default, []))
+    }
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---\n",
+        f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with onward {__version__}\n",
+        _as_code(usage.program()),
+        "## Result\n",
+        _as_code(yaml.safe_dump(facts, sort_keys=False)),
+        "## Settings\n",
+        _as_code(yaml.safe_dump(chosen, sort_keys=False)),
+    ]
+    return "\n".join(sections)
+
+
+def _public_name(path: str) -> str:
+    return path if path.startswith("hf:") else Path(path).name
+
+
+def _as_code(text: str) -> str:
+    """Indented rather than fenced: no name in the text can end the block."""
+    return textwrap.indent(text, "    ")

@@ -1,0 +1,97 @@
+"""What a job leaves in its folder: the finished model, and the report."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onward import console
+from onward.checkpoint.lock import FolderLost
+from onward.checkpoint.log_history import read_history
+from onward.checkpoint.manifest import Checkpoint
+from onward.checkpoint.model_folder import FINAL, remove_final, writing_final
+from onward.checkpoint.run_dir import REPORT, faults_of_results
+from onward.checkpoint.run_record import FinalModel
+from onward.distributed.world import World
+from onward.engine.loop import Loop
+from onward.engine.metrics_logger import stored_entries
+from onward.engine.resume import ResumePoint
+from onward.errors import OnwardError
+from onward.logs.trackers import catch_up, make_trackers
+from onward.recipe.inputs import Inputs
+from onward.report.html.page import write_report
+from onward.settings.schema import Settings
+from onward.train.export import write_model
+
+
+def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[str, Any], world: World) -> bool:
+    """Whether there is nothing to do, which is then said."""
+    previous = point.previous
+    if previous is None or previous.status != "complete" or point.stored is None or point.is_branch:
+        return False
+    if point.changes and (previous.settings, previous.fingerprints) != (settings.model_dump(mode="json"), fingerprints):
+        return False
+    if previous.settings["save_dtype"] != settings.save_dtype:
+        return False
+    if faults := world.first(lambda: faults_of_results(point.folder, previous)):
+        console.warn(f"The run had ended, but {'; '.join(faults)}. Its results are written again.")
+        return False
+    console.note(f"The run in {point.folder} is complete, at step {previous.step}. Nothing to do.")
+    return True
+
+
+def send_missing_entries(point: ResumePoint, settings: Settings) -> None:
+    """Those that an outage kept from a tracker while the run was completed."""
+    if settings.report_to and point.checkpoint and point.previous:
+        config = settings.model_dump(mode="json")
+        trackers = make_trackers(settings.report_to, point.folder, point.previous.id, settings.run_name, config)
+        catch_up(trackers, stored_entries(read_history(point.checkpoint)))
+
+
+def write_final(loop: Loop, inputs: Inputs) -> None:
+    folder, launch = loop.directory.path, loop.launch
+    last = Checkpoint.at(folder, loop.clock.step, loop.clock.passes)
+
+    def record(final: FinalModel) -> None:
+        launch.update(final=final)
+        launch.write()
+
+    def write() -> FinalModel | None:
+        with loop.directory.held.writing(folder / FINAL) as ledger:
+            remove_final(folder, launch.record.final)
+            with writing_final(ledger, last.step, record) as staging:
+                write_model(staging, last, inputs, inputs.settings, destination=folder / FINAL)
+        return launch.record.final
+
+    launch.update(final=loop.world.first(write))
+    console.note(f"Complete at step {loop.clock.step}. The model is in {folder / FINAL}.")
+
+
+@contextlib.contextmanager
+def leaving_report(loop: Loop) -> Iterator[None]:
+    """Enter it before the loop, so that the report tells how the launch ended."""
+    is_wanted = loop.hooks.writes_report and loop.world.is_first
+    try:
+        yield
+    except KeyboardInterrupt:
+        is_wanted = False  # the user is waiting for the process to end
+        raise
+    finally:
+        if is_wanted and loop.has_begun:
+            _write_report(loop)
+
+
+def _write_report(loop: Loop) -> None:
+    folder = loop.directory.path
+    try:
+        with loop.directory.held.writing(folder / REPORT) as ledger:
+            summaries = write_report([folder], folder / REPORT)
+            ledger.adopt(REPORT)
+    except FolderLost:
+        return
+    except Exception as error:  # not even a fault of onward's own may change the exit code, by which a job is requeued
+        cause = str(error) if isinstance(error, OnwardError) else repr(error)
+        console.warn(f"{REPORT} was not written: {cause}")
+        return
+    for finding in (finding for summary in summaries for finding in summary.findings):
+        if finding.kind == "divergence":
+            console.warn(finding.message)

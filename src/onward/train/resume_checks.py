@@ -1,0 +1,214 @@
+"""Whether a job is the one that its folder holds, and what to do if it is not."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onward import console
+from onward.checkpoint.changes import describe, differences
+from onward.checkpoint.manifest import read_manifest
+from onward.checkpoint.migration import restated_fingerprints
+from onward.checkpoint.run_record import Change, Origins, RunRecord
+from onward.data.entries import TOKEN_RULES
+from onward.data.tokenizer import BYTES
+from onward.engine.resume import ResumePoint
+from onward.errors import InputError, OnwardError
+from onward.recipe.inputs import Inputs
+from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
+
+TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
+BRANCH = "resume_from_checkpoint"
+_ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a launch takes over from the stored run, so that neither a new default nor the Hub changes the job."""
+
+    settings: Settings
+    commits: Mapping[str, str] = field(default_factory=dict)
+    labels: tuple[str, ...] = ()
+
+
+def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
+    if stored is None or stored.origins is None:
+        return Inheritance(settings)
+    given = settings.model_fields_set
+    given = given.union(*(keys for keys in _ALTERNATIVES if given.intersection(keys)))
+    # The default length follows the data. A stored run never decides what is read or run.
+    never = {"max_length", "trust_remote_code", *keys_tagged("path")}
+    keys = set(stored.origins.defaulted).intersection(ResultSettings.model_fields) - given - never
+    values = settings.model_dump(mode="json")
+    kept = {key: stored.settings[key] for key in keys}
+    commits = {key: commit for key, commit in stored.origins.commits.items() if _is_same(key, stored.settings, values)}
+    return Inheritance(Settings.model_validate(values | kept), commits, tuple(stored.origins.labels))
+
+
+def _is_same(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether the settings name the same thing on the Hub. `key` is a setting's, or the path of an `hf:` entry."""
+    if key in ("model", "tokenizer", "chat_template"):
+        return all(old[one] == new[one] for one in ((key, "model_revision") if key == "model" else (key,)))
+    before, after = (
+        {entry["revision"] for entry in (*side["data"], *side["eval_data"]) if entry["path"] == key}
+        for side in (old, new)
+    )
+    return before == after
+
+
+def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained: list[str]) -> Origins:
+    template = inputs.settings.chat_template
+    if template and Path(template).expanduser().exists():
+        template = str(Path(template).expanduser().absolute())
+    return Origins(
+        model=inputs.blueprint.files.name,
+        tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
+        chat_template=template,
+        system_prompt=inputs.data.system_prompt,
+        commits=inputs.commits | inputs.data.commits,
+        labels=list(inputs.data.label_names),
+        pretokenized=inputs.data.pretokenized,
+        forms=list(inputs.data.forms),
+        new_weights=new_weights,
+        trained=trained,
+        defaulted=[key for key in ResultSettings.model_fields if key not in typed.model_fields_set],
+        token_rules=TOKEN_RULES,
+    )
+
+
+def fingerprints_of(inputs: Inputs) -> dict[str, str]:
+    model = inputs.model_fingerprints(with_weights=not inputs.settings.from_scratch)
+    return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints}
+
+
+def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
+    """By the key of the setting that leads to them."""
+    settings = inputs.settings
+    paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
+    if settings.chat_template and "chat_template" not in paths:
+        paths["chat_template"] = [Path(settings.chat_template).expanduser()]
+    return paths
+
+
+def restated(point: ResumePoint, inputs: Inputs, fingerprints: Mapping[str, str]) -> ResumePoint:
+    """With the stored fingerprints in today's terms, wherever the files themselves are known to be the same."""
+    stored = point.stored
+    if stored is None or stored.origins is None:
+        return point
+    known = restated_fingerprints(stored, fingerprints, inputs.folders, point.folder)
+    # A commit on the Hub never changes, though which of its files a cache holds may.
+    for key in ("model", "tokenizer"):
+        if key in inputs.commits and inputs.commits[key] == stored.origins.commits.get(key):
+            known[key] = fingerprints[key]
+    if stored.origins.token_rules != TOKEN_RULES and known.get(TOKENS) == fingerprints[TOKENS]:
+        known["data"] = fingerprints["data"]  # the rows are read otherwise, and give the same examples
+    return replace(point, stored=stored.model_copy(update={"fingerprints": known}))
+
+
+def is_another_job(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> bool:
+    """Whether the user has asked for something else. What changed behind the same settings never counts."""
+    stored = point.stored
+    if stored is None or stored.origins is None or point.is_branch:
+        return False
+    values, allowed = resolved.model_dump(mode="json"), _allowed(resolved)
+    found = _changes(stored, typed, values, fingerprints)
+    # The last launch may have moved a file, or accepted a change, and have ended before its first save.
+    earlier = [record.settings for record in (stored, point.previous) if record and record.origins]
+    for key in set(found) - allowed:
+        spelling = {"model": ("model", "model_revision"), "tokenizer": ("tokenizer", "model")}.get(key, (key,))
+        if key == "tokenizer" and values[key]:
+            spelling = (key,)
+        if all(any(settings[one] != values[one] for one in spelling) for settings in earlier):
+            return True
+    return False
+
+
+def with_branch_point(point: ResumePoint, settings: Settings, fingerprints: Mapping[str, Any]) -> dict[str, Any]:
+    """A branch with a checkpoint of its own no longer needs its parent's, which may be gone."""
+    checksum = point.stored.fingerprints.get(BRANCH) if point.stored else None
+    if point.is_branch and point.checkpoint:
+        checksum = point.checkpoint.manifest()["checksum"]
+    elif settings.resume_from_checkpoint:
+        with contextlib.suppress(OnwardError):
+            checksum = read_manifest(Path(settings.resume_from_checkpoint))["checksum"]
+    return {key: value for key, value in {**fingerprints, BRANCH: checksum}.items() if value}
+
+
+def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> ResumePoint:
+    """With the changes that the user has allowed, and the corrections of a newer onward. Any other is refused."""
+    stored, values = point.stored, resolved.model_dump(mode="json")
+    if stored is None or not stored.settings:  # the second where nothing readable is left of the run
+        return point
+    if stored.origins is None:
+        remedy = "Pass resume_from_checkpoint to onward.Run in that script."
+        place = resolved.resume_from_checkpoint if point.is_branch else point.folder
+        raise InputError(
+            f"{place} holds a run of one's own loop.", remedy if point.is_branch else "Choose another output_dir."
+        )
+    found = _changes(stored, typed, values, fingerprints)
+    if point.is_branch:
+        found.pop(BRANCH, None)
+    old, new = stored.fingerprints.get(TOKENS), fingerprints[TOKENS]
+    is_explained = old in (None, new) or bool(keys_tagged("tokens").intersection(found))
+    if not is_explained and stored.origins.token_rules != TOKEN_RULES:
+        point = replace(
+            point, corrections=("this version of onward has corrected the tokens that the same data gives",)
+        )
+    elif not is_explained:
+        cause = "the files are the same, so the version of a library may have changed"
+        found["data"] = Change(old=f"tokenized as {old}", new=f"tokenized as {new} ({cause})")
+    point = point.accepting(
+        found, _allowed(resolved), f"--allow-changes {{keys}}.{_way_to_start_afresh(point, resolved)}"
+    )
+    if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
+        change = Change(old=stored.settings["max_length"], new=values["max_length"])
+        console.note(f"The default follows the data. {describe('max_length', change)}.")
+    return point
+
+
+def _way_to_start_afresh(point: ResumePoint, settings: Settings) -> str:
+    if point.is_branch:
+        return ""
+    if not settings.overwrite_output_dir:
+        return " To start afresh, set overwrite_output_dir or choose another output_dir."
+    return (
+        " overwrite_output_dir replaces a run only for other settings, never because a file changed."
+        " To start afresh, remove the folder or choose another output_dir."
+    )
+
+
+def _allowed(settings: Settings) -> set[str]:
+    allowed = set(settings.allow_changes)
+    return allowed.union(*(keys for keys in _ALTERNATIVES if allowed.intersection(keys)))
+
+
+def _changes(
+    stored: RunRecord, typed: Settings, values: Mapping[str, Any], fingerprints: Mapping[str, Any]
+) -> dict[str, Change]:
+    assert stored.origins is not None
+    old = stored.settings
+    # One that was left out both times can differ only by following another change.
+    followers = set(stored.origins.defaulted) - typed.model_fields_set
+    keys = [key for key in ResultSettings.model_fields if key not in keys_tagged("path") | followers]
+    found = differences({key: old[key] for key in keys}, {key: values[key] for key in keys})
+    if old["precision"] == "auto" and values["precision"] == stored.plan["rounding"]["precision"]:
+        found.pop("precision", None)  # it only spells out what was chosen
+    for key, change in differences(stored.fingerprints, fingerprints).items():
+        if key != TOKENS:
+            found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
+    for key in ("data", "eval_data"):
+        before, after = ([_how_read(entry) for entry in side[key]] for side in (old, values))
+        if before != after and key not in found:
+            found[key] = Change(old=before, new=after)
+    return found
+
+
+def _how_read(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if value is not None and key not in ("path", "name", "revision")}
+
+
+def _named(values: Mapping[str, Any], key: str, checksum: str | None) -> str | None:
+    place = values[key] or values["model"]
+    name = ", ".join(entry["path"] for entry in place) if isinstance(place, list) else place
+    return checksum and f"{name} (content {checksum[:10]})"

@@ -1,0 +1,52 @@
+"""torch's global switches, set for a job and put back after it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.utils.deterministic
+
+from onward import console
+from onward.engine import rng
+from onward.planner.hardware import usable_threads
+from onward.recipe.runtime_config import Choices
+
+
+def prepare_cuda(*, deterministic: bool) -> None:
+    """cuBLAS and NCCL read these once, when they start."""
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+
+
+@contextlib.contextmanager
+def threads_within_quota() -> Iterator[None]:
+    before, threads = torch.get_num_threads(), usable_threads(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    with contextlib.ExitStack() as exits:
+        if threads < before:
+            console.note(f"Using {threads} of {before} threads, for the CPU quota. Set OMP_NUM_THREADS to choose.")
+            torch.set_num_threads(threads)
+            exits.callback(torch.set_num_threads, before)
+        yield
+
+
+@contextlib.contextmanager
+def torch_switches(choices: Choices) -> Iterator[None]:
+    settings = torch.utils.deterministic
+    strict, only_warns = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    fills, tunes = settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark  # type: ignore[attr-defined]
+    on_cuda = choices.device == "cuda"
+    if on_cuda:  # a CPU's kernels repeat as they are
+        torch.use_deterministic_algorithms(choices.deterministic)
+        settings.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False  # type: ignore[attr-defined]
+    try:
+        with rng.preserved(), torch.enable_grad():
+            yield
+    finally:
+        if on_cuda:
+            torch.use_deterministic_algorithms(strict, warn_only=only_warns)
+            settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fills, tunes  # type: ignore[attr-defined]

@@ -1,0 +1,113 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from onward import console
+from onward.engine.dataloader import MicroBatch
+from onward.engine.loop import Loop
+from onward.engine.metrics import Mean, Metric
+from onward.engine.protocols import Batch, Method, Optimizer
+from onward.schedules import Schedule
+from onward.train import health
+from onward.train.evaluation import Evaluation
+from onward.train.grad_scaler import FAULTS_IN_A_ROW, LossScaler
+from onward.train.steps import Work
+
+
+@dataclass
+class Trainer:
+    loop: Loop
+    method: Method
+    optimizer: Optimizer
+    schedule: Schedule
+    scaler: LossScaler
+    max_grad_norm: float
+    evaluation: Evaluation
+    device: torch.device
+    probe: Callable[[], Batch | None]  # to try the weights of the last update
+    earlier_total_steps: int | None  # of the launch that saved the checkpoint
+
+    def train(self) -> None:
+        if not self.loop.clock.passes:  # before the first step, or where a stop cut an evaluation short
+            self.evaluate_if_due(was_last_step=self.loop.clock.step == self.earlier_total_steps)
+        for micro in self.loop.passes(self.check_health, self.forget_step):
+            self.accumulate(micro)
+            if micro.last:
+                self.update(micro.step)
+                self.evaluate_if_due()
+
+    def accumulate(self, micro: MicroBatch) -> None:
+        work: Work = micro.batch
+        metrics: dict[str, Metric] = {"loss": Mean(0.0, work.weight)}
+        if work.batch is not None:
+            scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
+            loss = self.method.accumulate(work.batch.to(self.device), scale, micro.step)
+            if not work.is_idle:
+                self.scaler.see(loss.summed)
+                metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}
+                self.loop.log({"tokens": work.batch.tokens, "supervised_tokens": work.batch.target_count})
+        self.loop.log_metrics(metrics)
+
+    def update(self, step: int) -> None:
+        scale, rate = self.scaler.scale, self.schedule.rate(step - 1)
+        norm = self.method.reduce(step) / scale
+        loss_is_finite = all(self.loop.world.gather(self.scaler.loss_is_finite))
+        verdict = self.scaler.judge(loss_is_finite, norm)
+        self.loop.log({"learning_rate": rate, "grad_norm": norm})
+        if self.scaler.enabled:
+            self.loop.log({"loss_scale": scale})
+        if verdict == "good":
+            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+            self.method.apply(self.optimizer, rate, clip / scale, step)
+        elif verdict == "back off":
+            console.note(f"Step {step} is skipped: fp16 overflowed at a loss scale of {scale:g}, which is now halved.")
+            self.loop.log({"loss_scale_backoffs": 1, "grad_norm": None})
+        else:
+            console.warn(f"Step {step} is skipped: its {'gradient' if loss_is_finite else 'loss'} is not finite.")
+            self.loop.log({"skipped_steps": 1})
+            self.loop.skip_step()
+        self.forget_step()
+
+    def forget_step(self) -> None:
+        self.method.clear()
+        self.scaler.forget_step()
+
+    def check_health(self) -> None:
+        """Ends a run that gives no working model, before a save can rotate its good checkpoints away."""
+        boundary, entries, faults = self.loop.boundary(), self.loop.journal.entries, self.scaler.faults
+        step, folder = boundary.step, self.loop.directory.path
+        has_ended = step >= boundary.total_steps
+        # A single fault at the very end may lie in that step's examples, which the probe below tells.
+        if faults >= FAULTS_IN_A_ROW or (has_ended and faults > 1):
+            cause = f"The loss or its gradient was not finite in {faults} steps in a row, up to step {step}."
+            raise health.broken_model(cause, folder, step - faults)
+        if not has_ended:
+            return
+        if not health.made_an_update(entries, at_any_learning_rate=self.schedule.peak == 0):
+            raise health.no_update(step)
+        if not self.gives_a_gradient(step + 1) or not math.isfinite(entries[-1].values.get("eval_loss") or 0):
+            cause = f"At the end of the run, step {step}, the loss or its gradient is not finite."
+            raise health.broken_model(cause, folder, step - faults)
+
+    def gives_a_gradient(self, step: int) -> bool:
+        """The loss alone would not do: a norm turns activations that overflow into zeros, and the loss stays finite."""
+        with self.loop.observing():
+            batch = self.probe()
+            if batch is None:
+                return True
+            loss = self.method.accumulate(batch.to(self.device), 1 / batch.tokens, step).summed
+            norm = self.method.reduce(step)
+        self.method.clear()
+        return all(self.loop.world.gather(math.isfinite(float(loss) + norm)))
+
+    def evaluate_if_due(self, *, was_last_step: bool = False) -> None:
+        boundary, entries = self.loop.boundary(), self.loop.journal.entries
+        due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
+        done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
+        if self.evaluation.sets and (due or was_last_step) and not done:
+            with self.loop.observing():
+                self.loop.log(self.evaluation.run(self.loop.should_stop) or {})

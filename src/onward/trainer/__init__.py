@@ -1,1 +1,0 @@
-"""The loop, evaluation and observers."""

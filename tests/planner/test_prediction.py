@@ -1,0 +1,146 @@
+"""Predicted tensor memory against that of real steps, on a deeper model than the stand-in."""
+
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from onward.distributed.world import World
+from onward.memory.flops import FlopCounter
+from onward.memory.tracer import MemoryTracer
+from onward.planner import fake_trace
+from onward.planner.batch_shapes import PassShape
+from onward.planner.peak_memory import Sizer
+from onward.planner.plan import propose
+from onward.planner.search import first_choices
+from onward.planner.stored_weights import is_read_unmapped
+from onward.planner.summary import flops_per_token
+from onward.recipe.build import assemble, frozen_dtype
+from support import tiny
+
+DEEP = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 128}
+SHAPE = PassShape((96, 96, 96), 1.0)
+
+
+def sized(inputs, fast_path=True, **changes):
+    choices = first_choices(inputs.settings, "cpu", inputs.settings.precision, fast_path, False)
+    return Sizer(inputs, choices, 1), dataclasses.replace(choices, **changes)
+
+
+def real_learner(inputs, choices):
+    model = inputs.blueprint.random(frozen_dtype(inputs.settings, choices))
+    return assemble(model, [], inputs.task, choices, World(), torch.device("cpu"))
+
+
+def predicted_and_real(inputs, fast_path=True, **changes):
+    sizer, choices = sized(inputs, fast_path, **changes)
+    demand = sizer.demand(choices, sizer.footprint(choices, (SHAPE,)))
+    with MemoryTracer() as before:
+        pass
+    learner = real_learner(inputs, choices)
+    batch = learner.objective.collate(inputs.task.made_up(SHAPE.lengths, SHAPE.supervised))
+    with MemoryTracer() as tracer:
+        for step in (1, 2):
+            learner.method.accumulate(batch, 1.0, step)
+            learner.method.apply(learner.optimizers, 1e-3, 1.0, step)
+            learner.method.clear()
+    return sizer, sum(demand.state.values()) + demand.passing, tracer.peak_bytes - before.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "changes"),
+    [
+        ("llama", {"precision": "bf16"}, {"loss_chunk_tokens": 32}),
+        ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
+        ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
+        ("mixtral", {}, {"fast_path": False}),
+        ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),
+    ],
+)
+def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, changes):
+    sizer, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
+    assert sizer.estimated_because is None
+    assert predicted == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"text": "a" * length} for length in [480] * 9 + [20] * 300 + [1500] * 6],
+        [{"input_ids": [5] * length, "labels": [5] * length} for length in [480] * 3 + [700] * 60],
+    ],
+    ids=["packed", "mostly longer"],
+)
+def test_the_worst_case_covers_the_documents_whose_attention_is_kept(inputs_for, tmp_path, rows):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    sizer, choices = sized(inputs_for("llama", DEEP | {"max_position_embeddings": 2048}, data=data, max_length=1536))
+    worst, kept = sizer.passes.fullest(1536), (PassShape((480, 480, 480), 1.0),)
+    assert sizer.footprint(choices, worst).peak(0) >= sizer.footprint(choices, kept).peak(0)
+
+
+def test_a_classifier_is_sized(inputs_for, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a" * n, "label": n % 2} for n in range(5, 30)])
+    sizer, predicted, real = predicted_and_real(inputs_for("bert", DEEP, task="classify", data=rows), fast_path=False)
+    assert sizer.estimated_because is None
+    assert predicted == pytest.approx(real, rel=0.1)
+
+
+def test_a_model_that_fake_tensors_cannot_run_gets_a_cautious_estimate_and_says_so(inputs_for, monkeypatch):
+    monkeypatch.setattr(fake_trace, "_run", lambda operation, args, kwargs: bool(torch.empty(2)))
+    inputs = inputs_for("opt", DEEP | {"ffn_dim": 128})
+    _, predicted, real = predicted_and_real(inputs, fast_path=False)
+    assert real <= predicted <= 4 * real
+    assert "cautious estimate" in propose(inputs, 1).plan.reasons["memory"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}, {"gradient_method": "zo"}]
+)
+def test_a_job_for_a_gpu_that_is_not_here_is_traced(inputs_for, settings):
+    inputs = inputs_for(device="cuda", precision="auto", memory_budget="8GiB", **settings)
+    assert propose(inputs, 1).sizer.estimated_because is None
+
+
+def test_the_flops_are_those_of_the_whole_model(inputs_for):
+    inputs = inputs_for("llama", DEEP)
+    sizer, choices = sized(inputs)
+    learner, shape = real_learner(inputs, choices), sizer.passes.ordinary()
+    with FlopCounter() as counter:
+        learner.method.accumulate(
+            learner.objective.collate(inputs.task.made_up(shape.lengths, shape.supervised)), 1.0, 1
+        )
+    assert flops_per_token(sizer, choices) * shape.tokens == pytest.approx(counter.total, rel=0.01)
+
+
+def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
+    bnb = pytest.importorskip("bitsandbytes")
+    config = {"hidden_size": 256, "intermediate_size": 512}
+    plain, small = (sized(inputs_for("llama", config, lora_rank=2, load_in_4bit=on))[0] for on in (False, True))
+    saved = 0
+    for weight in plain.skeleton.model.layers.parameters():
+        if weight.dim() == 2:
+            codes, state = bnb.functional.quantize_4bit(
+                torch.randn(weight.shape), quant_type="nf4", compress_statistics=True
+            )
+            saved += weight.nbytes - codes.nbytes - state.absmax.nbytes - state.state2.absmax.nbytes
+    assert plain.holdings.whole()["weights"] - small.holdings.whole()["weights"] == pytest.approx(saved, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_files", "is_converted"),
+    [("float16", None, True), ("bfloat16", torch.float32, True), ("float32", torch.bfloat16, False)],
+)
+def test_frozen_weights_of_another_type_are_read_unmapped(inputs_for, in_config, in_files, is_converted):
+    inputs = inputs_for("llama", {"dtype": in_config}, lora_rank=2, precision="bf16")
+    if in_files:
+        weights = {"matrix": torch.zeros(8, 8, dtype=in_files), "norm": torch.zeros(8)}
+        save_file(weights, inputs.blueprint.files.folder / "model.safetensors")
+    assert is_read_unmapped(inputs, first_choices(inputs.settings, "cpu", "bf16", True, False)) == is_converted
+
+
+def test_a_file_in_torchs_own_format_counts_whole_while_it_is_converted(inputs_for):
+    inputs = inputs_for("llama", DEEP, lora_rank=2, precision="bf16")
+    (inputs.blueprint.files.folder / "pytorch_model.bin").touch()
+    sizer, choices = sized(inputs)
+    assert sizer.demand(choices, sizer.footprint(choices, (SHAPE,))).elsewhere >= (2 + 4) * sizer.holdings.count
