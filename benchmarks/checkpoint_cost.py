@@ -78,7 +78,7 @@ def train_and_save(settings: dict[str, Any], repeats: int) -> dict[str, Any]:
         size, plain = size_of(checkpoint), loop.directory.path / "plain"
         for _ in range(repeats):  # in turns, and each after a removal, since a disk's speed drifts
             checkpoint.remove(Ledger(loop.directory.path))
-            loop._saver._newest = None
+            loop._checkpointer._newest = None
             os.sync()
             writes.append(plain_write(plain, size))
             plain.unlink()
@@ -99,7 +99,7 @@ def resume(settings: dict[str, Any], then_jump: bool) -> dict[str, Any]:
     began = time.perf_counter()
     with opened(settings) as job:
         loop = job.trainer.loop
-        with contextlib.closing(loop.passes()) as passes:
+        with contextlib.closing(loop.micro_batches()) as passes:
             step = next(passes).step - 1
         seconds = time.perf_counter() - began
         if then_jump:
@@ -111,8 +111,8 @@ def resume(settings: dict[str, Any], then_jump: bool) -> dict[str, Any]:
 
 def jump_ahead(loop: Any, batch_size: int) -> None:
     """Save as a run would after a million steps, which no benchmark can wait for: its clock, cursor and log."""
-    last, every = loop.journal.entries[-1], LATE_STEP // LOG_ENTRIES
-    loop.journal.entries = [
+    last, every = loop.metrics_logger.entries[-1], LATE_STEP // LOG_ENTRIES
+    loop.metrics_logger.entries = [
         dataclasses.replace(last, values={**last.values, "step": step}, walltime=step * last.walltime)
         for step in range(every, LATE_STEP + 1, every)
     ]

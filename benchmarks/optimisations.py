@@ -63,26 +63,26 @@ class Steps:
         inputs = load_inputs(load_settings(None, given))
         self.precision = choose_precision(inputs.settings, "cpu")[0]
         choices = first_choices(inputs.settings, "cpu", self.precision, fast_path=True, compiled=False)
-        self.learner = build(inputs.blueprint, inputs.task, choices, World())
-        source, split = inputs.data.source, sampling.pass_split(inputs, choices.micro_batch_tokens)
+        self.train_state = build(inputs.model_spec, inputs.task, choices, World())
+        source, split = inputs.data.source, sampling.micro_batch_splitter(inputs, choices.micro_batch_tokens)
         groups = [group for (group,) in split(source.lengths.tolist(), 1)]
-        self.batches = [self.learner.objective.collate([source[index] for index in group]) for group in groups]
+        self.batches = [self.train_state.objective.collate([source[index] for index in group]) for group in groups]
 
     def take(self, variant: Variant) -> float:
         """Gives the seconds."""
-        objective, method = self.learner.objective, self.learner.method
+        objective, method = self.train_state.objective, self.train_state.method
         with mock.patch.object(*variant.patch) if variant.patch else contextlib.nullcontext():
             objective.scorer = type(objective.scorer)(objective.model, objective.scorer.head.chunk_tokens)
             began = time.perf_counter()
             for batch in self.batches:
                 method.accumulate(batch, 1 / batch.target_count, 1)
-            method.apply(self.learner.optimizers, 0.0, 0.5 / method.reduce(1), 1)
+            method.apply(self.train_state.optimizers, 0.0, 0.5 / method.reduce(1), 1)
             method.clear()
             return time.perf_counter() - began
 
     def peak_bytes(self, variant: Variant) -> int:
-        (optimizer,) = self.learner.optimizers.by_name.values()
-        with MemoryTracer(self.learner.objective, optimizer) as tracer:
+        (optimizer,) = self.train_state.optimizers.by_name.values()
+        with MemoryTracer(self.train_state.objective, optimizer) as tracer:
             self.take(variant)
         return tracer.peak_bytes
 

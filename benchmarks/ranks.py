@@ -26,12 +26,12 @@ LEAST_SPEED_UP = 1.7
 MOST_SHARE = 1.1  # over the number of ranks
 
 
-def state_bytes(learner):
+def state_bytes(train_state):
     """Of the storages behind weights, gradients and optimizer state, so padding counts and ties count once."""
     from onward.distributed.dtensor import local_part
 
-    weights = [*learner.objective.parameters(), *learner.weights.masters.values()]
-    states = [state for optimizer in learner.optimizers.by_name.values() for state in optimizer.state.values()]
+    weights = [*train_state.objective.parameters(), *train_state.weights.masters.values()]
+    states = [state for optimizer in train_state.optimizers.by_name.values() for state in optimizer.state.values()]
     tensors = [*weights, *(w.grad for w in weights if w.grad is not None), *(t for s in states for t in s.values())]
     return sum(storage.nbytes() for storage in {local_part(tensor)[0].untyped_storage() for tensor in tensors})
 
@@ -42,13 +42,13 @@ def measure(steps, result, settings):
 
     with console.silenced(), open_job(settings, time.monotonic()) as job:
         trainer, tokens, began = job.trainer, 0, time.perf_counter()
-        with contextlib.closing(trainer.loop.passes()) as passes:
+        with contextlib.closing(trainer.loop.micro_batches()) as passes:
             for micro in passes:
                 trainer.accumulate(micro)
                 tokens += micro.batch.tokens if micro.weight else 0
                 if not micro.last:
                     continue
-                held = state_bytes(job.learner)
+                held = state_bytes(job.train_state)
                 trainer.update(micro.step)
                 if micro.step == steps:
                     break

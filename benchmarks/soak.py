@@ -72,7 +72,7 @@ def forked_start(arguments: list[str], output: Path, phase, seconds) -> None:
         setattr(owner, name, noted)
 
     note(Trainer, "train", "training")
-    note(checkpointer.Saver, "save", "save")
+    note(checkpointer.Checkpointer, "save", "save")
     note(checkpointer, "prune", "prune")
     note(job, "write_model", "export", after="leaving")
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
@@ -148,10 +148,10 @@ def soak(job: list[str], run: Path, kills: int, expected: dict[str, object], *op
 
 def run_uninterrupted(job: list[str], run: Path) -> None:
     """In this process, which leaves everything imported for those that are forked from it."""
-    import onward.train.results
     from onward.cli.main import main
+    from onward.train import results
 
-    onward.train.results.write_report = lambda *_: None
+    results.write_report = lambda *_: None
     with contextlib.suppress(SystemExit):
         main([*job, "--output-dir", str(run)])
     gc.freeze()  # or each child's collector would copy the pages that it walks

@@ -54,7 +54,7 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
     machine = describe_environment(DEVICE, 1) | {"precision": precision, "trl": metadata.version("trl")}
     if name != "gsm8k":
         return machine
-    skeleton = inputs.blueprint.skeleton()
+    skeleton = inputs.model_spec.skeleton()
     head = skeleton.get_output_embeddings().weight.numel()
     blocks = sum(parameter.numel() for parameter in skeleton.model.layers.parameters())
     labels = [label for row in rows[:-HELD_OUT] for label in row["labels"]]

@@ -37,17 +37,17 @@ def write_rows(path, options):
 
 
 def measure(job, options):
-    learner, device = job.learner, job.trainer.device
-    batch = learner.objective.collate([job.inputs.data.source[i] for i in range(options.batch_size)]).to(device)
+    train_state, device = job.train_state, job.trainer.device
+    batch = train_state.objective.collate([job.inputs.data.source[i] for i in range(options.batch_size)]).to(device)
 
     @torch.no_grad()
     def forward():
-        learner.objective(batch, 1.0)
+        train_state.objective(batch, 1.0)
 
     def step():
-        learner.method.accumulate(batch, 1 / batch.target_count, 1)
-        learner.method.apply(learner.optimizers, 1e-6, 1 / learner.method.reduce(1), 1)
-        learner.method.clear()
+        train_state.method.accumulate(batch, 1 / batch.target_count, 1)
+        train_state.method.apply(train_state.optimizers, 1e-6, 1 / train_state.method.reduce(1), 1)
+        train_state.method.clear()
 
     def peak(work):
         with MemoryTracer() as tracer:

@@ -21,7 +21,7 @@ class Dialect:
     strict: bool = False  # a quotation mark out of place is an error
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
@@ -36,7 +36,7 @@ class TableError(Exception):
 
 def read_records(
     lines: Iterable[str], dialect: Dialect, *, first_line: int = 1, cell_limit: int = _DEFAULT_CELL_LIMIT
-) -> Iterator[Record]:
+) -> Iterator[TableRecord]:
     reader = csv.reader(
         lines,
         delimiter=dialect.separator,
@@ -57,7 +57,7 @@ def read_records(
                 csv.field_size_limit(previous)
         if cells is None:
             return
-        yield Record(line, first_line + reader.line_num - 1, cells)
+        yield TableRecord(line, first_line + reader.line_num - 1, cells)
 
 
 def split_line(line: str, dialect: Dialect) -> list[str]:

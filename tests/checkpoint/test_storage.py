@@ -13,7 +13,7 @@ import pytest
 import onward
 from onward import atomic_io
 from onward.checkpoint.manifest import Checkpoint, list_checkpoints
-from support import loop, tiny
+from support import faults, loop, tiny
 from support.faults import failing
 from support.processes import run_python
 
@@ -63,7 +63,7 @@ def test_a_kill_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends_the_
     """Pitfall 8: a process killed at any stage of a save or a prune leaves a whole checkpoint."""
     for nth in itertools.count(1):
         run = shutil.copytree(at_step_2, tmp_path / str(nth))
-        ending = run_python(Path(__file__).with_name("faults.py"), run, nth, json.dumps(SAVING | {"stop_at_step": 3}))
+        ending = run_python(faults.__file__, run, nth, json.dumps(SAVING | {"stop_at_step": 3}))
         if ending.returncode == 75:
             break
         assert ending.returncode == -signal.SIGKILL, ending.stdout

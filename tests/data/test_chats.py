@@ -105,7 +105,7 @@ def test_reasoning_parts_are_learnt_in_every_reply(prepare, chatting, learnt):
     tokenizer = chatting("thinking")
     data = prepare([chat(user("A"), reply(parts), user("B"), reply(parts))], tokenizer)
     assert learnt(data, tokenizer) == ["|".join(["<think>\nHm.\n</think>\n\nYes<|im_end|>"] * 2)]
-    assert len(data.source[0].document_lengths) == 2
+    assert len(data.source[0].segment_lengths) == 2
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ def load(write):
 def test_a_trained_head_keeps_its_order_or_is_said_to_be_new(head, labels, names, numbers, new_head, load):
     config = tiny.tiny_config("bert", id2label=dict(enumerate(head)), architectures=["BertForSequenceClassification"])
     inputs = load(labelled(labels), config, task="classify")
-    assert tuple(inputs.blueprint.config.id2label.values()) == inputs.data.label_names == names
-    assert (classes(inputs.data), inputs.blueprint.new_head) == (numbers, new_head)
+    assert tuple(inputs.model_spec.config.id2label.values()) == inputs.data.label_names == names
+    assert (classes(inputs.data), inputs.model_spec.new_head) == (numbers, new_head)
     assert any("the head is new" in note for note in inputs.data.notes) == (new_head or len(names) != len(head))
 
 

@@ -36,7 +36,7 @@ def test_a_prompt_is_given_and_its_completion_learnt(row, keys, prompt, prepare)
     [example] = prepare([row], **keys).source
     assert example.input_ids.tolist() == [*prompt, *b"Yo", END]
     assert example.labels.tolist() == [IGNORED] * len(prompt) + [*b"Yo", END]
-    assert example.document_lengths == (len(prompt) + 3,)
+    assert example.segment_lengths == (len(prompt) + 3,)
 
 
 def test_train_on_all_learns_the_prompt_too(prepare, learnt):
@@ -121,7 +121,7 @@ def test_text_without_a_tokenizer_names_the_remedy(refusal):
 def test_text_is_joined_with_the_end_token_and_cut(prepare):
     data = prepare([{"text": "abc"}, {"text": " "}, {"text": None}, {"text": "defgh"}], max_length=6)
     assert [example.input_ids.tolist() for example in data.source] == [[*b"abc", END, *b"de"], [*b"fgh", END]]
-    assert [example.document_lengths for example in data.source] == [(4, 2), (4,)]
+    assert [example.segment_lengths for example in data.source] == [(4, 2), (4,)]
     assert data.source[0].labels.tolist() == [IGNORED, *b"bc", END, IGNORED, *b"e"]
     assert data.counts.reasons == {"no text": 2}
 
@@ -133,7 +133,7 @@ def test_cutting_text_loses_nothing_and_leaves_every_example_a_target(prepare):
         data = prepare([{"text": text} for text in texts], max_length=limit)
         examples = list(data.source)
         assert [i for one in examples for i in one.input_ids] == [i for text in texts for i in (*text.encode(), END)]
-        assert data.source.lengths.tolist() == [sum(one.document_lengths) for one in examples]
+        assert data.source.lengths.tolist() == [sum(one.segment_lengths) for one in examples]
         assert all(count_targets(one) and len(one.input_ids) <= limit for one in examples)
         assert data.counts.supervised_tokens == sum(map(count_targets, examples))
 

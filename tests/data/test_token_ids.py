@@ -11,7 +11,7 @@ IDS = [11, 12, 13, 14, 15, 16]
 
 def only(data):
     [example] = data.source
-    return example.input_ids.tolist(), example.labels.tolist(), example.document_lengths
+    return example.input_ids.tolist(), example.labels.tolist(), example.segment_lengths
 
 
 @pytest.mark.parametrize(

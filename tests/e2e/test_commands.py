@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from onward.checkpoint.manifest import Checkpoint
-from onward.checkpoint.state_files import Snapshot
+from onward.checkpoint.state_files import CheckpointReader
 from onward.data.encoder import Encoder
 from onward.train.trainer import Trainer
 from support import loop, tiny
@@ -142,7 +142,7 @@ def test_status_verify_and_export(train, cli, tmp_path):
     for number, (step, words) in enumerate([*choices.items(), (best["step"], (run, "--step", "best"))]):
         assert cli("export", *words, "--to", tmp_path / str(number)).returncode == 0
         exported = dict(AutoModelForCausalLM.from_pretrained(tmp_path / str(number)).named_parameters())
-        stored = Snapshot(Checkpoint.at(run, step)).state("model")["values"]
+        stored = CheckpointReader(Checkpoint.at(run, step)).state("model")["values"]
         assert all(torch.equal(weight, stored[name]) for name, weight in exported.items())
     assert "2, 4, 5, 6, 8" in cli("export", run, "--step", 3, "--to", tmp_path / "x").stderr
     assert "not empty" in cli("export", run, "--to", tmp_path / "0").stderr

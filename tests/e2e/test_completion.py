@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from onward import atomic_io
+from onward.train import results
+from onward.train.grad_scaler import LossScaler
 from support.tiny import flags
 
 
@@ -39,7 +41,7 @@ def test_a_run_whose_loss_is_never_finite_again_fails(train, cli, run, steps, ev
 
 @pytest.mark.parametrize("cause", ["overflow", "warm-up"])
 def test_a_run_that_made_no_update_fails(train, run, monkeypatch, cause):
-    monkeypatch.setattr("onward.train.grad_scaler.LossScaler.scale", 2.0**100 if cause == "overflow" else 1.0)
+    monkeypatch.setattr(LossScaler, "scale", 2.0**100 if cause == "overflow" else 1.0)
     failed = train(precision="fp16") if cause == "overflow" else train(max_steps=1, warmup_steps=1)
     assert failed.returncode == 1 and "changed the weights" in failed.stderr and not (run / "final").exists()
 
@@ -120,7 +122,7 @@ def test_an_export_that_fails_at_any_file_operation_can_be_repeated(train, cli, 
 
 
 def test_a_report_that_fails_does_not_change_the_exit_code(train, monkeypatch):
-    monkeypatch.setattr("onward.train.results.write_report", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(results, "write_report", lambda *arguments: 1 / 0)
     stopped = train(stop_at_step=1)
     assert stopped.returncode == 75 and "report.html was not written" in stopped.stderr
     assert train().returncode == 0

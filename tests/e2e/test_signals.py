@@ -30,10 +30,10 @@ def sabotaged(folder, code):
     head = """
         import itertools, os, signal
         from onward.cli.main import main
-        from onward.engine import saver
+        from onward.engine import checkpointer
         from onward import atomic_io
         from onward.train.trainer import Trainer
-        from onward.launcher import job, results
+        from onward.train import job, results
         results.write_report = lambda *arguments, **options: []
 
         def on_call(owner, name, nth, *kinds, where=lambda *arguments: True):
@@ -105,14 +105,14 @@ def test_a_second_process_is_refused_while_the_first_runs(tmp_path, ends_the_sam
 SABOTAGE = {
     "SIGTERM within a step, again in the save, and again at the exit": (
         "on_call(Trainer, 'accumulate', 1, signal.SIGTERM, where=lambda _, micro: micro.step == 3)\n"
-        "on_call(saver, 'write_rank', 2, signal.SIGTERM, signal.SIGTERM)\n"
+        "on_call(checkpointer, 'write_rank', 2, signal.SIGTERM, signal.SIGTERM)\n"
         "import atexit; atexit.register(os.kill, os.getpid(), signal.SIGTERM)",
         75,
         "step-00000002.0001",
     ),
     "a second Ctrl-C in the save": (
         "on_call(Trainer, 'accumulate', 1, signal.SIGINT, where=lambda _, micro: micro.step == 3)\n"
-        "on_call(saver, 'write_rank', 2, signal.SIGINT)",
+        "on_call(checkpointer, 'write_rank', 2, signal.SIGINT)",
         130,
         "The checkpoint step-00000002 stands",
     ),
@@ -127,7 +127,7 @@ SABOTAGE = {
         "step-00000008",
     ),
     "SIGTERM before training": ("on_call(job, 'run_job', 1, signal.SIGTERM)", 75, "before training began"),
-    "SIGTERM in the export": ("on_call(job, 'write_model', 1, signal.SIGTERM)", 0, "Complete at step 8"),
+    "SIGTERM in the export": ("on_call(results, 'write_model', 1, signal.SIGTERM)", 0, "Complete at step 8"),
     "SIGKILL in the export": (
         "on_call(atomic_io, 'sync', 1, signal.SIGKILL, where=lambda path: path.name == 'config.json')",
         -signal.SIGKILL,

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 import onward
 from onward.checkpoint.manifest import list_checkpoints
 from onward.checkpoint.safetensors_io import DTYPE_CODES
-from onward.checkpoint.state_files import Snapshot
+from onward.checkpoint.state_files import CheckpointReader
 from onward.engine.microbatch import ByExamples, ByPaddedTokens, ByTokens, without
-from onward.engine.sampler import Order
+from onward.engine.sampler import Sampler
 
 
 def stored(folder, state):
@@ -30,7 +30,7 @@ def test_plain_values_come_back_with_their_types(tmp_path):
     values += [{1: "a", "1": "b", (2, 3): None}, {"$tensor": "text"}, {}, OrderedDict(b=1, a=2), Counter("aab")]
     values += [defaultdict(list, a=[1]), deque([1], maxlen=2), torch.Size([2]), torch.bfloat16, torch.device("cpu")]
     values += [Path("a/b"), np.float32(0.1), np.bool_(True), np.arange(6, dtype=np.uint16).reshape(2, 3).T]
-    assert repr(Snapshot(stored(tmp_path, {"values": values})).state("state")["values"]) == repr(values)
+    assert repr(CheckpointReader(stored(tmp_path, {"values": values})).state("state")["values"]) == repr(values)
 
 
 def test_tensors_keep_every_bit_and_load_with_the_stock_reader(tmp_path):
@@ -38,7 +38,10 @@ def test_tensors_keep_every_bit_and_load_with_the_stock_reader(tmp_path):
     tensors = {code: (raw % 2 if dtype == torch.bool else raw).view(dtype).T for dtype, code in DTYPE_CODES.items()}
     tensors |= {"empty": torch.zeros(0, 3), "scalar": torch.tensor(-0.0)}
     checkpoint = stored(tmp_path, tensors)
-    ours, stock = Snapshot(checkpoint).state("state"), load_file(checkpoint.path / "tensors-00000-000.safetensors")
+    ours, stock = (
+        CheckpointReader(checkpoint).state("state"),
+        load_file(checkpoint.path / "tensors-00000-000.safetensors"),
+    )
     for key, tensor in tensors.items():
         for loaded in (ours[key], stock[f"state/{key}"]):
             assert (loaded.dtype, loaded.shape) == (tensor.dtype, tensor.shape)
@@ -47,7 +50,7 @@ def test_tensors_keep_every_bit_and_load_with_the_stock_reader(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17, 1000])
 def test_each_epoch_is_a_permutation_and_any_window_agrees(size):
-    order = Order((size,), seed=3)
+    order = Sampler((size,), seed=3)
     epochs, indices = order.draws(0, 3 * size)
     assert epochs.tolist() == [position // size for position in range(3 * size)]
     assert all(sorted(epoch) == list(range(size)) for epoch in indices.reshape(3, size).tolist())
@@ -55,14 +58,14 @@ def test_each_epoch_is_a_permutation_and_any_window_agrees(size):
 
 
 def test_the_shuffle_is_even_and_no_two_seeds_share_an_epoch():
-    firsts = Counter(int(Order((6,), seed).draws(0, 1)[1][0]) for seed in range(1200))
+    firsts = Counter(int(Sampler((6,), seed).draws(0, 1)[1][0]) for seed in range(1200))
     assert sum((count - 200) ** 2 / 200 for count in firsts.values()) < 20.5  # chi-squared, 5 degrees, p = 0.001
-    orders = {tuple(Order((30,), seed).draws(30 * e, 30 * e + 30)[1]) for seed in range(5) for e in range(5)}
+    orders = {tuple(Sampler((30,), seed).draws(30 * e, 30 * e + 30)[1]) for seed in range(5) for e in range(5)}
     assert len(orders) == 25
 
 
 def test_weighted_sources_keep_their_shares_from_the_start():
-    order = Order((4, 50, 9), 0, weights=(5, 3, 2))
+    order = Sampler((4, 50, 9), 0, weights=(5, 3, 2))
     sources = np.searchsorted([4, 54], order.draws(0, 500)[1], side="right")
     for source, share in enumerate((0.5, 0.3, 0.2)):
         assert np.abs(np.cumsum(sources == source) - share * np.arange(1, 501)).max() <= 2
@@ -73,7 +76,7 @@ def test_counts_of_steps_and_tokens_equal_those_of_walking(full_steps):
     draw = random.Random(0)
     for _ in range(100):
         size, batch, start, target = draw.randint(1, 9), draw.randint(1, 12), draw.randint(0, 20), draw.randint(0, 50)
-        order, position, steps = Order((size,), 0, full_steps=full_steps), start, 0
+        order, position, steps = Sampler((size,), 0, full_steps=full_steps), start, 0
         while position < target:
             position, steps = position + (batch if full_steps else min(batch, size - position % size)), steps + 1
         assert order.steps_between(start, target, batch) == steps

@@ -101,7 +101,9 @@ def test_tracing_a_job_changes_no_weight(path, job, tmp_path):
         plain.trainer.train()
     with opened(job, tmp_path / "traced") as traced:
         trace_steps(traced, 2)
-    assert all(map(torch.equal, plain.learner.weights.masters.values(), traced.learner.weights.masters.values()))
+    assert all(
+        map(torch.equal, plain.train_state.weights.masters.values(), traced.train_state.weights.masters.values())
+    )
 
 
 @pytest.mark.parametrize("path", ["fast", "stock"])
@@ -110,7 +112,7 @@ def test_a_jobs_peak_is_that_which_torchs_profiler_finds_without_the_tracer(path
     job |= PATHS[path] | {"model": model, "micro_batch_tokens": 512}
 
     def two_steps(trainer):
-        for micro in trainer.loop.passes():
+        for micro in trainer.loop.micro_batches():
             trainer.accumulate(micro)
             if micro.last:
                 trainer.update(micro.step)

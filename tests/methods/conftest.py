@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from onward.distributed.world import World
 from onward.engine.examples import IGNORED, Example
 from onward.recipe.build import assemble
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.schema import Settings
 from onward.tasks import TASKS
 from support import tiny
@@ -23,10 +23,10 @@ def learner_and_batch():
         torch.manual_seed(0)
         auto = AutoModelForCausalLM if settings.task == "lm" else AutoModelForSequenceClassification
         model = auto.from_config(tiny.tiny_config(model_type, **{"pad_token_id": PAD} | (config or {})))
-        choices = Choices("cpu", "fp32", fast, False, "single", 1024, 1024, recomputed_blocks, "system", True)
-        learner = assemble(model, [], TASKS[settings.task](settings), choices, World(), torch.device("cpu"))
+        choices = RuntimeConfig("cpu", "fp32", fast, False, "single", 1024, 1024, recomputed_blocks, "system", True)
+        train_state = assemble(model, [], TASKS[settings.task](settings), choices, World(), torch.device("cpu"))
         with torch.no_grad():  # LoRA's second matrices and the padding row start at zero, which would hide faults
-            for weight in learner.weights.masters.values():
+            for weight in train_state.weights.masters.values():
                 weight.add_(torch.randn_like(weight), alpha=0.05)
         examples = []
         for length in lengths:
@@ -34,6 +34,6 @@ def learner_and_batch():
             tokens[1] = PAD
             labels = np.append(IGNORED, tokens[1:]) if settings.task == "lm" else np.array([length % 2])
             examples.append(Example(tokens, labels, (length,)))
-        return learner, learner.objective.collate(examples)
+        return train_state, train_state.objective.collate(examples)
 
     return make

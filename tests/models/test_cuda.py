@@ -92,7 +92,7 @@ def test_a_step_reads_from_the_device_only_at_its_end(job, tmp_path, monkeypatch
             return operation(*args, **kwargs or {})
 
     with open_job(load_settings(None, job | {"output_dir": tmp_path / "run", "max_steps": 1}), 0) as opened:
-        for passes, micro in enumerate(opened.trainer.loop.passes(), start=1):
+        for passes, micro in enumerate(opened.trainer.loop.micro_batches(), start=1):
             with CountReads():
                 opened.trainer.accumulate(micro)
                 assert not reads

@@ -101,7 +101,7 @@ def test_a_commit_is_completed_once_and_then_needs_no_network(hub, model, conver
     convert(model)
     commit = hub.push(NAME, model)
     snapshot_download(NAME, allow_patterns=["tokenizer*", "config.json"])
-    assert inputs_of(NAME, model_revision=commit).blueprint.files.generation_settings["eos_token_id"] == 256
+    assert inputs_of(NAME, model_revision=commit).model_spec.files.generation_settings["eos_token_id"] == 256
     assert fingerprints(NAME, model_revision=commit) == fingerprints(model)
     hub.fault = lambda *_: 503
     assert fingerprints(NAME, model_revision=commit) == fingerprints(model)
@@ -120,7 +120,7 @@ def test_only_a_fault_that_may_pass_is_temporary(hub, model, fault, place):
 
 def test_a_hub_that_is_down_is_temporary_and_a_wrong_name_or_offline_mode_is_not(hub, model):
     hub.push(NAME, model)
-    files = inputs_of(NAME).blueprint.files
+    files = inputs_of(NAME).model_spec.files
     with pytest.raises(InputError, match="Check the name"):
         inputs_of("someone/else")
     hub.server.shutdown()
@@ -155,7 +155,7 @@ def test_a_model_with_an_adapter_beside_it_is_refused(model):
     (model / "adapter_config.json").write_text("{}")
     with pytest.raises(InputError, match="both a model and an adapter"):
         inputs_of(model)
-    assert inputs_of(model, from_scratch=True).blueprint.config.model_type == "llama"
+    assert inputs_of(model, from_scratch=True).model_spec.config.model_type == "llama"
 
 
 @pytest.mark.parametrize(
@@ -183,5 +183,5 @@ def test_objects_in_a_bin_file_are_refused_and_never_made(model):
     (model / "model.safetensors").unlink()
     torch.save({"weight": Touch(model / "marker")}, model / "pytorch_model.bin")
     with pytest.raises(InputError, match="could run code"):
-        inputs_of(model).blueprint.pretrained(torch.float32)
+        inputs_of(model).model_spec.pretrained(torch.float32)
     assert not (model / "marker").exists()

@@ -13,7 +13,7 @@ from onward.engine.examples import Example
 from onward.models.fast import architectures, attention, parity_check
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.kinds import CAUSAL_LM
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 from onward.models.mixed_precision import TrainedWeights
 from support import tiny
 
@@ -202,8 +202,8 @@ def test_bf16_leaves_the_rotary_frequencies_in_fp32():
 
 
 def test_a_model_of_one_layer_passes_the_proof():
-    blueprint = Blueprint(None, tiny.tiny_config("smollm3", num_hidden_layers=1), CAUSAL_LM)
-    assert parity_check.relative_error(blueprint) < parity_check.TOLERANCE
+    model_spec = ModelSpec(None, tiny.tiny_config("smollm3", num_hidden_layers=1), CAUSAL_LM)
+    assert parity_check.relative_error(model_spec) < parity_check.TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -216,11 +216,11 @@ def test_a_model_of_one_layer_passes_the_proof():
 def test_the_proof_finds_a_fault_in_each_route_that_the_documents_reach(
     monkeypatch, model_type, changes, route, reached_from
 ):
-    blueprint, sound = Blueprint(None, tiny.tiny_config(model_type, **changes), CAUSAL_LM), getattr(*route)
-    assert parity_check.relative_error(blueprint, reached_from) < parity_check.TOLERANCE
+    model_spec, sound = ModelSpec(None, tiny.tiny_config(model_type, **changes), CAUSAL_LM), getattr(*route)
+    assert parity_check.relative_error(model_spec, reached_from) < parity_check.TOLERANCE
     monkeypatch.setattr(*route, lambda *arguments, **options: sound(*arguments, **options) + 0.1)
-    assert parity_check.relative_error(blueprint, reached_from - 1) < parity_check.TOLERANCE
-    assert parity_check.relative_error(blueprint, reached_from) > parity_check.TOLERANCE
+    assert parity_check.relative_error(model_spec, reached_from - 1) < parity_check.TOLERANCE
+    assert parity_check.relative_error(model_spec, reached_from) > parity_check.TOLERANCE
 
 
 def test_a_rotary_embedding_that_follows_the_length_is_found_in_any_kind_of_layer():

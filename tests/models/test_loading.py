@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.files import find_files
 from onward.models.kinds import CAUSAL_LM, CLASSIFIER
-from onward.models.loading import Blueprint, load_config
+from onward.models.loading import ModelSpec, load_config
 from onward.models.sharded_load import StreamedModel
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -15,7 +15,7 @@ SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidd
 
 def blueprint_of(folder, kind=CAUSAL_LM, **options):
     files = find_files("model", str(folder))
-    return Blueprint(files, load_config(files, kind, trust_remote_code=False), kind, **options)
+    return ModelSpec(files, load_config(files, kind, trust_remote_code=False), kind, **options)
 
 
 def test_a_pretrained_models_norms_stay_onwards_in_both_modes(tiny_model):
@@ -39,11 +39,11 @@ def test_a_new_head_starts_at_random_whether_loaded_or_streamed(kind, head, tmp_
     trained.save_pretrained(tmp_path)
     assert blueprint_of(tmp_path, CLASSIFIER).pretrained(torch.float32)[1] == []
 
-    blueprint = blueprint_of(tmp_path, CLASSIFIER, new_head=True)
+    model_spec = blueprint_of(tmp_path, CLASSIFIER, new_head=True)
     torch.manual_seed(0)
-    loaded, new = blueprint.pretrained(torch.float32)
+    loaded, new = model_spec.pretrained(torch.float32)
     torch.manual_seed(0)
-    streamed = StreamedModel(blueprint, torch.float32, lambda rows: slice(0, rows))
+    streamed = StreamedModel(model_spec, torch.float32, lambda rows: slice(0, rows))
     streamed.fill(streamed.model.parameters())
 
     assert new == streamed.new_weights == head

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from onward.memory.allocator import using_allocator
-from onward.memory.watchdog import ResidentGuard
+from onward.memory.watchdog import MemoryWatchdog
 from onward.planner.plan import propose
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
@@ -79,7 +79,7 @@ def test_the_guard_gives_unused_pages_back(tmp_path, held_by):
         level = resident() + 32 * MIB
         assert (tokens if held_by == "the token cache" else np.ones(96 * MIB, np.uint8)).min() == 1
         assert resident() > level
-        with ResidentGuard(level, 2 * level, tmp_path):
+        with MemoryWatchdog(level, 2 * level, tmp_path):
             tiny.wait_until(lambda: resident() < level, seconds=60)
     assert tokens[-1] == 1
 

@@ -10,8 +10,8 @@ from onward.distributed.world import World
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.planner import fake_trace
-from onward.planner.batch_shapes import PassShape
-from onward.planner.peak_memory import Sizer
+from onward.planner.batch_shapes import MicroBatchShape
+from onward.planner.peak_memory import MemoryEstimator
 from onward.planner.plan import propose
 from onward.planner.search import first_choices
 from onward.planner.stored_weights import is_read_unmapped
@@ -20,32 +20,32 @@ from onward.recipe.build import assemble, frozen_dtype
 from support import tiny
 
 DEEP = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 128}
-SHAPE = PassShape((96, 96, 96), 1.0)
+SHAPE = MicroBatchShape((96, 96, 96), 1.0)
 
 
 def sized(inputs, fast_path=True, **changes):
     choices = first_choices(inputs.settings, "cpu", inputs.settings.precision, fast_path, False)
-    return Sizer(inputs, choices, 1), dataclasses.replace(choices, **changes)
+    return MemoryEstimator(inputs, choices, 1), dataclasses.replace(choices, **changes)
 
 
 def real_learner(inputs, choices):
-    model = inputs.blueprint.random(frozen_dtype(inputs.settings, choices))
+    model = inputs.model_spec.random(frozen_dtype(inputs.settings, choices))
     return assemble(model, [], inputs.task, choices, World(), torch.device("cpu"))
 
 
 def predicted_and_real(inputs, fast_path=True, **changes):
-    sizer, choices = sized(inputs, fast_path, **changes)
-    demand = sizer.demand(choices, sizer.footprint(choices, (SHAPE,)))
+    estimator, choices = sized(inputs, fast_path, **changes)
+    demand = estimator.demand(choices, estimator.activations(choices, (SHAPE,)))
     with MemoryTracer() as before:
         pass
-    learner = real_learner(inputs, choices)
-    batch = learner.objective.collate(inputs.task.made_up(SHAPE.lengths, SHAPE.supervised))
+    train_state = real_learner(inputs, choices)
+    batch = train_state.objective.collate(inputs.task.made_up(SHAPE.lengths, SHAPE.supervised))
     with MemoryTracer() as tracer:
         for step in (1, 2):
-            learner.method.accumulate(batch, 1.0, step)
-            learner.method.apply(learner.optimizers, 1e-3, 1.0, step)
-            learner.method.clear()
-    return sizer, sum(demand.state.values()) + demand.passing, tracer.peak_bytes - before.peak_bytes
+            train_state.method.accumulate(batch, 1.0, step)
+            train_state.method.apply(train_state.optimizers, 1e-3, 1.0, step)
+            train_state.method.clear()
+    return estimator, sum(demand.state.values()) + demand.passing, tracer.peak_bytes - before.peak_bytes
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def predicted_and_real(inputs, fast_path=True, **changes):
     ],
 )
 def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, changes):
-    sizer, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
-    assert sizer.estimated_because is None
+    estimator, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
+    assert estimator.estimated_because is None
     assert predicted == pytest.approx(real, rel=0.1)
 
 
@@ -74,15 +74,19 @@ def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, cha
 )
 def test_the_worst_case_covers_the_documents_whose_attention_is_kept(inputs_for, tmp_path, rows):
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    sizer, choices = sized(inputs_for("llama", DEEP | {"max_position_embeddings": 2048}, data=data, max_length=1536))
-    worst, kept = sizer.passes.fullest(1536), (PassShape((480, 480, 480), 1.0),)
-    assert sizer.footprint(choices, worst).peak(0) >= sizer.footprint(choices, kept).peak(0)
+    estimator, choices = sized(
+        inputs_for("llama", DEEP | {"max_position_embeddings": 2048}, data=data, max_length=1536)
+    )
+    worst, kept = estimator.passes.fullest(1536), (MicroBatchShape((480, 480, 480), 1.0),)
+    assert estimator.activations(choices, worst).peak(0) >= estimator.activations(choices, kept).peak(0)
 
 
 def test_a_classifier_is_sized(inputs_for, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a" * n, "label": n % 2} for n in range(5, 30)])
-    sizer, predicted, real = predicted_and_real(inputs_for("bert", DEEP, task="classify", data=rows), fast_path=False)
-    assert sizer.estimated_because is None
+    estimator, predicted, real = predicted_and_real(
+        inputs_for("bert", DEEP, task="classify", data=rows), fast_path=False
+    )
+    assert estimator.estimated_because is None
     assert predicted == pytest.approx(real, rel=0.1)
 
 
@@ -99,18 +103,18 @@ def test_a_model_that_fake_tensors_cannot_run_gets_a_cautious_estimate_and_says_
 )
 def test_a_job_for_a_gpu_that_is_not_here_is_traced(inputs_for, settings):
     inputs = inputs_for(device="cuda", precision="auto", memory_budget="8GiB", **settings)
-    assert propose(inputs, 1).sizer.estimated_because is None
+    assert propose(inputs, 1).estimator.estimated_because is None
 
 
 def test_the_flops_are_those_of_the_whole_model(inputs_for):
     inputs = inputs_for("llama", DEEP)
-    sizer, choices = sized(inputs)
-    learner, shape = real_learner(inputs, choices), sizer.passes.ordinary()
+    estimator, choices = sized(inputs)
+    train_state, shape = real_learner(inputs, choices), estimator.passes.ordinary()
     with FlopCounter() as counter:
-        learner.method.accumulate(
-            learner.objective.collate(inputs.task.made_up(shape.lengths, shape.supervised)), 1.0, 1
+        train_state.method.accumulate(
+            train_state.objective.collate(inputs.task.made_up(shape.lengths, shape.supervised)), 1.0, 1
         )
-    assert flops_per_token(sizer, choices) * shape.tokens == pytest.approx(counter.total, rel=0.01)
+    assert flops_per_token(estimator, choices) * shape.tokens == pytest.approx(counter.total, rel=0.01)
 
 
 def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
@@ -124,7 +128,9 @@ def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
                 torch.randn(weight.shape), quant_type="nf4", compress_statistics=True
             )
             saved += weight.nbytes - codes.nbytes - state.absmax.nbytes - state.state2.absmax.nbytes
-    assert plain.holdings.whole()["weights"] - small.holdings.whole()["weights"] == pytest.approx(saved, rel=1e-3)
+    assert plain.model_states.whole()["weights"] - small.model_states.whole()["weights"] == pytest.approx(
+        saved, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,12 +141,15 @@ def test_frozen_weights_of_another_type_are_read_unmapped(inputs_for, in_config,
     inputs = inputs_for("llama", {"dtype": in_config}, lora_rank=2, precision="bf16")
     if in_files:
         weights = {"matrix": torch.zeros(8, 8, dtype=in_files), "norm": torch.zeros(8)}
-        save_file(weights, inputs.blueprint.files.folder / "model.safetensors")
+        save_file(weights, inputs.model_spec.files.folder / "model.safetensors")
     assert is_read_unmapped(inputs, first_choices(inputs.settings, "cpu", "bf16", True, False)) == is_converted
 
 
 def test_a_file_in_torchs_own_format_counts_whole_while_it_is_converted(inputs_for):
     inputs = inputs_for("llama", DEEP, lora_rank=2, precision="bf16")
-    (inputs.blueprint.files.folder / "pytorch_model.bin").touch()
-    sizer, choices = sized(inputs)
-    assert sizer.demand(choices, sizer.footprint(choices, (SHAPE,))).elsewhere >= (2 + 4) * sizer.holdings.count
+    (inputs.model_spec.files.folder / "pytorch_model.bin").touch()
+    estimator, choices = sized(inputs)
+    assert (
+        estimator.demand(choices, estimator.activations(choices, (SHAPE,))).elsewhere
+        >= (2 + 4) * estimator.model_states.count
+    )

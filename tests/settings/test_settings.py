@@ -12,6 +12,7 @@ from onward.settings.foreign import FOREIGN_KEYS
 from onward.settings.load import load_settings
 from onward.settings.schema import Settings
 from onward.settings.units import parse_duration
+from onward.train import job as job_module
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def from_yaml(tmp_path):
 @pytest.fixture
 def from_flags(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("onward.train.job.run_job", lambda settings, *_, **__: seen.append(settings))
+    monkeypatch.setattr(job_module, "run_job", lambda settings, *_, **__: seen.append(settings))
 
     def load(*flags):
         result = cli("train", "--model", "m", "--data", "d", *flags)

@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from onward.engine.checkpointer import Saver
+from onward.engine.checkpointer import Checkpointer
 from support import loop
 
 
@@ -25,7 +25,7 @@ def failing(replace, nth, fault):
 
         replace(owner, name, guarded)
 
-    def save(*arguments, original=Saver.save, **options):
+    def save(*arguments, original=Checkpointer.save, **options):
         saving.append(True)
         try:
             return original(*arguments, **options)
@@ -37,7 +37,7 @@ def failing(replace, nth, fault):
             for name in ("mkdir", "fsync", "replace", "unlink", "rmdir"):
                 guard(os, name)
             guard(Path, "open")
-            replace(Saver, "save", save)
+            replace(Checkpointer, "save", save)
 
     return arm
 

@@ -27,7 +27,6 @@ SERVER.set_forkserver_preload(
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
         "transformers.models.mistral.modeling_mistral",
-        "matplotlib.figure",
     ]
 )
 

@@ -26,11 +26,11 @@ from onward.launcher import agent
 from onward.launcher import rendezvous as meeting_module
 from onward.launcher.launch import launch
 from onward.launcher.outcome import Outcome
-from onward.launcher.rendezvous import Meeting
+from onward.launcher.rendezvous import Rendezvous
 from onward.memory.allocator import using_allocator
 from onward.recipe.build import build
 from onward.recipe.inputs import load_inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.load import load_settings
 from onward.tasks import TASKS
 from onward.train import job, results
@@ -102,15 +102,15 @@ def start_weights(jobs, folder):
     for name, settings in jobs.items():
         inputs = load_inputs(load_settings(None, settings), None, {})
         choices = _choices(inputs.settings.precision, parallel)
-        learner = build(inputs.blueprint, inputs.task, choices, world)
-        tensors = {**dict(learner.objective.named_parameters()), **dict(learner.objective.named_buffers())}
+        train_state = build(inputs.model_spec, inputs.task, choices, world)
+        tensors = {**dict(train_state.objective.named_parameters()), **dict(train_state.objective.named_buffers())}
         whole = {key: t.full_tensor() if hasattr(t, "full_tensor") else t for key, t in tensors.items()}
         if world.is_first:
             torch.save({key: tensor.detach().to(choices.dtype) for key, tensor in whole.items()}, folder / name)
 
 
 def _choices(precision, parallel):
-    return Choices(
+    return RuntimeConfig(
         device="cpu",
         precision=precision,
         fast_path=False,
@@ -134,7 +134,7 @@ def loading_memory(warm_up, jobs):
             gc.collect()
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = _peak_resident()
-            build(inputs.blueprint, inputs.task, _choices("fp32", "fsdp"), world)
+            build(inputs.model_spec, inputs.task, _choices("fp32", "fsdp"), world)
             rises.append(_peak_resident() - before)
     print(json.dumps(rises[1:]))
 
@@ -144,12 +144,12 @@ def backward_memory(settings):
     join_ranks(use_cuda=False)
     inputs, rises = load_inputs(load_settings(None, settings), None, {}), []
     with using_allocator("release"):
-        learner = build(inputs.blueprint, inputs.task, _choices("fp32", "fsdp"), World())
+        train_state = build(inputs.model_spec, inputs.task, _choices("fp32", "fsdp"), World())
         for count in (1, 1, 3):  # the first makes the shards' gradients
-            batch = learner.objective.collate([inputs.data.source[0]] * count)
+            batch = train_state.objective.collate([inputs.data.source[0]] * count)
             Path("/proc/self/clear_refs").write_text("5")
             before = _peak_resident()
-            learner.method.accumulate(batch, 1.0, 1)
+            train_state.method.accumulate(batch, 1.0, 1)
             rises.append(_peak_resident() - before)
     print(json.dumps(rises[1:]))
 
@@ -211,7 +211,7 @@ def train_as_machine(settings):
 def meet(endpoint, node_ranks):
     """As a launcher. It prints the trouble that the last machine announces, and its own ranks."""
     given = {"nnodes": len(node_ranks), "node_rank": node_ranks[own_rank()], "nproc_per_node": own_rank() + 2}
-    meeting = Meeting(load_settings(None, {"model": "unused", "data": "unused", "rdzv_endpoint": endpoint, **given}))
+    meeting = Rendezvous(load_settings(None, {"model": "unused", "data": "unused", "rdzv_endpoint": endpoint, **given}))
     if meeting.node == len(node_ranks) - 1:
         meeting.announce(Outcome("failed", "Broken."))
     while not (failures := meeting.failures()):
@@ -231,9 +231,9 @@ def meet_with_a_replacement(endpoint, folder, node_ranks):
         os._exit(0)
 
     if own_rank() == 1:
-        Meeting._await_members = die
+        Rendezvous._await_members = die
     wait_until(lambda: own_rank() < 2 or (folder / "died").exists())
-    meeting = Meeting(load_settings(None, {"model": "unused", "data": "unused", **given}))
+    meeting = Rendezvous(load_settings(None, {"model": "unused", "data": "unused", **given}))
     print(meeting.node)
     meeting.leave()
 
@@ -275,12 +275,12 @@ def meet_again(endpoint):
     """The second machine is restarted while the first is still in the job that both were in."""
     given = {"nnodes": 2, "node_rank": own_rank(), "rdzv_endpoint": endpoint}
     settings = load_settings(None, {"model": "unused", "data": "unused", **given})
-    meeting = Meeting(settings)
+    meeting = Rendezvous(settings)
     while own_rank() == 0 and meeting._calls(2) < 1:
         time.sleep(0.01)
     time.sleep(1 - own_rank())  # for the second to read that it is not a member
     del meeting
-    Meeting(settings).leave()
+    Rendezvous(settings).leave()
 
 
 def train_toy_task(name, settings):

@@ -12,7 +12,7 @@ from onward.engine.examples import IGNORED, Example, count_targets
 from onward.engine.metrics import Extreme, Mean
 from onward.models.files import find_files
 from onward.models.kinds import CAUSAL_LM
-from onward.models.loading import Blueprint, load_config
+from onward.models.loading import ModelSpec, load_config
 from onward.models.stock import StockLanguageModel
 from onward.tasks import TASKS
 from onward.tasks.base import Phase, Sums, Task
@@ -85,7 +85,7 @@ class SigmoidDpo(Task):
 
     def phases(self, rows):
         config = load_config(self.reference_folder, CAUSAL_LM, trust_remote_code=False)
-        reference = (Blueprint(self.reference_folder, config, CAUSAL_LM),)
+        reference = (ModelSpec(self.reference_folder, config, CAUSAL_LM),)
         pairs = Mapped(rows, pair_of)
         return [Phase(pairs, learns=False, other_models=reference), Phase(pairs, learns=True, other_models=reference)]
 

@@ -64,9 +64,9 @@ def test_frozen_weights_get_no_master_no_gradient_and_no_place_in_a_checkpoint(j
     )
     with open_job(settings, 0) as opened:
         opened.trainer.train()
-        frozen = [p for p in opened.learner.objective.parameters() if not p.requires_grad]
+        frozen = [p for p in opened.train_state.objective.parameters() if not p.requires_grad]
         assert {(p.dtype, p.grad) for p in frozen} == {(torch.bfloat16, None)}
-        assert all("lora_" in name for name in opened.learner.weights.masters)
+        assert all("lora_" in name for name in opened.train_state.weights.masters)
     stored = load_file(next(tmp_path.glob("run/checkpoints/*/*.safetensors")))
     assert all("lora_" in key for key in stored if not key.startswith("rng/")) and len(stored) > 28
 

@@ -9,7 +9,7 @@ import torch
 from transformers import get_scheduler
 
 import onward
-from onward.recipe.sampling import rate_schedule, total_steps
+from onward.recipe.sampling import lr_schedule, total_steps
 from onward.schedules import count_of_steps
 from onward.settings.load import load_settings
 from support import SHARED, tiny
@@ -45,13 +45,13 @@ def stock_rates(name, warmup, steps, **keys):
     ids=str,
 )
 def test_the_rates_are_those_of_transformers(ours, name, theirs, warmup):
-    schedule = rate_schedule(settings_with(learning_rate=PEAK, warmup_steps=warmup, **ours), STEPS)
+    schedule = lr_schedule(settings_with(learning_rate=PEAK, warmup_steps=warmup, **ours), STEPS)
     assert list(map(schedule.rate, range(STEPS))) == pytest.approx(stock_rates(name, warmup, STEPS, **theirs), rel=1e-9)
 
 
 def test_wsd_falls_to_its_floor_as_in_transformers_but_warms_up_from_zero():
     keys = {"lr_scheduler_type": "wsd", "warmup_steps": 5, "decay_steps": 10, "min_lr_ratio": 0.1}
-    rates = list(map(rate_schedule(settings_with(learning_rate=PEAK, **keys), STEPS).rate, range(STEPS)))
+    rates = list(map(lr_schedule(settings_with(learning_rate=PEAK, **keys), STEPS).rate, range(STEPS)))
     stock = stock_rates("warmup_stable_decay", 5, STEPS, num_decay_steps=10, min_lr_ratio=0.1)
     assert rates[5:] == pytest.approx(stock[5:], rel=1e-9)
     assert rates[:5] == pytest.approx(stock_rates("linear", 5, STEPS)[:5], rel=1e-9)
@@ -79,7 +79,7 @@ def test_a_budget_of_50_billion_tokens_gives_the_rates_of_the_public_pretraining
         learning_rate=logged[first] * warmup / first,
     )
     data = SimpleNamespace(train=[SimpleNamespace(source=range(1000), weight=None)])
-    schedule = rate_schedule(settings, total_steps(SimpleNamespace(settings=settings, data=data)))
+    schedule = lr_schedule(settings, total_steps(SimpleNamespace(settings=settings, data=data)))
     assert schedule.total_steps == 11_921
     # That trainer logs the rate of the next update.
     assert {step: schedule.rate(step) for step in logged} == pytest.approx(logged, rel=1e-6, abs=0)
@@ -89,5 +89,5 @@ def test_a_budget_of_50_billion_tokens_gives_the_rates_of_the_public_pretraining
 def test_a_cosine_with_a_floor_gives_the_rates_of_the_public_trainer_state():
     state = json.loads((SHARED / "reference/trainer_state.json").read_text())
     logged = {entry["step"]: entry["learning_rate"] for entry in state["log_history"]}
-    schedule = rate_schedule(settings_with(learning_rate=5e-6, warmup_steps=100, min_lr_ratio=0.14), state["max_steps"])
+    schedule = lr_schedule(settings_with(learning_rate=5e-6, warmup_steps=100, min_lr_ratio=0.14), state["max_steps"])
     assert {step: schedule.rate(step - 1) for step in logged} == pytest.approx(logged, rel=1e-9, abs=0)

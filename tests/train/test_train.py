@@ -1,6 +1,7 @@
 """`onward train`, from settings to `final/`."""
 
 import csv
+import functools
 import json
 import math
 
@@ -9,6 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
 import onward
+from onward.train import job as job_module
+from onward.train.grad_scaler import LossScaler
 from support import SHARED, tiny
 from support.tiny import flags
 
@@ -250,7 +253,7 @@ def test_several_such_steps_end_the_run_with_the_last_good_checkpoint(cli, job, 
 
 
 def test_fp16_backs_off_more_often_than_faults_may_and_then_learns(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("onward.train.grad_scaler.LossScaler.__init__.__defaults__", (2.0**26, 0, 0))
+    monkeypatch.setattr(job_module, "LossScaler", functools.partial(LossScaler, fp16_scale=2.0**26))
     onward.train(
         **job | {"precision": "fp16", "max_steps": 24, "lr_scheduler_type": "constant"}, output_dir=tmp_path / "run"
     )

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from onward import console, signals
 from onward.audit.hooks import AuditHooks
-from onward.audit.traces import Case, Place, Trace, compare
+from onward.audit.traces import AuditTrace, Case, TracePosition, compare
 from onward.checkpoint.registry import GRADIENTS, RANDOM, STREAM
 from onward.engine import rng
 from onward.engine.hooks import installed
@@ -26,7 +26,7 @@ _BOUNDARY, _WITHIN = (5, 0), (5, 1)
 
 
 class Scenario(NamedTuple):
-    stop_at: Place
+    stop_at: TracePosition
     omit: tuple[str, ...] = ()
 
 
@@ -59,14 +59,14 @@ def _train(folder: str, seed: int) -> None:
                 optimizer.zero_grad()
 
 
-def _run(folder: Path, seed: int, stop_at: Place | None = None, omit: tuple[str, ...] = ()) -> Trace:
+def _run(folder: Path, seed: int, stop_at: TracePosition | None = None, omit: tuple[str, ...] = ()) -> AuditTrace:
     trace = folder.with_name(f"{folder.name}.trace")
     hooks = AuditHooks(str(folder), stop_at, omit, str(trace), STEPS)
     with installed(hooks), console.silenced(), rng.preserved(), contextlib.suppress(Stopped):
         _train(str(folder), seed)
     if signals.received():
         raise KeyboardInterrupt
-    seen = Trace.read(trace)
+    seen = AuditTrace.read(trace)
     assert seen is not None
     return seen
 

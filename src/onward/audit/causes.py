@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from onward.audit.traces import Line, Trace, differing, first_batch_matches
+from onward.audit.traces import AuditTrace, TraceLine, differing, first_batch_matches
 from onward.audit.untracked import GENERATOR, KINDS, OPTIMIZER, VALUE
 
 _MOST_NAMED = 4
 
 
-def why_not_repeated(first: Trace, second: Trace) -> str:
+def why_not_repeated(first: AuditTrace, second: AuditTrace) -> str:
     if differing(first.start, second.start, "weights"):
         return (
             "the weights differ before the first step. Build the model inside the Run block, which seeds it, "
@@ -25,7 +25,7 @@ def why_not_repeated(first: Trace, second: Trace) -> str:
     )
 
 
-def why_not_resumed(expected: Trace, stopped: Trace, resumed: Trace, unsteady: Collection[str]) -> str:
+def why_not_resumed(expected: AuditTrace, stopped: AuditTrace, resumed: AuditTrace, unsteady: Collection[str]) -> str:
     """What the stopped process had and the next one did not start with is what the checkpoint lacks."""
     before, after = stopped.last, resumed.start
     seen = before["untracked"]
@@ -55,7 +55,7 @@ def why_not_resumed(expected: Trace, stopped: Trace, resumed: Trace, unsteady: C
     )
 
 
-def _changed(first: Line, second: Line) -> list[str]:
+def _changed(first: TraceLine, second: TraceLine) -> list[str]:
     both = set(first["untracked"]) & set(second["untracked"])
     return [name for name in differing(first, second, "untracked") if name in both]
 

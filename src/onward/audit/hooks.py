@@ -10,7 +10,7 @@ from onward.checkpoint.registry import Registry
 from onward.distributed.world import World
 from onward.engine.dataloader import Clock, MicroBatch
 from onward.engine.hooks import VARIABLE, LoopHooks, Options
-from onward.engine.microbatch import Passes, Split
+from onward.engine.microbatch import BatchSplitter, MicroBatchPlan
 from onward.errors import Stopped
 
 
@@ -39,7 +39,7 @@ class AuditHooks(LoopHooks):
         unsaved = {"save_steps": 0, "save_minutes": 0, "keep_steps": 0, "save_total_limit": 1} if self.trace else {}
         return options.model_copy(update={"output_dir": self.folder, **quiet, **unsaved})
 
-    def split(self, split: Split) -> Split:
+    def split(self, split: BatchSplitter) -> BatchSplitter:
         return _Halved(split) if self.halves_steps else split
 
     def restores(self, name: str) -> bool:
@@ -56,20 +56,20 @@ class AuditHooks(LoopHooks):
         stops = self.stop_at is not None and (clock.step, clock.passes) >= tuple(self.stop_at)
         ends = micro.last and self._last_step is not None and (clock.step >= self._last_step or clock.finished)
         if self._recorder:
-            self._recorder.see_pass(clock, micro, with_state=micro.last or stops)
+            self._recorder.see_micro_batch(clock, micro, with_state=micro.last or stops)
             if stops or ends:
                 self._recorder.close(keep_weights=ends)
         if ends:
-            self._world.most(0)  # a launcher kills the other ranks as soon as one has left
+            self._world.all_max(0)  # a launcher kills the other ranks as soon as one has left
             raise Stopped("the audit")  # so the script's code after the loop never takes this for a trained model
         return stops
 
 
 @dataclass(frozen=True)
 class _Halved:
-    split: Split
+    split: BatchSplitter
 
-    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+    def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         passes = self.split(lengths, ranks)
         if len(passes) > 1 or all(len(group) < 2 for group in passes[0]):
             return passes

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from onward.audit.untracked import checksum_if_storable, describe_untracked, script_variables
 from onward.checkpoint.registry import LOG, Registry
 from onward.checkpoint.safetensors_io import write_safetensors
-from onward.checkpoint.serialization import Encoder
+from onward.checkpoint.serialization import StateEncoder
 from onward.checkpoint.state_files import checksum_of
 from onward.distributed.dtensor import local_part
 from onward.engine.dataloader import Clock, MicroBatch
@@ -42,7 +42,7 @@ class Recorder:
     def see_start(self, clock: Clock, seed: int, ranks: int) -> None:
         self._write({"step": clock.step, "passes": clock.passes, "seed": seed, "ranks": ranks, **self._state()})
 
-    def see_pass(self, clock: Clock, micro: MicroBatch, *, with_state: bool) -> None:
+    def see_micro_batch(self, clock: Clock, micro: MicroBatch, *, with_state: bool) -> None:
         batch = {"indices": micro.indices, "batch": checksum_if_storable(micro.batch)}
         self._write({"step": clock.step, "passes": clock.passes, **batch, **(self._state() if with_state else {})})
 
@@ -82,7 +82,7 @@ class Recorder:
             if isinstance(module := registry.objects.get(name), nn.Module):
                 weights |= {f"{name}.{key}": checksum_of(buffer) for key, buffer in module.named_buffers()}
             elif name != LOG:  # a script may log the time of day
-                encoder = Encoder()
+                encoder = StateEncoder()
                 tree = encoder.encode(part.state(), name)
                 state |= {key: checksum_of(tensor) for key, tensor in encoder.tensors.items()}
                 state[name] = checksum_of(json.dumps(tree))

@@ -12,7 +12,7 @@ from pathlib import Path
 from onward import console, signals
 from onward.audit.causes import why_not_repeated, why_not_resumed
 from onward.audit.hooks import AuditHooks
-from onward.audit.traces import Case, Place, Trace, compare, place_of, unsteady_names
+from onward.audit.traces import AuditTrace, Case, TracePosition, compare, place_of, unsteady_names
 from onward.checkpoint.manifest import Checkpoint
 from onward.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, OnwardError, TemporaryError
 
@@ -22,7 +22,7 @@ _LINES_SHOWN = 30
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AuditRunner:
     command: Sequence[str]
     scratch: Path
     steps: int
@@ -49,20 +49,20 @@ class Stretch:
             case = compare(scenario, expected, resumed, unsteady)
             yield case if case.exact else replace(case, cause=why_not_resumed(expected, stopped, resumed, unsteady))
 
-    def _run(self, name: str, steps: int, stop_at: Place | None = None) -> Trace:
+    def _run(self, name: str, steps: int, stop_at: TracePosition | None = None) -> AuditTrace:
         folder, traces = self.scratch / name, self.scratch / f"{name}.{'stopped' if stop_at else 'ended'}"
         hooks = AuditHooks(str(folder), stop_at, (), str(traces), steps, self.is_script, not self.is_script)
         output = self.scratch / "output.txt"
         code = execute(self.command, hooks.as_variables(), output)
         # Not by the exit code, which torchrun changes.
-        trace = Trace.read(traces)
+        trace = AuditTrace.read(traces)
         if trace is None or not (Checkpoint.at(folder, *stop_at).committed if stop_at else trace.reached_end):
             raise self._failure(code, trace, output)
         if not stop_at:
             shutil.rmtree(folder)
         return trace
 
-    def _failure(self, code: int, trace: Trace | None, output: Path) -> OnwardError:
+    def _failure(self, code: int, trace: AuditTrace | None, output: Path) -> OnwardError:
         command = shlex.join(self.command) if self.is_script else "The job"
         if code == 0 and trace is None:
             return InputError(
@@ -79,7 +79,7 @@ class Stretch:
         return kind(f"{command} failed with exit code {code} in the audit. Its last lines:\n{ending}")
 
 
-def _stops(expected: Trace) -> dict[str, Place]:
+def _stops(expected: AuditTrace) -> dict[str, TracePosition]:
     """A little before the middle, which leaves the optimizer steps to gather state, and a fault steps to show."""
     first, last = expected.start["step"], expected.last["step"]
     middle = first + max(1, (last - first - 1) // 2)

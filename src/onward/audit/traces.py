@@ -12,20 +12,20 @@ from onward.audit.recorder import trace_file, weights_file
 from onward.audit.untracked import GENERATOR, VALUE
 from onward.checkpoint.safetensors_io import TensorReader
 
-Line = dict[str, Any]
-Place = tuple[int, int]  # steps done, and passes of the next
+TraceLine = dict[str, Any]
+TracePosition = tuple[int, int]  # steps done, and passes of the next
 
 
 @dataclass(frozen=True)
-class Trace:
+class AuditTrace:
     """One start of a job. A line holds all ranks' checksums, the other ranks' under names that say so."""
 
     folder: Path
-    start: Line
-    passes: dict[Place, Line]
+    start: TraceLine
+    passes: dict[TracePosition, TraceLine]
 
     @classmethod
-    def read(cls, folder: Path) -> "Trace | None":
+    def read(cls, folder: Path) -> "AuditTrace | None":
         lines = _lines(folder, 0)
         for rank in range(1, lines[0]["ranks"] if lines else 0):
             for line, theirs in zip(lines, _lines(folder, rank), strict=False):
@@ -36,11 +36,11 @@ class Trace:
         return cls(folder, lines[0], {place_of(line): line for line in lines[1:]}) if lines else None
 
     @property
-    def last(self) -> Line:
+    def last(self) -> TraceLine:
         return next(reversed(self.passes.values()), self.start)
 
     @property
-    def steps(self) -> dict[int, Line]:
+    def steps(self) -> dict[int, TraceLine]:
         return {step: line for (step, passes), line in self.passes.items() if not passes}
 
     @property
@@ -57,26 +57,26 @@ class Trace:
         }
 
 
-def place_of(line: Line) -> Place:
+def place_of(line: TraceLine) -> TracePosition:
     return line["step"], line["passes"]
 
 
-def _lines(folder: Path, rank: int) -> list[Line]:
+def _lines(folder: Path, rank: int) -> list[TraceLine]:
     path = trace_file(folder, rank)
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.is_file() else []
 
 
-def differing(first: Line, second: Line, key: str) -> list[str]:
+def differing(first: TraceLine, second: TraceLine, key: str) -> list[str]:
     return [name for name in {**first[key], **second[key]} if first[key].get(name) != second[key].get(name)]
 
 
-def unsteady_names(first: Trace, second: Trace) -> set[str]:
+def unsteady_names(first: AuditTrace, second: AuditTrace) -> set[str]:
     """What differs even between two uninterrupted runs, such as a timer."""
     pairs = [(first.start, second.start), *_same_steps(first, second)]
     return {name for pair in pairs for key in ("state", "untracked") for name in differing(*pair, key)}
 
 
-def _same_steps(expected: Trace, actual: Trace) -> Iterator[tuple[Line, Line]]:
+def _same_steps(expected: AuditTrace, actual: AuditTrace) -> Iterator[tuple[TraceLine, TraceLine]]:
     steps = expected.steps
     return ((steps[step], line) for step, line in actual.steps.items() if step in steps)
 
@@ -106,7 +106,7 @@ class Case:
         )
 
 
-def compare(scenario: str, expected: Trace, actual: Trace, unsteady: Collection[str] = ()) -> Case:
+def compare(scenario: str, expected: AuditTrace, actual: AuditTrace, unsteady: Collection[str] = ()) -> Case:
     step, tensor = next(_divergences(expected, actual, unsteady), (None, None))
     next_batch_match = first_batch_matches(expected, actual)
     rates = zip(expected.last["rates"], actual.last["rates"], strict=False)
@@ -115,7 +115,7 @@ def compare(scenario: str, expected: Trace, actual: Trace, unsteady: Collection[
     return Case(expected.start["seed"], scenario, step, tensor, error, next_batch_match, lr_error)
 
 
-def _divergences(expected: Trace, actual: Trace, unsteady: Collection[str]) -> Iterator[tuple[int, str]]:
+def _divergences(expected: AuditTrace, actual: AuditTrace, unsteady: Collection[str]) -> Iterator[tuple[int, str]]:
     """The weights' first. Other state counts where the stretch is too short for it to reach them."""
     watched = expected.untracked_state()
     for key in ("weights", "state", "untracked"):
@@ -127,7 +127,7 @@ def _divergences(expected: Trace, actual: Trace, unsteady: Collection[str]) -> I
         yield min(actual.last["step"], expected.last["step"]) + 1, "the number of steps"
 
 
-def _largest_difference(expected: Trace, actual: Trace) -> float:
+def _largest_difference(expected: AuditTrace, actual: AuditTrace) -> float:
     largest, readers = 0.0, (TensorReader(expected.folder), TensorReader(actual.folder))
     for rank in range(expected.start["ranks"]):
         paths = [weights_file(trace.folder, rank) for trace in (expected, actual)]
@@ -141,6 +141,6 @@ def _largest_difference(expected: Trace, actual: Trace) -> float:
     return largest
 
 
-def first_batch_matches(expected: Trace, actual: Trace) -> bool:
+def first_batch_matches(expected: AuditTrace, actual: AuditTrace) -> bool:
     place, line = next(iter(actual.passes.items()))
     return all(expected.passes.get(place, {}).get(key) == line[key] for key in ("indices", "batch"))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from onward.checkpoint.state_files import checksum_of
-from onward.checkpoint.stateful import plain_part
+from onward.checkpoint.stateful import plain_state
 
 # In the order in which an audit suspects them. The first four are state by their nature; the others may be scratch.
 KINDS = OPTIMIZER, MODULE, SCHEDULER, OBJECT, GENERATOR, VALUE = (
@@ -99,6 +99,6 @@ def _checksum(name: str, value: Any, kind: str) -> str | None:
     try:
         if kind == SCHEDULER:  # its other counters differ, harmlessly, in one that a script rebuilds at run.step
             return checksum_of(value.last_epoch)
-        return checksum_of(value if kind == VALUE else plain_part(name, value).state())
+        return checksum_of(value if kind == VALUE else plain_state(name, value).state())
     except Exception:  # as above
         return None

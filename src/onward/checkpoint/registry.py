@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.checkpoint.serialization import Encoder
+from onward.checkpoint.serialization import StateEncoder
 from onward.checkpoint.stateful import (
-    GradientsPart,
-    ModulePart,
-    OptimizerPart,
-    Part,
-    TensorPart,
-    plain_part,
+    GradientsState,
+    ModuleState,
+    OptimizerState,
+    TensorState,
+    TrackedState,
+    plain_state,
     weights_within,
 )
 from onward.distributed.dtensor import is_sharded, local_part, sum_sharded_gradients
@@ -28,7 +28,7 @@ class Registry:
     def __init__(self, world: World) -> None:
         self._world = world
         self.objects: dict[str, Any] = {}
-        self.parts: dict[str, Part] = {GRADIENTS: GradientsPart(self.parameters, world)}
+        self.parts: dict[str, TrackedState] = {GRADIENTS: GradientsState(self.parameters, world)}
         self._parameters: dict[int, tuple[str, torch.Tensor]] = {}
 
     def add(self, objects: Mapping[str, Any]) -> list[str]:
@@ -39,7 +39,7 @@ class Registry:
                 owner = "onward's own state" if name in OWN_NAMES else "something tracked earlier"
                 raise InputError(f"The name {name} is taken by {owner}.", "Track it under another name.")
             part = self._part_for(name, objects[name])
-            Encoder().encode(part.state(), name)  # what cannot be stored fails now, not at the first save
+            StateEncoder().encode(part.state(), name)  # what cannot be stored fails now, not at the first save
             for key, weight in weights_within(objects[name], name):
                 self._parameters.setdefault(id(weight), (key, weight))
             self.objects[name], self.parts[name] = objects[name], part
@@ -48,10 +48,10 @@ class Registry:
     def check_storable(self) -> None:
         """Again, for state that appears in training. Modules are left out: a look reads their frozen weights."""
         for name, part in self.parts.items():
-            if name not in OWN_NAMES and not isinstance(part, ModulePart):
-                Encoder().encode(part.state(), name)
+            if name not in OWN_NAMES and not isinstance(part, ModuleState):
+                StateEncoder().encode(part.state(), name)
 
-    def _part_for(self, name: str, value: Any) -> Part:
+    def _part_for(self, name: str, value: Any) -> TrackedState:
         if isinstance(value, nn.parallel.DistributedDataParallel):
             raise InputError(
                 f"{name} is wrapped in DistributedDataParallel, whose sums change their order after a restart.",
@@ -62,13 +62,13 @@ class Registry:
                 self._parameters.setdefault(id(parameter), (f"{name}.{key}", parameter))
             if any(map(is_sharded, value.parameters())):
                 sum_sharded_gradients(value)
-            return ModulePart(value)
+            return ModuleState(value)
         if isinstance(value, torch.Tensor):
             self._parameters.setdefault(id(value), (name, value))
-            return TensorPart(value)
+            return TensorState(value)
         if isinstance(value, torch.optim.Optimizer):
-            return OptimizerPart(value, self._name_of)
-        return plain_part(name, value)
+            return OptimizerState(value, self._name_of)
+        return plain_state(name, value)
 
     def _name_of(self, parameter: torch.Tensor) -> str:
         return self._parameters.setdefault(id(parameter), (f"unnamed.{len(self._parameters)}", parameter))[0]
@@ -88,7 +88,7 @@ class Registry:
 
     def expected_bytes(self) -> int:
         """Of one checkpoint over all ranks. Before its first step, an optimizer is taken to keep two moments."""
-        encoder = Encoder()
+        encoder = StateEncoder()
         encoder.encode(self.states(), "")
         total = sum(tensor.numel() * tensor.element_size() for tensor in encoder.tensors.values())
         for optimizer in self.of_kind(torch.optim.Optimizer):
@@ -111,7 +111,7 @@ class Registry:
             return
         whole = [p for p in self.parameters().values() if p.requires_grad and not is_sharded(p)]
         # A rank whose examples never reached a weight must still join in its sum.
-        used = self._world.most(*(parameter.grad is not None for parameter in whole)) if whole else []
+        used = self._world.all_max(*(parameter.grad is not None for parameter in whole)) if whole else []
         gradients = []
         for parameter in (parameter for parameter, anywhere in zip(whole, used, strict=True) if anywhere):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.checkpoint.registry import Registry
-from onward.checkpoint.state_files import Snapshot
-from onward.checkpoint.stateful import OptimizerPart
+from onward.checkpoint.state_files import CheckpointReader
+from onward.checkpoint.stateful import OptimizerState
 from onward.errors import InputError
 
 
 @dataclass(frozen=True)
 class Restorer:
-    snapshot: Snapshot
+    snapshot: CheckpointReader
     registry: Registry
     may_differ: Collection[str]  # names that may be only in the checkpoint, or only tracked
     is_wanted: Callable[[str], bool]
@@ -35,7 +35,7 @@ class Restorer:
         scheduled = {id(getattr(value, "optimizer", None)) for value in objects.values()}
         for name, part in self.registry.parts.items():
             is_earlier = name not in objects and name in self.snapshot.trees
-            if is_earlier and isinstance(part, OptimizerPart) and id(part.optimizer) in scheduled:
+            if is_earlier and isinstance(part, OptimizerState) and id(part.optimizer) in scheduled:
                 part.restore_groups(self.snapshot, name)
 
     def refuse_untracked(self, outdated: Collection[str]) -> None:

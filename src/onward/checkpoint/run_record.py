@@ -26,7 +26,7 @@ class Change(BaseModel):
     new: Any
 
 
-class Start(BaseModel):
+class LaunchRecord(BaseModel):
     started: str
     ended: str | None = None
     from_step: int
@@ -80,7 +80,7 @@ class RunRecord(BaseModel):
     plan: dict[str, Any] = {}
     origins: Origins | None = None  # none for one's own loop
     final: FinalModel | None = None
-    starts: list[Start] = []
+    starts: list[LaunchRecord] = []
 
     def to_bytes(self) -> bytes:
         return atomic_io.json_bytes(self.model_dump(mode="json"))

@@ -35,7 +35,7 @@ class Partial:
     tensor: torch.Tensor
 
 
-class Encoder:
+class StateEncoder:
     """Turns values into JSON, and collects the tensors that this rank is to write."""
 
     def __init__(self, rank: int = 0) -> None:

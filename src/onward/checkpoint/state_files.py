@@ -17,7 +17,7 @@ from onward.checkpoint.safetensors_io import (
     into_shards,
     write_safetensors,
 )
-from onward.checkpoint.serialization import Encoder, decode
+from onward.checkpoint.serialization import StateEncoder, decode
 from onward.checksums import new_checksum
 from onward.distributed.dtensor import local_part
 
@@ -35,7 +35,7 @@ class RankFiles:
 
 
 def write_rank(folder: Path, rank: int, states: Mapping[str, Any]) -> RankFiles:
-    encoder = Encoder(rank)
+    encoder = StateEncoder(rank)
     trees = {name: encoder.encode(state, name) for name, state in states.items()}
     written = RankFiles({_state_file(rank): write_file(folder / _state_file(rank), [json_bytes(trees)])}, {})
     parts = {key: local_part(tensor) for key, tensor in encoder.tensors.items()}
@@ -61,7 +61,7 @@ def tensor_table(ranks: Sequence[RankFiles]) -> dict[str, dict[str, Any]]:
     return table
 
 
-class Snapshot:
+class CheckpointReader:
     """A verified checkpoint's state, as one rank sees it. Tensors are read only when they are asked for."""
 
     def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
@@ -89,7 +89,7 @@ class Snapshot:
 
 def checksum_of(value: Any) -> str:
     """Of any value that can be stored; of this rank's part where it is sharded."""
-    encoder = Encoder()
+    encoder = StateEncoder()
     checksum = new_checksum(json_bytes(encoder.encode(value, "")))
     for tensor in encoder.tensors.values():
         checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())

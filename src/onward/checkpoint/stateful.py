@@ -12,7 +12,7 @@ from torch import nn
 
 from onward.checkpoint.safetensors_io import StoredTensor
 from onward.checkpoint.serialization import Partial, Replicated, decode
-from onward.checkpoint.state_files import Snapshot, checksum_of
+from onward.checkpoint.state_files import CheckpointReader, checksum_of
 from onward.distributed.dtensor import is_sharded
 from onward.distributed.world import World
 from onward.errors import InputError
@@ -29,35 +29,35 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-class Part(Protocol):
+class TrackedState(Protocol):
     def state(self) -> Any: ...
 
-    def restore(self, snapshot: Snapshot, name: str) -> None: ...
+    def restore(self, snapshot: CheckpointReader, name: str) -> None: ...
 
 
 @dataclass(frozen=True)
-class PlainPart:
+class PlainState:
     """Each rank stores its own."""
 
     state: Callable[[], Any]
     load: Callable[[Any], Any]
 
-    def restore(self, snapshot: Snapshot, name: str) -> None:
+    def restore(self, snapshot: CheckpointReader, name: str) -> None:
         self.load(snapshot.state(name))
 
 
 @dataclass(frozen=True)
-class TensorPart:
+class TensorState:
     tensor: torch.Tensor
 
     def state(self) -> Any:
         return Replicated(self.tensor) if self.tensor.requires_grad else self.tensor
 
-    def restore(self, snapshot: Snapshot, name: str) -> None:
+    def restore(self, snapshot: CheckpointReader, name: str) -> None:
         _read_in_place(snapshot.state(name, lazy=True), self.tensor)
 
 
-class ModulePart:
+class ModuleState:
     """Weights are read into place one by one. Buffers are each rank's own, as batch norm's statistics are."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -92,7 +92,7 @@ class ModulePart:
         training = [module.training for module in self.module.modules()]
         return {"values": values, "frozen": frozen, "training": training, "requires_grad": switched}
 
-    def _replace_buffers(self, nodes: Mapping[str, Any], snapshot: Snapshot) -> set[str]:
+    def _replace_buffers(self, nodes: Mapping[str, Any], snapshot: CheckpointReader) -> set[str]:
         """Restore those that cannot be read into place, as where training has put another tensor in their stead."""
         replaced, taken = set(), set()
         for prefix, module in self.module.named_modules():
@@ -110,7 +110,7 @@ class ModulePart:
                 taken.add(id(getattr(module, field)))
         return replaced
 
-    def restore(self, snapshot: Snapshot, name: str) -> None:
+    def restore(self, snapshot: CheckpointReader, name: str) -> None:
         tree = snapshot.trees[name]
         replaced = self._replace_buffers(tree["values"], snapshot)
         live = self._live()
@@ -157,7 +157,7 @@ def _other_shape(key: str, stored: torch.Size, live: torch.Size) -> InputError:
     return InputError(f"{key} has the shape {list(stored)} in the checkpoint and {list(live)} now.", _SAME_CODE)
 
 
-class OptimizerPart:
+class OptimizerState:
     """Keyed by the parameters' names, and restored in the types that it had."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, name_of: Callable[[torch.Tensor], str]) -> None:
@@ -179,7 +179,7 @@ class OptimizerPart:
         }
         return dict(state)
 
-    def restore(self, snapshot: Snapshot, name: str) -> None:
+    def restore(self, snapshot: CheckpointReader, name: str) -> None:
         tree = snapshot.trees[name]
         state = decode({**tree, "state": {}}, snapshot.find)
         parameters = {self._name_of(parameter): parameter for parameter in self.parameters()}
@@ -200,7 +200,7 @@ class OptimizerPart:
                 live = self.optimizer.state[parameters[key]]
                 live.update({field: _back(value, live.get(field)) for field, value in values.items()})
 
-    def restore_groups(self, snapshot: Snapshot, name: str) -> None:
+    def restore_groups(self, snapshot: CheckpointReader, name: str) -> None:
         """The rates again, after the constructor of a scheduler has set them back to those of its first step."""
         stored = decode(snapshot.trees[name]["param_groups"], snapshot.find)
         for group, values in zip(self.optimizer.param_groups, stored, strict=True):
@@ -213,7 +213,7 @@ def _replicated(values: Any) -> Any:
     return {field: Replicated(value) if isinstance(value, torch.Tensor) else value for field, value in values.items()}
 
 
-def _load_beside(node: Any, parameter: torch.Tensor | None, snapshot: Snapshot) -> Any:
+def _load_beside(node: Any, parameter: torch.Tensor | None, snapshot: CheckpointReader) -> Any:
     if parameter is None or any(field.startswith("$") for field in node):
         return decode(node, snapshot.find)
     values = {}
@@ -231,7 +231,7 @@ def _back(stored: Any, placed: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class GradientsPart:
+class GradientsState:
     """The gradients so far, unreduced: a save must not change the order of a sum. None is not zero."""
 
     parameters: Callable[[], Mapping[str, torch.Tensor]]
@@ -240,7 +240,7 @@ class GradientsPart:
     def state(self) -> dict[str, Any]:
         return {key: Partial(p.grad) for key, p in self.parameters().items() if p.grad is not None}
 
-    def restore(self, snapshot: Snapshot, name: str) -> None:
+    def restore(self, snapshot: CheckpointReader, name: str) -> None:
         stored, own = snapshot.tensors_under(name), snapshot.trees[name]
         for key, parameter in self.parameters().items():
             if "$sparse" in own.get(key, ()):
@@ -282,17 +282,17 @@ def _into_weights(state: Any, weights: Mapping[str, torch.Tensor], path: str) ->
     return state
 
 
-def plain_part(name: str, value: Any) -> PlainPart:
+def plain_state(name: str, value: Any) -> PlainState:
     if isinstance(value, torch.Generator):
-        return PlainPart(value.get_state, value.set_state)
+        return PlainState(value.get_state, value.set_state)
     if isinstance(value, random.Random):
-        return PlainPart(value.getstate, value.setstate)
+        return PlainState(value.getstate, value.setstate)
     if isinstance(value, np.random.RandomState):
-        return PlainPart(value.get_state, value.set_state)
+        return PlainState(value.get_state, value.set_state)
     if isinstance(value, np.random.Generator):
-        return PlainPart(lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state))
+        return PlainState(lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state))
     if isinstance(value, Stateful):
-        return PlainPart(value.state_dict, value.load_state_dict)
+        return PlainState(value.state_dict, value.load_state_dict)
     if isinstance(value, dict | list | set | deque):
 
         def refill(state: Any) -> None:
@@ -300,7 +300,7 @@ def plain_part(name: str, value: Any) -> PlainPart:
             value.clear()
             (value.update if isinstance(value, dict | set) else value.extend)(state)
 
-        return PlainPart(lambda: value, refill)
+        return PlainState(lambda: value, refill)
     raise InputError(
         f"Cannot track {name}: a {type(value).__name__} has no state_dict() and load_state_dict().",
         "Give it both, or keep its values in a dict and track that.",

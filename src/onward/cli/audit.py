@@ -109,9 +109,9 @@ def _built_in(seeds: list[int], scratch: Path) -> Iterator["Case"]:
 
 
 def _own(words: list[str], scratch: Path, steps: int | None, *, is_script: bool) -> Iterator["Case"]:
-    from onward.audit.runner import Stretch
+    from onward.audit.runner import AuditRunner
 
-    return Stretch(words, scratch, steps or (_SCRIPT_STEPS if is_script else _JOB_STEPS), is_script).audit()
+    return AuditRunner(words, scratch, steps or (_SCRIPT_STEPS if is_script else _JOB_STEPS), is_script).audit()
 
 
 def _train_command(config: str | None, flags: dict[str, Any], scratch: Path) -> list[str]:

@@ -15,7 +15,7 @@ from onward.checkpoint.run_dir import REPORT
 from onward.compare.page import write_comparison
 from onward.compare.process import call_apart
 from onward.compare.results import Result, read_results, write_metrics
-from onward.compare.summary import Outcome, outcome_of, sentences_of
+from onward.compare.summary import MethodSummary, outcome_of, sentences_of
 from onward.compare.trials import Trial
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 from onward.ledger import Ledger
@@ -26,7 +26,7 @@ from onward.settings.units import parse_duration
 class Comparison:
     stopped_by: str | None = None
     failures: dict[str, str] = field(default_factory=dict)  # causes, by the run's name
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[MethodSummary] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
 
     @property

@@ -16,7 +16,7 @@ import torch
 from onward import atomic_io
 from onward.compare import results
 from onward.engine import rng
-from onward.engine.protocols import Batch
+from onward.engine.protocols import SupportsBatch
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
@@ -25,7 +25,7 @@ from onward.train.evaluation import Evaluation
 from onward.train.job import Job
 from onward.train.steps import first_of
 
-Pass = list[int]  # the indices of its examples
+ExampleIndices = list[int]  # the indices of its examples
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,20 @@ class MeasuredEvaluation:
         step = loop.boundary().step
         if figures is None or step == 0:
             return figures
-        since = max((entry.step for entry in loop.journal.entries if entry.is_evaluation), default=0)
+        since = max((entry.step for entry in loop.metrics_logger.entries if entry.is_evaluation), default=0)
         with _undone(self.job):
-            return figures | {results.SECONDS: loop.journal.walltime} | self._measure(since, step)
+            return figures | {results.SECONDS: loop.metrics_logger.walltime} | self._measure(since, step)
 
     def _measure(self, since: int, step: int) -> dict[str, float]:
         """Along the next step's directions, which the weights have not just been moved by."""
-        job, method = self.job, self.job.learner.method
-        largest: Pass = []
+        job, method = self.job, self.job.train_state.method
+        largest: ExampleIndices = []
         for passes in _passes_of_steps(job, since, step):
             largest = max([largest, *passes], key=lambda indices: _room_for(job, indices))
         with rng.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
             self._accumulate(passes, step + 1)
             if math.isfinite(method.reduce(step + 1)):
-                method.apply(job.learner.optimizers, 0.0, 1.0, step + 1)
+                method.apply(job.train_state.optimizers, 0.0, 1.0, step + 1)
         figures = {results.GIGAFLOPS: flops.total / 1e9, results.MEBIBYTES: memory.peak_bytes / 2**20}
         if self.with_cosine and isinstance(method, ForwardOnly):
             with rng.preserved():
@@ -70,14 +70,14 @@ class MeasuredEvaluation:
             figures[results.MEBIBYTES] = max(figures[results.MEBIBYTES], memory.peak_bytes / 2**20)
         return figures
 
-    def _accumulate(self, passes: Sequence[Pass], step: int) -> None:
+    def _accumulate(self, passes: Sequence[ExampleIndices], step: int) -> None:
         for batch, scale in _batches(self.job, passes):
-            self.job.learner.method.accumulate(batch, scale, step)
+            self.job.train_state.method.accumulate(batch, scale, step)
 
 
-def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[Pass]]:
+def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[ExampleIndices]]:
     """Worked out again from the order, since a restart has not seen the steps before it."""
-    order, size = sampling.example_order(job.inputs), sampling.step_examples(job.inputs.settings)
+    order, size = sampling.example_sampler(job.inputs), sampling.step_examples(job.inputs.settings)
     split, end = job.stream.batcher.split, 0
     lengths = job.inputs.data.source.lengths
     for step in range(until):
@@ -87,31 +87,31 @@ def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[Pass]]:
             yield [[indices[place] for place in groups[0]] for groups in split(lengths[indices].tolist(), 1)]
 
 
-def _room_for(job: Job, indices: Pass) -> tuple[int, int]:
+def _room_for(job: Job, indices: ExampleIndices) -> tuple[int, int]:
     """The tokens that a pass holds, padding included, and then its longest example."""
     lengths = job.inputs.data.source.lengths[indices]
     longest = int(lengths.max(initial=0))
-    return int(lengths.sum()) if job.inputs.blueprint.kind.generates else longest * len(lengths), longest
+    return int(lengths.sum()) if job.inputs.model_spec.kind.generates else longest * len(lengths), longest
 
 
-def _batches(job: Job, passes: Sequence[Pass]) -> Iterator[tuple[Batch, float]]:
-    objective = job.learner.objective
+def _batches(job: Job, passes: Sequence[ExampleIndices]) -> Iterator[tuple[SupportsBatch, float]]:
+    objective = job.train_state.objective
     groups = [[job.inputs.data.source[index] for index in indices] for indices in passes]
     divisors = objective.count([example for group in groups for example in group])
     for group in groups:
         yield objective.collate(group, divisors).to(job.trainer.device), 1 / first_of(divisors)
 
 
-def _cosine(job: Job, method: ForwardOnly, passes: Sequence[Pass], step: int) -> float:
+def _cosine(job: Job, method: ForwardOnly, passes: Sequence[ExampleIndices], step: int) -> float:
     """Against backprop on the same batch and dropout masks."""
-    masters = job.learner.weights.masters
+    masters = job.train_state.weights.masters
     # Not `open_gradients`: its sums would stay, and count against a method that needs none.
     gradients = {name: torch.zeros_like(master) for name, master in masters.items()}
     for name, master in masters.items():
         master.grad = gradients[name]
     for batch, scale in _batches(job, passes):
-        job.learner.objective(batch, scale).scaled.backward()
-    job.learner.weights.drop_gradients()
+        job.train_state.objective(batch, scale).scaled.backward()
+    job.train_state.weights.drop_gradients()
     sums = np.zeros(3)
     for name, gradient in gradients.items():
         estimate = method.estimate(name, step)
@@ -122,12 +122,12 @@ def _cosine(job: Job, method: ForwardOnly, passes: Sequence[Pass], step: int) ->
 @contextlib.contextmanager
 def _undone(job: Job) -> Iterator[None]:
     """What a step at a rate of 0 may change waits in a file, where it takes none of the memory being measured."""
-    states = [optimizer.state for optimizer in job.learner.optimizers.by_name.values()]
+    states = [optimizer.state for optimizer in job.train_state.optimizers.by_name.values()]
     known = [set(state) for state in states]
     moments = [value for state in states for held in state.values() for value in held.values()]
     tensors = [
-        *job.learner.weights.masters.values(),
-        *job.learner.objective.buffers(),
+        *job.train_state.weights.masters.values(),
+        *job.train_state.objective.buffers(),
         *filter(torch.is_tensor, moments),
     ]
     tensors = [tensor for tensor in tensors if tensor.numel()]
@@ -142,4 +142,4 @@ def _undone(job: Job) -> Iterator[None]:
     for state, weights in zip(states, known, strict=True):
         for weight in set(state) - weights:
             del state[weight]
-    job.learner.weights.refresh()
+    job.train_state.weights.refresh()

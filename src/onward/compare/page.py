@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onward.compare.results import Result
 from onward.compare.summary import outcome_of, table_of
 from onward.report.html.page import write_page
-from onward.report.html.parts import BarChart, Facts, Line, LineChart, Part, Section, Sentences
+from onward.report.html.parts import BarChart, Facts, Line, LineChart, PagePart, Section, Sentences
 
 Axis = tuple[str, Callable[[Result], NDArray[np.float64]]]
 
@@ -34,7 +34,7 @@ def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Pa
     several = any(len(result.rows) > 1 for result in results)
     accuracy = "per cent of targets"
     axes = {"steps": _STEPS, "time": _SECONDS, "FLOPs": _GIGAFLOPS}
-    accuracies: list[Part] = [
+    accuracies: list[PagePart] = [
         _chart(f"Accuracy against {name}", accuracy, results, "val_accuracy", axis, 100) for name, axis in axes.items()
     ]
     accuracies += [_range_over_seeds(results, accuracy)] if several else []

@@ -1,4 +1,4 @@
-"""Calls a function of `compare.work` in a fresh process, which stops when this one is told to and dies with it."""
+"""Calls a function of `compare.worker` in a fresh process, which stops when this one is told to and dies with it."""
 
 import contextlib
 import json

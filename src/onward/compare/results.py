@@ -22,7 +22,7 @@ COLUMNS = ("train_loss", "val_loss", "val_accuracy", "elapsed_train_s", "peak_me
 # The measurements, as a run's evaluation entries name them.
 SECONDS, MEBIBYTES, GIGAFLOPS, COSINE = "eval_train_seconds", "eval_peak_mib", "eval_step_gflops", "eval_cosine"
 
-Row = dict[str, float]  # `step`, COLUMNS and `cosine`; NaN where there is no figure
+ResultRow = dict[str, float]  # `step`, COLUMNS and `cosine`; NaN where there is no figure
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Result:
     settings: Mapping[str, Any]  # resolved, of the first seed
     rounding: Mapping[str, Any]
     total_steps: int
-    rows: Mapping[int, Sequence[Row]]  # by seed
+    rows: Mapping[int, Sequence[ResultRow]]  # by seed
 
     def each(self, column: str) -> NDArray[np.float64]:
         """[seed, row]"""
@@ -60,7 +60,7 @@ def read_results(trials: Sequence[Trial]) -> list[Result]:
     return results
 
 
-def _rows(folder: Path) -> Iterator[Row]:
+def _rows(folder: Path) -> Iterator[ResultRow]:
     summed = targets = seen = 0.0
     norm = math.nan
     for logged in read_log_history(folder):
@@ -99,12 +99,12 @@ def write_metrics(results: Sequence[Result], folder: Path) -> None:
         ledger.remove(*(name for name in ledger.names() if name.startswith("metrics_seed") and name not in tables))
 
 
-def _mean_rows(result: Result) -> list[Row]:
+def _mean_rows(result: Result) -> list[ResultRow]:
     columns = ("step", *COLUMNS)
     return [dict(zip(columns, values, strict=True)) for values in zip(*map(result.mean, columns), strict=True)]
 
 
-def _as_csv(table: Mapping[str, Sequence[Row]]) -> bytes:
+def _as_csv(table: Mapping[str, Sequence[ResultRow]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["method", "step", *COLUMNS])
@@ -114,7 +114,7 @@ def _as_csv(table: Mapping[str, Sequence[Row]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _cell(row: Row, column: str) -> str:
+def _cell(row: ResultRow, column: str) -> str:
     value = float(row[column])
     if row["step"] == 0 and math.isnan(value) and column != "val_loss":
         return ""  # no step has been taken

@@ -32,7 +32,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class MethodSummary:
     """A method at its last evaluation."""
 
     method: str
@@ -47,11 +47,11 @@ class Outcome:
     cosine: float | None  # the mean; None where it was not measured
 
 
-def outcome_of(result: Result) -> Outcome:
+def outcome_of(result: Result) -> MethodSummary:
     cosines = result.each("cosine")[np.isfinite(result.each("cosine"))]
     is_exact = result.settings["gradient_method"] not in FORWARD_ONLY
     last = {column: Spread.of(result.each(column)[:, -1]) for column in ("val_loss", "val_accuracy", "elapsed_train_s")}
-    return Outcome(
+    return MethodSummary(
         method=result.label,
         learning_rate=result.settings["learning_rate"],
         seeds=list(result.rows),
@@ -63,7 +63,7 @@ def outcome_of(result: Result) -> Outcome:
     )
 
 
-def table_of(outcomes: Sequence[Outcome]) -> Table:
+def table_of(outcomes: Sequence[MethodSummary]) -> Table:
     header = ["method", "rate", "steps", "val loss", "accuracy %", "seconds", "peak MiB", "GFLOPs/step", "cosine"]
     rows = [
         [

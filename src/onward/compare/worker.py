@@ -46,7 +46,7 @@ def _checked_pass_tokens(settings: Settings) -> int:
         except InputError as error:
             raise InputError(f"{settings.run_name}: {error.cause}", error.remedy) from None
         if settings.gradient_method == "fmad":  # building it tries the model's forward-mode rules
-            build(inputs.blueprint, inputs.task, choices, world)
+            build(inputs.model_spec, inputs.task, choices, world)
     return choices.micro_batch_tokens
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 _MOST_REASONS = 50
 
 
-class Finding(BaseModel):
+class RowIssue(BaseModel):
     """How often something happened, and where first. The origin is a number, since its file may move."""
 
     count: int = 0
@@ -32,17 +32,17 @@ class Tally(BaseModel):
     rendered: str = ""  # a checksum of the chats' text, where more than the rows and the template decide it
     shapes: list[str] = []
     advice: list[str] = []
-    skipped: dict[str, Finding] = {}
-    truncated: dict[str, Finding] = {}
-    remarks: dict[str, Finding] = {}
-    classes: dict[str, Finding] = {}  # in the order of the numbers that the cache holds for them
+    skipped: dict[str, RowIssue] = {}
+    truncated: dict[str, RowIssue] = {}
+    remarks: dict[str, RowIssue] = {}
+    classes: dict[str, RowIssue] = {}  # in the order of the numbers that the cache holds for them
 
 
-def record(findings: dict[str, Finding], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
+def record(findings: dict[str, RowIssue], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
     if bounded and what not in findings and len(findings) >= _MOST_REASONS:
         what = "other reasons"
     if what not in findings:
-        findings[what] = Finding(origin=origin, position=position)
+        findings[what] = RowIssue(origin=origin, position=position)
     findings[what].count += 1
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from onward.checksums import new_checksum
 from onward.data.cache import CachedTokens
-from onward.engine.examples import IGNORED, Example, Source
+from onward.engine.examples import IGNORED, Example, TokenizedDataset
 
 # With fewer, an example could hold only the last token of one document and the first of the next: no target.
 MIN_PACKED_LENGTH = 4
@@ -151,7 +151,7 @@ class TrimmedText:
 
 
 class Selection:
-    def __init__(self, source: Source, indices: NDArray[np.int64]) -> None:
+    def __init__(self, source: TokenizedDataset, indices: NDArray[np.int64]) -> None:
         self._source = source
         self._indices = indices
         self.fingerprint = combined(source.fingerprint, new_checksum(indices.astype("<i8").tobytes()).hexdigest())
@@ -168,7 +168,7 @@ class Selection:
 
 
 class Concatenation:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[TokenizedDataset]) -> None:
         self._sources = sources
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self.fingerprint = combined(*(source.fingerprint for source in sources))

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from onward.console import counted
 from onward.data.cache import CachedTokens, cached_tokens
-from onward.data.counts import Counts, Finding
+from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
-from onward.data.formats.records import Kind
+from onward.data.formats.records import FormatKind
 from onward.data.origins import Origin
 from onward.data.readers import READERS
 from onward.data.readers.plain import read_plain_text
@@ -28,7 +28,7 @@ _LISTED_FILES = 4
 class Entry:
     name: str
     spec: EntrySpec
-    kind: Kind
+    kind: FormatKind
     cached: CachedTokens
     other_files: Sequence[Path]
     window: int  # the length that plain text is cut into
@@ -96,10 +96,10 @@ class Entry:
             lines.append(f"files and folders passed over: {len(self.other_files):,} (first: {self.other_files[0]})")
         return [f"{self.name}: {line}" for line in lines]
 
-    def findings(self, verb: str, findings: Mapping[str, Finding]) -> list[str]:
+    def findings(self, verb: str, findings: Mapping[str, RowIssue]) -> list[str]:
         return [f"{counted(one.count, 'row')} {verb}: {why} ({self.first(one)})" for why, one in findings.items()]
 
-    def first(self, finding: Finding) -> str:
+    def first(self, finding: RowIssue) -> str:
         return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
 
 
@@ -119,7 +119,7 @@ def load_entry(
     return entry
 
 
-def _key(spec: EntrySpec, kind: Kind) -> str:
+def _key(spec: EntrySpec, kind: FormatKind) -> str:
     # Plain text is cut when it is read, so one entry serves every max_length.
     settings = spec.settings
     cutting = None if kind == "text" else (spec.max_length, settings.train_on)

@@ -18,7 +18,7 @@ from onward.checksums import new_checksum
 from onward.data.counts import Counts
 from onward.data.datasets import Cut, PackedText, Range, Selection, TrimmedText
 from onward.data.entries import Entry
-from onward.engine.examples import Source, count_targets
+from onward.engine.examples import TokenizedDataset, count_targets
 
 Places = NDArray[np.int64]
 
@@ -39,15 +39,15 @@ class Share:
     chosen: NDArray[np.bool_]  # for each example of the source
     counts: Counts  # of the whole entry
 
-    def selection(self) -> Source:
+    def selection(self) -> TokenizedDataset:
         return _selection(self.source, self.chosen)
 
 
-def _selection(source: Source, chosen: NDArray[np.bool_]) -> Source:
+def _selection(source: TokenizedDataset, chosen: NDArray[np.bool_]) -> TokenizedDataset:
     return source if chosen.all() else Selection(source, np.flatnonzero(chosen))
 
 
-def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list[tuple[Source, Counts]]:
+def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list[tuple[TokenizedDataset, Counts]]:
     """What is left of each share to train on, and its entry's counts after that."""
     if not held_out:
         return [(share.selection(), share.counts) for share in shares]
@@ -221,7 +221,7 @@ def _merged(ranges: Sequence[Range]) -> _Gaps:
     return _Gaps(starts[np.append(True, is_apart)], reach[np.append(is_apart, True)])
 
 
-def _drop_examples(share: Share, gaps: _Gaps) -> tuple[Source, Counts]:
+def _drop_examples(share: Share, gaps: _Gaps) -> tuple[TokenizedDataset, Counts]:
     """A packed row goes if it holds a held-out one. Chats that only begin alike are different chats."""
     source = share.source
     copied = gaps.within(source.ends)
@@ -233,7 +233,7 @@ def _drop_examples(share: Share, gaps: _Gaps) -> tuple[Source, Counts]:
     return _selection(source, share.chosen & ~dropped), counts
 
 
-def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> tuple[Source, Counts]:
+def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> tuple[TokenizedDataset, Counts]:
     """The examples stay where they are cut, and lose the pieces that are held out."""
     chosen, trimmed = share.chosen.copy(), {}
     tokens = targets = 0

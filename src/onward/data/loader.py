@@ -9,7 +9,7 @@ from onward.data.encoder import Encoder
 from onward.data.entries import Entry, load_entry
 from onward.data.formats.layout import Named
 from onward.data.formats.recognise import named_fields
-from onward.data.formats.records import Shape
+from onward.data.formats.records import DatasetFormat
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.records import EntrySpec
 from onward.errors import InputError
@@ -20,7 +20,7 @@ from onward.settings.values import DataEntry
 @dataclass(frozen=True)
 class Loader:
     settings: Settings
-    formats: Sequence[Shape]
+    formats: Sequence[DatasetFormat]
     encoder: Encoder | None
     vocab_size: int
     rows: GivenRows

@@ -14,13 +14,13 @@ from onward.data.counts import Counts, total
 from onward.data.datasets import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.encoder import Encoder
 from onward.data.entries import Entry
-from onward.data.formats.records import Shape, takes_classes
+from onward.data.formats.records import DatasetFormat, takes_classes
 from onward.data.held_out import Share, without_held_out
 from onward.data.labels import Classes, find_classes
 from onward.data.loader import Loader
 from onward.data.origins import GivenRows
 from onward.data.system_prompt import read_system_prompt
-from onward.engine.examples import IGNORED, Source
+from onward.engine.examples import IGNORED, TokenizedDataset
 from onward.engine.seeds import derive_seed, shuffled
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -33,19 +33,19 @@ _PROMPT_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetPart:
     """What one entry of `data` gives to training."""
 
     name: str
-    source: Source
+    source: TokenizedDataset
     weight: float | None
 
 
 @dataclass(frozen=True)
 class PreparedData:
-    train: tuple[Part, ...]
-    source: Source  # the parts, one after another
-    evaluation: dict[str, Source]
+    train: tuple[DatasetPart, ...]
+    source: TokenizedDataset  # the parts, one after another
+    evaluation: dict[str, TokenizedDataset]
     label_names: tuple[str, ...]
     pretokenized: bool
     counts: Counts  # of `data`, before a share is held out
@@ -64,7 +64,7 @@ class PreparedData:
 def prepare_data(
     settings: Settings,
     tokenizer: PreTrainedTokenizerBase | None,
-    formats: Sequence[Shape],
+    formats: Sequence[DatasetFormat],
     *,
     vocab_size: int,
     rows: GivenRows | None = None,
@@ -141,7 +141,7 @@ def _share(entry: Entry, classes: Classes) -> Share:
 
 def _training_parts(
     shares: Sequence[Share], held_out: Sequence[Share], settings: Settings
-) -> tuple[list[Part], list[Counts], list[str]]:
+) -> tuple[list[DatasetPart], list[Counts], list[str]]:
     parts, all_counts, notes = [], [], []
     remainders = without_held_out(shares, held_out)
     for number, (share, (source, counts), given) in enumerate(zip(shares, remainders, settings.data, strict=True)):
@@ -156,7 +156,7 @@ def _training_parts(
                 what = counted(share.counts.tokens - counts.tokens, "token")
             notes.append(f"{name}: {what} left out of training, since the held-out data has the same content")
         if len(source):
-            parts.append(Part(name, source, given.weight))
+            parts.append(DatasetPart(name, source, given.weight))
     if not parts:
         raise InputError(
             "Every example of data is also held out for evaluation, so none is left to train on.",
@@ -167,7 +167,7 @@ def _training_parts(
     return parts, all_counts, notes
 
 
-def _evaluation_sets(shares: Sequence[Share], settings: Settings) -> tuple[dict[str, Source], list[str]]:
+def _evaluation_sets(shares: Sequence[Share], settings: Settings) -> tuple[dict[str, TokenizedDataset], list[str]]:
     sets, notes = {}, []
     for share in shares:
         name, source, most = share.entry.name, share.selection(), settings.eval_max_samples

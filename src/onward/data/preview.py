@@ -18,7 +18,7 @@ class Bin(NamedTuple):
     examples: int
 
 
-class Stretch(NamedTuple):
+class TokenSpan(NamedTuple):
     text: str
     supervised: bool
 
@@ -33,12 +33,12 @@ def histogram(lengths: NDArray[np.int64]) -> list[Bin]:
 
 def documents(example: Example) -> list[Example]:
     """Each of the example's documents as an example of its own."""
-    starts = np.cumsum(example.document_lengths[:-1], dtype=np.int64)
+    starts = np.cumsum(example.segment_lengths[:-1], dtype=np.int64)
     parts = zip(np.split(example.input_ids, starts), np.split(example.labels, starts), strict=True)
     return [Example(ids, labels, (len(ids),)) for ids, labels in parts]
 
 
-def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[Stretch]:
+def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[TokenSpan]:
     """The example's text, cut where supervision starts or stops. Without a tokenizer for it, its ids."""
     ids = example.input_ids.tolist()
     supervised = [False] * len(ids) if classify else (example.labels != IGNORED).tolist()
@@ -49,7 +49,7 @@ def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, cl
         end += len(list(run))
         # From the start each time, since a stretch decoded alone can lose its first space or split a character.
         text = _decode(ids[:end], tokenizer).rstrip("\ufffd" if end < len(ids) else "")
-        result.append(Stretch(text[len(shown) :], learnt))
+        result.append(TokenSpan(text[len(shown) :], learnt))
         shown = text
     return [stretch for stretch in result if stretch.text]
 

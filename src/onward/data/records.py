@@ -13,9 +13,9 @@ from onward.data.datasets import combined
 from onward.data.encoder import Encoder
 from onward.data.formats.catalogue import WITH_PROMPTS
 from onward.data.formats.file_layouts import FieldAccount, FileLayouts
-from onward.data.formats.layout import Fields, Layout, Named
+from onward.data.formats.layout import Fields, Named, RowLayout
 from onward.data.formats.recognise import USUAL_FIELDS
-from onward.data.formats.records import Chat, Context, Kind, Record, Shape
+from onward.data.formats.records import Chat, Context, DatasetFormat, FormatKind, Record
 from onward.data.origins import Origin
 from onward.data.rows import BadRow, Reading, SkipRow
 from onward.data.tokenizer import no_tokenizer
@@ -28,7 +28,7 @@ class EntrySpec:
     """All that decides an entry's tokens."""
 
     origins: Sequence[Origin]
-    formats: Sequence[Shape]  # that the task takes
+    formats: Sequence[DatasetFormat]  # that the task takes
     named: Named
     settings: Settings
     encoder: Encoder | None
@@ -38,7 +38,7 @@ class EntrySpec:
     system_prompt: str | None = None  # the setting's text
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     origin: int
     position: str
 
@@ -47,11 +47,11 @@ class RecordReader:
     def __init__(self, spec: EntrySpec) -> None:
         self.spec = spec
         self.tally = Tally()
-        self._place = Place(0, "")
-        self._first: Layout | None = None
+        self._place = RowLocation(0, "")
+        self._first: RowLayout | None = None
         self._account = FieldAccount(self.tally.shapes)
 
-    def first_kind(self) -> Kind | None:
+    def first_kind(self) -> FormatKind | None:
         """Of the first row that is not empty, which the others must share; None if there are no rows."""
         kind = None
         for _, layout, _ in self._rows():
@@ -60,7 +60,7 @@ class RecordReader:
                 break
         return kind
 
-    def records(self) -> Iterator[tuple[Place, Record]]:
+    def records(self) -> Iterator[tuple[RowLocation, Record]]:
         spec, tally = self.spec, self.tally
         template = (
             ChatTemplate(spec.encoder.tokenizer) if spec.encoder and spec.encoder.tokenizer.chat_template else None
@@ -91,21 +91,21 @@ class RecordReader:
             except BadRow as problem:
                 raise self.error(problem, self._place) from None
 
-    def error(self, problem: BadRow, place: Place) -> InputError:
+    def error(self, problem: BadRow, place: RowLocation) -> InputError:
         return problem.at(self.spec.origins[place.origin].name, place.position)
 
-    def _rows(self) -> Iterator[tuple[FileLayouts, Layout, Fields]]:
+    def _rows(self) -> Iterator[tuple[FileLayouts, RowLayout, Fields]]:
         spec = self.spec
         named = [name for names in spec.named.values() for name in names]
         if "," in (prompt := "".join(spec.named.get("prompt", ()))):
             named += prompt.split(",")
         reading = Reading(tuple(named), USUAL_FIELDS, self._remark_on_file)
         for number, origin in enumerate(spec.origins):
-            self._place, last = Place(number, ""), None
+            self._place, last = RowLocation(number, ""), None
             again = partial(_look_through, origin, Reading(tuple(named), USUAL_FIELDS))
             file = FileLayouts(spec.named, spec.formats, again, self._account)
             for row in origin.read(reading):
-                self._place = Place(number, row.position)
+                self._place = RowLocation(number, row.position)
                 try:
                     layout = file.layout(row.fields)
                     if layout is not last:
@@ -120,7 +120,7 @@ class RecordReader:
     def _remark_on_file(self, what: str, position: str) -> None:
         record(self.tally.remarks, what, self._place.origin, position)
 
-    def _check(self, layout: Layout) -> None:
+    def _check(self, layout: RowLayout) -> None:
         if layout.blank:
             return
         shape, spec = layout.shape, self.spec

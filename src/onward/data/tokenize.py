@@ -14,8 +14,8 @@ from onward.data.cache import Writer
 from onward.data.counts import Tally, record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
-from onward.data.formats.records import Chat, Classified, Kind, Marked, Record, TokenRow, Tokens
-from onward.data.records import EntrySpec, Place, RecordReader
+from onward.data.formats.records import Chat, Classified, FormatKind, Marked, Record, TokenRow, Tokens
+from onward.data.records import EntrySpec, RecordReader, RowLocation
 from onward.data.rows import BadRow, LongText
 from onward.data.special_tokens import SpecialTokens, check_for_zeros
 from onward.engine.examples import IGNORED
@@ -30,14 +30,14 @@ _Item = TypeVar("_Item")
 
 
 class _Segment(NamedTuple):
-    place: Place
+    place: RowLocation
     text: str
     repeated_tokens: int
     first: bool
     last: bool
 
 
-def build(spec: EntrySpec, kind: Kind, name: str, writer: Writer) -> Tally:
+def build(spec: EntrySpec, kind: FormatKind, name: str, writer: Writer) -> Tally:
     builder = _Builder(spec, name, writer)
     {"text": builder.write_text, "supervised": builder.write_supervised, "classes": builder.write_classes}[kind]()
     return builder.tally
@@ -96,7 +96,7 @@ class _Builder:
                 ids, labels = zip(*examples, strict=True)
                 self._write_examples(ids, np.concatenate(labels))
 
-    def _unpadded(self, row: TokenRow, place: Place) -> Sequence[Tokens]:
+    def _unpadded(self, row: TokenRow, place: RowLocation) -> Sequence[Tokens]:
         documents = [self._special.unpadded(one) for one in row.documents] if self._spec.encoder else row.documents
         if any(len(one.labels) < len(given.labels) for one, given in zip(documents, row.documents, strict=True)):
             record(self.tally.remarks, "rows whose padding, which no mask shows, is removed", *place)
@@ -107,7 +107,7 @@ class _Builder:
             raise self._reader.error(problem, place) from None
         return documents
 
-    def _within_limit(self, documents: Sequence[Tokens], place: Place) -> list[Tokens]:
+    def _within_limit(self, documents: Sequence[Tokens], place: RowLocation) -> list[Tokens]:
         """Each document cut at max_length. One with nothing to supervise is dropped, since no other attends to it."""
         limit = self._spec.max_length
         for ids, labels in documents:
@@ -159,7 +159,7 @@ class _Builder:
             if examples:
                 self._write_examples(examples, np.concatenate(classes))
 
-    def _classified_text(self, item: Classified, place: Place) -> str | tuple[str, str]:
+    def _classified_text(self, item: Classified, place: RowLocation) -> str | tuple[str, str]:
         assert isinstance(item.content, str)
         first, second = self._special.bare(item.content), self._special.bare(item.second)
         if second and self._encoder.separates_pairs:
@@ -192,7 +192,7 @@ class _Builder:
             for number, (part, repeated, last) in enumerate(self._encoder.segments(blocks)):
                 yield _Segment(place, part, repeated, number == 0, last)
 
-    def _tokenize_marked(self, items: list[tuple[Place, Marked | Chat]]) -> Iterator[list[Tokens]]:
+    def _tokenize_marked(self, items: list[tuple[RowLocation, Marked | Chat]]) -> Iterator[list[Tokens]]:
         """The documents of each item."""
         groups = [self._without_doubles(item, place) for place, item in items]
         marked = [document for group in groups for document in group]
@@ -200,7 +200,7 @@ class _Builder:
         for (_, item), group in zip(items, groups, strict=True):
             yield [self._labelled(*next(encoded), framed=isinstance(item, Chat)) for _ in group]
 
-    def _without_doubles(self, item: Marked | Chat, place: Place) -> list[Marked]:
+    def _without_doubles(self, item: Marked | Chat, place: RowLocation) -> list[Marked]:
         if isinstance(item, Marked):
             return [self._special.trimmed_prompt(item)]
         documents = [self._special.undoubled(document) for document in item.documents]
@@ -227,11 +227,11 @@ class _Builder:
         if form not in self.tally.forms:
             self.tally.forms.append(form)
 
-    def _count_truncation(self, length: int, place: Place) -> None:
+    def _count_truncation(self, length: int, place: RowLocation) -> None:
         if length > self._spec.max_length:
             record(self.tally.truncated, f"longer than max_length ({self._spec.max_length} tokens)", *place)
 
-    def _check_vocabulary(self, ids: NDArray[Any], place: Place, what: str = "token id") -> None:
+    def _check_vocabulary(self, ids: NDArray[Any], place: RowLocation, what: str = "token id") -> None:
         size = self._spec.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             problem = BadRow(
@@ -256,7 +256,7 @@ class _Builder:
             yield batch
 
 
-def _size(placed: tuple[Place, Record]) -> int:
+def _size(placed: tuple[RowLocation, Record]) -> int:
     item = placed[1]
     if isinstance(item, Chat | TokenRow):
         return sum(len(document[0]) for document in item.documents)

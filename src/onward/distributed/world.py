@@ -43,7 +43,7 @@ class World:
         dist.all_gather_object(values, value, group=self._host)
         return values
 
-    def most(self, *numbers: int) -> list[int]:
+    def all_max(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks."""
         if self.size == 1:
             return list(numbers)
@@ -51,7 +51,7 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host)
         return tensor.tolist()
 
-    def each_own(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T]) -> T:
         """Do `work` on every rank. If it fails or stops on one, it does on all, with the same message."""
         if self.size == 1:
             return work()
@@ -67,13 +67,13 @@ class World:
             raise kind(*details)
         return result  # type: ignore[no-any-return]
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """As `each_own`, with the results of all ranks."""
-        return self.gather(self.each_own(work))
+    def gather_from_all(self, work: Callable[[], T]) -> list[T]:
+        """As `on_all`, with the results of all ranks."""
+        return self.gather(self.on_all(work))
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank alone, and give all ranks its result or its error."""
-        results: list[Any] = self.each(lambda: work() if self.is_first else None)
+        results: list[Any] = self.gather_from_all(lambda: work() if self.is_first else None)
         result: T = results[0]
         return result
 

@@ -13,10 +13,10 @@ from onward.checkpoint.log_history import LOG_HISTORY, HistoryWriter
 from onward.checkpoint.manifest import Checkpoint, list_checkpoints, prune
 from onward.checkpoint.run_record import RECORD
 from onward.checkpoint.state_files import TENSOR_TABLE, RankFiles, tensor_table, write_rank
-from onward.engine.dataloader import Stream
+from onward.engine.dataloader import BatchStream
 from onward.engine.directory import RunDirectory
 from onward.engine.launch import Launch
-from onward.engine.metrics_logger import Journal
+from onward.engine.metrics_logger import MetricsLogger
 from onward.engine.resume import ResumePoint
 from onward.engine.triggers import logging_interval
 from onward.errors import OnwardError
@@ -29,22 +29,27 @@ _LOG_PAUSE_SECONDS = 1.0
 _LOG_SHARE_OF_TIME = 0.01
 
 
-class Saver:
+class Checkpointer:
     def __init__(
-        self, directory: RunDirectory, point: ResumePoint, launch: Launch, journal: Journal, options: RecordSettings
+        self,
+        directory: RunDirectory,
+        point: ResumePoint,
+        launch: Launch,
+        metrics_logger: MetricsLogger,
+        options: RecordSettings,
     ) -> None:
         self._directory, self._world, self._launch = directory, directory.world, launch
-        self._journal, self._options, self._history = journal, options, HistoryWriter()
+        self._metrics_logger, self._options, self._history = metrics_logger, options, HistoryWriter()
         self._greater_is_better = options.best_is_greatest
         self._summary: dict[str, Any] = {}  # the fields of trainer_state.json that describe the job
         self._logs_due = 0.0
         self.has_lost_folder = False
         self._damaged = set(point.damaged)
         self._newest = newest = None if point.is_branch else point.checkpoint
-        held = self._world.first(lambda: list_checkpoints(directory.path))
+        held = self._world.on_rank0(lambda: list_checkpoints(directory.path))
         self._steps_held = {one.step for one in held if newest and one <= newest and not one.passes}
 
-    def describe_job(self, stream: Stream, total_steps: int, epoch: float) -> None:
+    def describe_job(self, stream: BatchStream, total_steps: int, epoch: float) -> None:
         epoch_steps = math.ceil(stream.order.size / stream.batch_size)
         intervals = {
             "logging_steps": logging_interval(self._options, total_steps),
@@ -67,7 +72,7 @@ class Saver:
     def best(self, also_step: int | None = None) -> LogEntry | None:
         """The best evaluation of a step that has a checkpoint, or is about to get one."""
         steps = {*self._steps_held, also_step} - {0}
-        entries = [entry for entry in self._journal.entries if entry.step in steps]
+        entries = [entry for entry in self._metrics_logger.entries if entry.step in steps]
         return writers.best_entry(entries, self._options.best_metric, self._greater_is_better)
 
     def advance(self, step: int, epoch: float) -> None:
@@ -79,13 +84,13 @@ class Saver:
         if checkpoint != self._newest:
             self._write(checkpoint, states, keep)
             self._newest = checkpoint
-            self._steps_held = self._world.first(lambda: self._prune(checkpoint))
-            self._launch.update(save_seconds=self._world.first(lambda: round(time.perf_counter() - began, 3)))
-        elif not self._world.first(lambda: self._damaged):  # those stay until there is a new one
+            self._steps_held = self._world.on_rank0(lambda: self._prune(checkpoint))
+            self._launch.update(save_seconds=self._world.on_rank0(lambda: round(time.perf_counter() - began, 3)))
+        elif not self._world.on_rank0(lambda: self._damaged):  # those stay until there is a new one
             best = self.best()  # which an evaluation after the save may have changed
             self._launch.update(best_step=best.step if best else None)
-            self._steps_held = self._world.first(lambda: self._prune(checkpoint))  # a kill may have cut it short
-        self._world.first(self.write_logs)
+            self._steps_held = self._world.on_rank0(lambda: self._prune(checkpoint))  # a kill may have cut it short
+        self._world.on_rank0(self.write_logs)
         return checkpoint
 
     def _write(self, checkpoint: Checkpoint, states: Mapping[str, Any], keep: bool) -> None:
@@ -105,9 +110,9 @@ class Saver:
                 return write_rank(checkpoint.path, self._world.rank, states)
 
         try:
-            self._world.first(begin)
-            written = self._world.each(write)
-            self._world.first(lambda: self._commit(checkpoint, written, news, best))
+            self._world.on_rank0(begin)
+            written = self._world.gather_from_all(write)
+            self._world.on_rank0(lambda: self._commit(checkpoint, written, news, best))
         except OnwardError:
             if self._world.is_first and not checkpoint.committed:
                 with contextlib.suppress(OnwardError), self._directory.held.writing() as ledger:
@@ -120,10 +125,10 @@ class Saver:
     ) -> None:
         entries = {name: entry for rank in written for name, entry in rank.files.items()}
         with self._directory.held.writing(checkpoint.path) as ledger:
-            log = self._history.store(ledger, self._journal.entries, [best] if best else [])
+            log = self._history.store(ledger, self._metrics_logger.entries, [best] if best else [])
             shared = {
                 TENSOR_TABLE: atomic_io.json_bytes(tensor_table(written)),
-                LOG_HISTORY: json.dumps(self._journal.clock_readings() | log).encode(),
+                LOG_HISTORY: json.dumps(self._metrics_logger.clock_readings() | log).encode(),
                 RECORD: self._launch.record.model_copy(update=news).to_bytes(),
             }
             for name, content in shared.items():
@@ -144,11 +149,11 @@ class Saver:
         return {held.step for held in list_checkpoints(self._directory.path) if not held.passes}
 
     def write_logs(self) -> None:
-        folder, entries, began = self._directory.path, self._journal.entries, time.perf_counter()
+        folder, entries, began = self._directory.path, self._metrics_logger.entries, time.perf_counter()
         summary = {
             **self._summary,
             "global_step": self._launch.record.step,
-            "num_input_tokens_seen": self._journal.totals.get("total_tokens", 0),
+            "num_input_tokens_seen": self._metrics_logger.totals.get("total_tokens", 0),
         }
         if best := self.best():
             summary["best_global_step"] = best.step

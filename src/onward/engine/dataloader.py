@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 from onward import signals
 from onward.distributed.world import World
 from onward.engine import rng
-from onward.engine.microbatch import Passes, Split, without
-from onward.engine.sampler import Order
+from onward.engine.microbatch import BatchSplitter, MicroBatchPlan, without
+from onward.engine.sampler import Sampler
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 
@@ -63,7 +63,7 @@ class Cursor(_Counters):
 
 
 @dataclass(frozen=True)
-class Pass:
+class PlannedMicroBatch:
     draws: tuple[tuple[int, int], ...]  # (epoch, index) of this rank's examples
     idle: bool
     places: tuple[int, ...]  # within the step, of all ranks' examples
@@ -73,20 +73,20 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class LoadedPass:
-    plan: Pass
+class LoadedMicroBatch:
+    plan: PlannedMicroBatch
     batch: Any
     targets: float
 
 
 @dataclass(frozen=True)
-class _PassLoader(Dataset[tuple[Pass, Any, Any]]):
+class _MicroBatchLoader(Dataset[tuple[PlannedMicroBatch, Any, Any]]):
     dataset: Any
     seed: int
     collate: Callable[[list[Any]], Any]
     measure: Callable[[list[Any]], Any]  # gives the examples' targets, or what they are counted from later
 
-    def __getitem__(self, plan: Pass) -> tuple[Pass, Any, Any]:
+    def __getitem__(self, plan: PlannedMicroBatch) -> tuple[PlannedMicroBatch, Any, Any]:
         examples = []
         with rng.preserved(host_only=True):
             for epoch, index in plan.draws:
@@ -96,27 +96,29 @@ class _PassLoader(Dataset[tuple[Pass, Any, Any]]):
             return plan, self.collate(examples), measured
 
 
-class Stream(Protocol):
+class BatchStream(Protocol):
     """Gives the loop a run's micro-batches."""
 
     @property
-    def order(self) -> Order: ...
+    def order(self) -> Sampler: ...
 
     @property
     def batch_size(self) -> int: ...
 
-    def passes(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedPass, None, None]:
+    def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         """Those of these steps, counted from 1. At the start of each step, it sets `cursor.targets`."""
 
 
-def remaining_passes(
-    passes: Passes, done: Collection[int], draws: Sequence[tuple[int, int]], span: tuple[int, int], world: World
-) -> Iterator[Pass]:
+def remaining_micro_batches(
+    passes: MicroBatchPlan, done: Collection[int], draws: Sequence[tuple[int, int]], span: tuple[int, int], world: World
+) -> Iterator[PlannedMicroBatch]:
     """This rank's column of a step's split. `span` has the step's first and last position in the order."""
     left = without(passes, set(done))
     for number, groups in enumerate(left, start=1):
         places, own = tuple(itertools.chain(*groups)), groups[world.rank]
-        yield Pass(tuple(draws[place] for place in own or places[-1:]), not own, places, number == len(left), *span)
+        yield PlannedMicroBatch(
+            tuple(draws[place] for place in own or places[-1:]), not own, places, number == len(left), *span
+        )
 
 
 @dataclass(frozen=True)
@@ -124,15 +126,15 @@ class DatasetStream:
     """For one's own loop: a map-style dataset, whose examples workers may load ahead."""
 
     dataset: Any
-    order: Order
+    order: Sampler
     batch_size: int
-    split: Split
+    split: BatchSplitter
     collate: Callable[[list[Any]], Any]
     count: Callable[[Any], Any] | None = None
     num_workers: int = 0
     pin_memory: bool = False
 
-    def passes(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedPass, None, None]:
+    def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         with self._loading(self._plans(cursor.position, set(cursor.done), len(steps), world)) as loaded:
             for _, group in itertools.groupby(loaded, key=lambda item: item.plan.step_start):
                 if self.count is None:
@@ -146,20 +148,22 @@ class DatasetStream:
                     cursor.targets = sum(world.gather(sum(item.targets for item in items)))
                 yield from items
 
-    def _plans(self, position: int, done: set[int], steps: int, world: World) -> Iterator[Pass]:
+    def _plans(self, position: int, done: set[int], steps: int, world: World) -> Iterator[PlannedMicroBatch]:
         for _ in range(steps):
             end = self.order.step_end(position, self.batch_size)
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(position, end))
             passes = self.split([1] * len(indices), world.size)
-            yield from remaining_passes(passes, done, list(zip(epochs, indices, strict=True)), (position, end), world)
+            yield from remaining_micro_batches(
+                passes, done, list(zip(epochs, indices, strict=True)), (position, end), world
+            )
             position, done = end, set()
 
     @contextlib.contextmanager
-    def _loading(self, plans: Iterator[Pass]) -> Iterator[Iterator[LoadedPass]]:
+    def _loading(self, plans: Iterator[PlannedMicroBatch]) -> Iterator[Iterator[LoadedMicroBatch]]:
         count = functools.partial(_count_targets, self.count)
         counts_here = self.num_workers > 0 and not _reaches_workers(count)
         loader = DataLoader(
-            _PassLoader(self.dataset, self.order.seed, self.collate, copy.deepcopy if counts_here else count),
+            _MicroBatchLoader(self.dataset, self.order.seed, self.collate, copy.deepcopy if counts_here else count),
             sampler=plans,
             batch_size=None,
             collate_fn=_unchanged,
@@ -171,7 +175,9 @@ class DatasetStream:
         with signals.deferred():
             iterator = iter(loader)
         try:
-            yield (LoadedPass(plan, batch, count(sent) if counts_here else sent) for plan, batch, sent in iterator)
+            yield (
+                LoadedMicroBatch(plan, batch, count(sent) if counts_here else sent) for plan, batch, sent in iterator
+            )
         finally:
             # At exit Python would end the workers by SIGTERM, which they ignore.
             if self.num_workers:
@@ -193,7 +199,7 @@ def _reaches_workers(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _up_to_last(items: Iterator[LoadedPass]) -> Iterator[LoadedPass]:
+def _up_to_last(items: Iterator[LoadedMicroBatch]) -> Iterator[LoadedMicroBatch]:
     for item in items:
         yield item
         if item.plan.last:

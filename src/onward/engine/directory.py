@@ -44,7 +44,7 @@ def open_run_directory(path: Path, world: World, *, may_hold_other_files: bool =
             exits.callback(held.release)
             return held
 
-        held = world.each_own(take)
+        held = world.on_all(take)
         _check_shared(path, world)
         yield RunDirectory(path, world, world.gather(held.bytes_per_second if held else 0.0)[0], held)
 
@@ -52,7 +52,7 @@ def open_run_directory(path: Path, world: World, *, may_hold_other_files: bool =
 def _check_shared(folder: Path, world: World) -> None:
     if world.size == 1:
         return
-    token = folder / f".shared-{world.first(lambda: secrets.token_hex(8))}"
+    token = folder / f".shared-{world.on_rank0(lambda: secrets.token_hex(8))}"
 
     def look() -> None:
         deadline = time.monotonic() + _SHARING_PATIENCE_SECONDS
@@ -64,9 +64,9 @@ def _check_shared(folder: Path, world: World) -> None:
                 )
             time.sleep(0.1)
 
-    world.first(token.touch)
+    world.on_rank0(token.touch)
     try:
-        world.each(look)
+        world.gather_from_all(look)
     finally:
         if world.is_first:
             token.unlink()

@@ -23,7 +23,7 @@ class Example:
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
-    document_lengths: tuple[int, ...]
+    segment_lengths: tuple[int, ...]
     parents: tuple[int | None, ...] | None = None  # for each segment, an earlier one; None if no segment has any
     token_type_ids: NDArray[np.int64] | None = None  # as BERT gives to the two texts of a pair
     extras: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns, and what the task has added
@@ -46,7 +46,7 @@ def paths_of(parents: Sequence[int | None]) -> list[list[int]]:
     return paths
 
 
-class Source(Protocol):
+class TokenizedDataset(Protocol):
     """Examples by index. Each has at least one target."""
 
     @property

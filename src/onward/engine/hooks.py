@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from onward.checkpoint.registry import Registry
 from onward.distributed.world import World
 from onward.engine.dataloader import Clock, MicroBatch
-from onward.engine.microbatch import Split
+from onward.engine.microbatch import BatchSplitter
 from onward.settings.schema import RecordSettings
 
 Options = TypeVar("Options", bound=RecordSettings)
@@ -28,7 +28,7 @@ class LoopHooks:
     def options(self, options: Options) -> Options:
         return options
 
-    def split(self, split: Split) -> Split:
+    def split(self, split: BatchSplitter) -> BatchSplitter:
         return split
 
     def restores(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from onward import console
 from onward.checkpoint import changes
-from onward.checkpoint.run_record import Origins, RunRecord, Start, Status, now
+from onward.checkpoint.run_record import LaunchRecord, Origins, RunRecord, Status, now
 from onward.engine.directory import RunDirectory
 from onward.engine.environment import typed_command
 from onward.engine.resume import ResumePoint
@@ -31,7 +31,7 @@ class Launch:
 
     def __init__(self, directory: RunDirectory, point: ResumePoint) -> None:
         self._directory, self._point = directory, point
-        self._record = directory.world.first(lambda: _continued_record(point))
+        self._record = directory.world.on_rank0(lambda: _continued_record(point))
 
     @property
     def record(self) -> RunRecord:
@@ -56,7 +56,7 @@ class Launch:
             moved |= changes.differences(point.stored.plan.get("rounding", {}), job.plan.get("rounding", {}))
             reasons += [changes.describe(key, change) for key, change in moved.items()]
         _announce(point, step, total_steps, reasons)
-        start = Start(
+        start = LaunchRecord(
             started=now(),
             from_step=step,
             promise="weaker" if reasons else "exact",
@@ -69,7 +69,7 @@ class Launch:
         )
         starts = [*self._record.starts, start]
         self.update(**vars(job), status="running", step=step, total_steps=total_steps, starts=starts)
-        self._directory.world.first(self._take_over)
+        self._directory.world.on_rank0(self._take_over)
 
     def _take_over(self) -> None:
         held, replaced = self._directory.held, self._point.replaced

@@ -13,16 +13,16 @@ from onward.checkpoint.log_history import read_history
 from onward.checkpoint.registry import CLOCK, GRADIENTS, LOG, RANDOM, STREAM, Registry
 from onward.checkpoint.restorer import Restorer
 from onward.checkpoint.run_dir import warn_if_short_of_space
-from onward.checkpoint.state_files import Snapshot
+from onward.checkpoint.state_files import CheckpointReader
 from onward.engine import rng
-from onward.engine.checkpointer import Saver
-from onward.engine.dataloader import Clock, Cursor, LoadedPass, MicroBatch, Stream
+from onward.engine.checkpointer import Checkpointer
+from onward.engine.dataloader import BatchStream, Clock, Cursor, LoadedMicroBatch, MicroBatch
 from onward.engine.directory import RunDirectory
 from onward.engine.environment import describe_environment, memory_readings
 from onward.engine.hooks import LoopHooks
 from onward.engine.launch import JobDescription, Launch
 from onward.engine.metrics import Metric
-from onward.engine.metrics_logger import Journal
+from onward.engine.metrics_logger import MetricsLogger
 from onward.engine.resume import ResumePoint
 from onward.engine.seeds import derive_seed
 from onward.engine.triggers import Boundary, Timer, logging_interval
@@ -68,23 +68,23 @@ class Loop:
     ) -> None:
         point.require_state()
         self.directory, self.world, self.options, self.hooks = directory, directory.world, options, hooks
-        self.clock, self.cursor, self.journal = Clock(), Cursor(), Journal(self.world)
+        self.clock, self.cursor, self.metrics_logger = Clock(), Cursor(), MetricsLogger(self.world)
         self.registry = Registry(self.world)
         self.reached_end = False
         self._seed, self._timer = seed, Timer(options, started)
         self._restorer: Restorer | None = None
         if point.checkpoint:
-            snapshot = Snapshot(point.checkpoint, self.world.rank)
+            snapshot = CheckpointReader(point.checkpoint, self.world.rank)
             self._restorer = Restorer(snapshot, self.registry, options.allow_changes, hooks.restores)
-            self.journal.load_history(read_history(point.checkpoint))
+            self.metrics_logger.load_history(read_history(point.checkpoint))
         self._outdated: set[str] = set()
-        self._stream: Stream | None = None
+        self._stream: BatchStream | None = None
         self._observers: Sequence[Observer] = ()
-        self._current: LoadedPass | None = None
+        self._current: LoadedMicroBatch | None = None
         self._step_start: _StepStart | None = None
         self._stop_reason, self._save_requested, self._step_was_skipped = "", False, False
         self._has_worked = False
-        self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.journal})
+        self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.metrics_logger})
         self.registry.add({RANDOM: rng.RandomState()})
 
     def __enter__(self) -> "Loop":
@@ -94,7 +94,7 @@ class Loop:
         if not self.has_begun:
             return
         try:
-            self._saver.refresh_logs(now=True)
+            self._checkpointer.refresh_logs(now=True)
             for observer in self._observers:
                 observer.close()
         finally:
@@ -117,7 +117,7 @@ class Loop:
         self,
         point: ResumePoint,
         job: JobDescription,
-        stream: Stream,
+        stream: BatchStream,
         total_steps: int,
         observers: Callable[[str], Sequence[Observer]],
         doubts: Collection[str] = (),
@@ -125,30 +125,31 @@ class Loop:
         """Restores the rest of the state, and records this launch. `observers` is given the run's id."""
         if self.has_begun:
             raise InputError("run.batches was called twice.", "Call it once, with the whole length as steps or epochs.")
+        # The word is hashed into the seeds of stored runs.
         rng.seed_all(derive_seed(self._seed, "passes", self.world.rank, self.clock.step))
         if self._restorer:
             self._finish_restoring(self._restorer, point)
         self._restorer, self._first_randomness = None, rng.capture()
 
         self.launch = Launch(self.directory, point)
-        self._saver = Saver(self.directory, point, self.launch, self.journal, self.options)
+        self._checkpointer = Checkpointer(self.directory, point, self.launch, self.metrics_logger, self.options)
         if self.registry.device.type == "mps":
             doubts = [*doubts, "MPS is not deterministic"]
         environment = describe_environment(self.registry.device, self.world.size)
         self.launch.begin(job, self.clock.step, total_steps, environment, doubts)
         self._stream, self._total_steps = stream, total_steps
-        self._saver.describe_job(stream, total_steps, self.epoch)
-        self._saver.refresh_logs(now=True)
+        self._checkpointer.describe_job(stream, total_steps, self.epoch)
+        self._checkpointer.refresh_logs(now=True)
 
         size = self.registry.expected_bytes()
         self._timer.save_seconds = self.launch.record.save_seconds or size / self.directory.bytes_per_second
         self._timer.pending_share = self.registry.pending_bytes() / max(size, 1)
         if self.world.is_first:
-            warn_if_short_of_space(self.directory.path, size, self._saver.checkpoints_to_expect())
+            warn_if_short_of_space(self.directory.path, size, self._checkpointer.checkpoints_to_expect())
             with rng.preserved():
                 self._observers = observers(self.launch.record.id)
                 for observer in self._observers:
-                    observer.begin(tuple(self.journal.entries))
+                    observer.begin(tuple(self.metrics_logger.entries))
         self._timer.restart()
 
     def _finish_restoring(self, restorer: Restorer, point: ResumePoint) -> None:
@@ -156,13 +157,13 @@ class Loop:
         if self.cursor.done and point.changes_the_step:
             console.note(f"Step {self.clock.step + 1} was half done, and starts again under what has changed.")
             self.cursor.done = []  # the clock's micro-batches count on, so that later checkpoints sort after this one
-            self.journal.abandon_step()
+            self.metrics_logger.abandon_step()
         else:
             restorer.restore(GRADIENTS)
         if self.world.rank < restorer.snapshot.ranks and "seed" not in point.changes:
             restorer.restore(RANDOM)
 
-    def passes(
+    def micro_batches(
         self, check: Callable[[], None] = lambda: None, abandon_step: Callable[[], None] | None = None
     ) -> Generator[MicroBatch, None, None]:
         """Saves and stops happen when the caller asks for the next micro-batch, where the state is whole.
@@ -179,14 +180,14 @@ class Loop:
         if not steps:
             check()
         self._settle(at_boundary=False)
-        with contextlib.closing(self._stream.passes(self.cursor, steps, self.world)) as loaded_passes:
-            self.journal.start_timing()
-            for loaded in loaded_passes:
+        with contextlib.closing(self._stream.micro_batches(self.cursor, steps, self.world)) as loaded_batches:
+            self.metrics_logger.start_timing()
+            for loaded in loaded_batches:
                 micro = self._micro_batch(loaded)
                 self._current = loaded
                 yield micro
                 self._current, self._has_worked = None, True
-                self.journal.stop_timing()
+                self.metrics_logger.stop_timing()
                 self._count(loaded)
                 if micro.last:
                     check()
@@ -197,14 +198,14 @@ class Loop:
                     break
                 if micro.last and self._abandon_step:
                     self._remember_step_start()
-                self.journal.start_timing()
-        self.journal.stop_timing()
+                self.metrics_logger.start_timing()
+        self.metrics_logger.stop_timing()
         self.save()
         self.reached_end = True
 
     def _remember_step_start(self) -> None:
         """Only after a step of this launch, so that launches which are all shorter than a step still get on."""
-        readings = self.journal.clock_readings()
+        readings = self.metrics_logger.clock_readings()
         self._step_start = _StepStart(rng.capture(), readings, self.registry.buffer_versions(), time.monotonic())
 
     def _go_back_if_quicker(self) -> None:
@@ -220,7 +221,7 @@ class Loop:
             )
             self._abandon_step()
             rng.restore(start.random_state)
-            self.journal.abandon_step(start.clock_readings)
+            self.metrics_logger.abandon_step(start.clock_readings)
             self.clock.passes, self.cursor.done, self.cursor.targets = 0, [], 0.0
 
     @property
@@ -228,11 +229,11 @@ class Loop:
         return self.clock.finished and not self.clock.passes
 
     @property
-    def is_in_closing_pass(self) -> bool:
+    def is_in_closing_micro_batch(self) -> bool:
         """Whether the caller holds the pass after which `finish` ends the run."""
         return self.clock.finished and self._current is not None and self._current.plan.last
 
-    def _micro_batch(self, loaded: LoadedPass) -> MicroBatch:
+    def _micro_batch(self, loaded: LoadedMicroBatch) -> MicroBatch:
         epochs, indices = zip(*loaded.plan.draws, strict=True)
         weight = loaded.targets / self.cursor.targets if loaded.targets else 0.0
         step, first = self.clock.step + 1, not self.cursor.done
@@ -253,23 +254,23 @@ class Loop:
             start = end - (self._stream.batch_size if order.full_steps else 1)
         return Boundary(step, self._total_steps, ends_epoch=end // order.size > start // order.size)
 
-    def _count(self, loaded: LoadedPass) -> None:
+    def _count(self, loaded: LoadedMicroBatch) -> None:
         self.clock.passes += 1
         self.cursor.done += loaded.plan.places
         if not loaded.plan.last:
             return
         self.clock.step, self.clock.passes = self.clock.step + 1, 0
         self.cursor.position, self.cursor.done, self.cursor.targets = loaded.plan.step_end, [], 0.0
-        self._saver.advance(self.clock.step, self.epoch)
-        finished, skipped = self.world.most(self.clock.finished, self._step_was_skipped)
+        self._checkpointer.advance(self.clock.step, self.epoch)
+        finished, skipped = self.world.all_max(self.clock.finished, self._step_was_skipped)
         self.clock.finished, self._step_was_skipped = bool(finished), False
-        self.journal.collect()
-        self.journal.close_step()
+        self.metrics_logger.collect()
+        self.metrics_logger.close_step()
         boundary, is_last = self.boundary(), self.clock.finished or self.clock.step == self._total_steps
         if is_last or skipped or boundary.is_due(logging_interval(self.options, self._total_steps)):
             readings = memory_readings(self.registry.device)
-            self._publish(self.journal.training_entry(self.clock.step, self.epoch, readings))
-        self._publish(self.journal.evaluation_entry(self.clock.step, self.epoch))
+            self._publish(self.metrics_logger.training_entry(self.clock.step, self.epoch, readings))
+        self._publish(self.metrics_logger.evaluation_entry(self.clock.step, self.epoch))
         # After a step that was not finite, a save might rotate the last good checkpoint away.
         due = self._timer.save_is_due or boundary.is_due(self.options.save_steps)
         self._save_requested |= (due and not skipped) or boundary.is_due(self.options.keep_steps)
@@ -282,13 +283,13 @@ class Loop:
     def _publish(self, entry: LogEntry | None) -> None:
         if entry is None:
             return
-        self._save_requested |= entry.is_evaluation and self._saver.best(entry.step) is entry
+        self._save_requested |= entry.is_evaluation and self._checkpointer.best(entry.step) is entry
         if self._observers:
             with rng.preserved():
                 for observer in self._observers:
                     observer.observe(entry)
-        self._saver.refresh_logs()
-        self._save_requested |= self._saver.has_lost_folder  # the save then ends the run on all ranks
+        self._checkpointer.refresh_logs()
+        self._save_requested |= self._checkpointer.has_lost_folder  # the save then ends the run on all ranks
 
     def should_stop(self) -> bool:
         """Agreed over the ranks, so all must ask together."""
@@ -296,7 +297,7 @@ class Loop:
         # A start always gets some work done, or a job with too short a limit would be requeued for ever.
         if self._timer.is_running_out() and self._has_worked and not reason:
             reason = "time_limit"
-        stop, save = self.world.most(_STOP_REASONS.index(reason), self._save_requested)
+        stop, save = self.world.all_max(_STOP_REASONS.index(reason), self._save_requested)
         self._stop_reason, self._save_requested = _STOP_REASONS[stop], bool(save)
         return bool(stop)
 
@@ -311,10 +312,10 @@ class Loop:
 
     def save(self) -> str:
         began = time.perf_counter()
-        self.journal.collect()
+        self.metrics_logger.collect()
         keep = self.clock.step > 0 and not self.clock.passes and self.boundary().is_due(self.options.keep_steps)
-        with rng.preserved(host_only=True), self.journal.untimed():
-            checkpoint = self._saver.save(self.clock.step, self.clock.passes, self.registry.states(), keep=keep)
+        with rng.preserved(host_only=True), self.metrics_logger.untimed():
+            checkpoint = self._checkpointer.save(self.clock.step, self.clock.passes, self.registry.states(), keep=keep)
         self._save_requested = False
         self._timer.save_seconds = time.perf_counter() - began
         self._timer.restart()
@@ -322,7 +323,7 @@ class Loop:
 
     def log(self, values: Mapping[str, Any]) -> None:
         if self._current:
-            self.journal.add(values, self._current.targets)
+            self.metrics_logger.add(values, self._current.targets)
             return
         if outside := [key for key in values if not key.startswith("eval_")]:
             raise InputError(
@@ -331,14 +332,14 @@ class Loop:
             )
         if self._stream is None and (self.clock.step or self.clock.passes):
             return  # the evaluation before the loop is that of step 0, which the log has from the first start
-        self.journal.add(values, 0)
-        entry = self.journal.evaluation_entry(self.clock.step, self.epoch, together=False)
+        self.metrics_logger.add(values, 0)
+        entry = self.metrics_logger.evaluation_entry(self.clock.step, self.epoch, together=False)
         if self._stream is not None:
             self._publish(entry)
             self._save_requested = False  # only the loop saves, and this step has had its turn
 
     def log_metrics(self, metrics: Mapping[str, Metric]) -> None:
-        self.journal.add_metrics(metrics)
+        self.metrics_logger.add_metrics(metrics)
 
     def skip_step(self) -> None:
         """The step in progress made no update. It gets an entry in the log, and no scheduled save follows it."""
@@ -353,7 +354,7 @@ class Loop:
             module: module.training for root in self.registry.of_kind(torch.nn.Module) for module in root.modules()
         }
         try:
-            with rng.preserved(), self.journal.untimed():
+            with rng.preserved(), self.metrics_logger.untimed():
                 yield
         finally:
             for module, training in modes.items():

@@ -17,7 +17,7 @@ class Extreme(NamedTuple):
 
 
 Metric = Mean | Extreme
-Partial = list[Any]  # as it is stored: a sum and its count, or a value and "max" or "min"
+StoredMetric = list[Any]  # as it is stored: a sum and its count, or a value and "max" or "min"
 
 
 def combined(metrics: Sequence[Metric]) -> Metric:
@@ -27,14 +27,14 @@ def combined(metrics: Sequence[Metric]) -> Metric:
     return Mean(sum(metric[0] for metric in metrics), sum(metric[1] for metric in metrics))
 
 
-def as_numbers(metric: Metric) -> Partial:
+def as_numbers(metric: Metric) -> StoredMetric:
     """Waits for the device."""
     if isinstance(metric, Extreme):
         return [float(metric.value), metric.kind]
     return [float(metric.total), float(metric.count)]
 
 
-def accumulate(partials: dict[str, Partial], key: str, term: Partial) -> None:
+def accumulate(partials: dict[str, StoredMetric], key: str, term: StoredMetric) -> None:
     value, count = term
     if key not in partials:
         partials[key] = [value, count]
@@ -44,7 +44,7 @@ def accumulate(partials: dict[str, Partial], key: str, term: Partial) -> None:
         partials[key] = [partials[key][0] + value, partials[key][1] + count]
 
 
-def value_of(partial: Partial) -> float | None:
+def value_of(partial: StoredMetric) -> float | None:
     """None for a mean of nothing."""
     value, count = partial
     if isinstance(count, str):

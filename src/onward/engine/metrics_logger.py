@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onward.distributed.world import World
-from onward.engine.metrics import Mean, Metric, Partial, accumulate, as_numbers, value_of
+from onward.engine.metrics import Mean, Metric, StoredMetric, accumulate, as_numbers, value_of
 from onward.errors import InputError
 from onward.logs.entry import LogEntry
 
@@ -27,15 +27,15 @@ class _Weighted(NamedTuple):
     weight: float
 
 
-class Journal:
+class MetricsLogger:
     """Its state is the open window, the same on every rank. Clock readings are kept apart from it."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self.entries: list[LogEntry] = []
         self.totals: dict[str, int] = {}
-        self._window: dict[str, Partial] = {}
-        self._step: dict[str, Partial] = {}
+        self._window: dict[str, StoredMetric] = {}
+        self._step: dict[str, StoredMetric] = {}
         self._unread: list[tuple[str, Any]] = []  # may hold device values: reading one waits for the device
         self._evaluation: dict[str, Any] = {}
         self.walltime = self._gputime = self._gputime_at_entry = 0.0

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 # [pass][rank] -> places in the step's list of examples. A rank with nothing to do in a pass has an empty list.
-Passes = list[list[list[int]]]
+MicroBatchPlan = list[list[list[int]]]
 
 
-class Split(Protocol):
-    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+class BatchSplitter(Protocol):
+    def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         """`lengths` has the tokens of each of the step's examples."""
 
 
@@ -19,7 +19,7 @@ class Split(Protocol):
 class ByExamples:
     most: int | None  # None: one pass
 
-    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+    def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         size = self.most or math.ceil(len(lengths) / ranks)
         groups = [list(range(start, min(start + size, len(lengths)))) for start in range(0, len(lengths), size)]
         return _deal(groups, ranks)
@@ -31,7 +31,7 @@ class ByTokens:
 
     most: int
 
-    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+    def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         passes = math.ceil(sum(min(length, self.most) for length in lengths) / self.most / ranks)
         while True:
             groups = _fill_evenly(lengths, passes * ranks)
@@ -46,7 +46,7 @@ class ByPaddedTokens:
 
     most: int
 
-    def __call__(self, lengths: Sequence[int], ranks: int) -> Passes:
+    def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         waiting = sorted(range(len(lengths)), key=lambda place: -lengths[place])
         groups = []
         while waiting:
@@ -66,12 +66,12 @@ def _fill_evenly(lengths: Sequence[int], count: int) -> list[tuple[int, list[int
     return [(tokens, places) for tokens, _, places in sorted(groups, reverse=True) if places]
 
 
-def _deal(groups: list[list[int]], ranks: int) -> Passes:
+def _deal(groups: list[list[int]], ranks: int) -> MicroBatchPlan:
     groups = groups + [[] for _ in range(-len(groups) % ranks)]
     return [groups[start : start + ranks] for start in range(0, len(groups), ranks)]
 
 
-def without(passes: Passes, done: set[int]) -> Passes:
+def without(passes: MicroBatchPlan, done: set[int]) -> MicroBatchPlan:
     """What is left of a step. Under the same split these are its remaining passes; under another, nothing repeats."""
     left = [[[place for place in group if place not in done] for group in groups] for groups in passes]
     return [groups for groups in left if any(groups)]

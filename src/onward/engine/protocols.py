@@ -8,12 +8,12 @@ import torch
 from onward.engine.metrics import Metric
 
 
-class Batch(Protocol):
+class SupportsBatch(Protocol):
     @property
     def tokens(self) -> int:
         """Real input tokens, never padding."""
 
-    def to(self, device: torch.device) -> "Batch": ...
+    def to(self, device: torch.device) -> "SupportsBatch": ...
 
 
 class Loss(NamedTuple):
@@ -22,7 +22,7 @@ class Loss(NamedTuple):
     metrics: Mapping[str, Metric]
 
 
-class Objective(Protocol):
+class LossFunction(Protocol):
     """A task's loss on a model. It takes the scale beforehand, so that it may form gradients as it goes."""
 
     def __call__(self, batch: Any, scale: float) -> Loss: ...
@@ -59,7 +59,7 @@ class Method(Protocol):
     def pending(self) -> Mapping[str, Any]:
         """What a save within a step must hold besides the masters' `.grad`, by name."""
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+    def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         """Add the gradient of `scale` times the batch's summed loss."""
 
     def reduce(self, step: int) -> float:

@@ -62,7 +62,7 @@ class ResumePoint:
 
 def find_resume_point(folder: Path, world: World, branch_from: Path | None = None) -> ResumePoint:
     """`branch_from` counts only for a run that has no checkpoint of its own."""
-    previous, folders = world.first(lambda: (read_record(folder), list_folders(folder)))
+    previous, folders = world.on_rank0(lambda: (read_record(folder), list_folders(folder)))
     checkpoint, damaged = _newest_whole(folders, world)
     if checkpoint:
         return ResumePoint(folder, previous, checkpoint, read_record(checkpoint.path), damaged)
@@ -78,7 +78,7 @@ def branched(point: ResumePoint, path: Path | None, world: World) -> ResumePoint
     """`path` is another run's checkpoint, or that run, which stands for its newest."""
     if path is None:
         return point
-    checkpoint = world.first(lambda: _checkpoint_at(path))
+    checkpoint = world.on_rank0(lambda: _checkpoint_at(path))
     if checkpoint.path.resolve().parent.parent == point.folder.resolve():
         raise InputError(
             f"resume_from_checkpoint names a checkpoint of this same run, {point.folder}.",
@@ -93,7 +93,7 @@ def _newest_whole(folders: Sequence[Checkpoint], world: World) -> tuple[Checkpoi
     """With the damaged ones that are newer."""
     damaged: set[Checkpoint] = set()
     for checkpoint in reversed(folders):
-        if not world.first(lambda: checkpoint.committed):  # noqa: B023
+        if not world.on_rank0(lambda: checkpoint.committed):  # noqa: B023
             console.note(f"Passing over {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
         elif faults := _faults(checkpoint, world):
             console.warn(f"Passing over the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
@@ -104,7 +104,7 @@ def _newest_whole(folders: Sequence[Checkpoint], world: World) -> tuple[Checkpoi
 
 
 def _faults(checkpoint: Checkpoint, world: World) -> list[str]:
-    shares = world.each(lambda: checkpoint.faults(world.rank, world.size))
+    shares = world.gather_from_all(lambda: checkpoint.faults(world.rank, world.size))
     return list(dict.fromkeys(fault for share in shares for fault in share))
 
 

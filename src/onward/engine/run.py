@@ -29,7 +29,7 @@ from onward.engine.launch import JobDescription
 from onward.engine.loop import Loop, Observer
 from onward.engine.microbatch import ByExamples
 from onward.engine.resume import find_resume_point
-from onward.engine.sampler import Order
+from onward.engine.sampler import Sampler
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError, Stopped
 from onward.logs.trackers import make_trackers
@@ -108,7 +108,7 @@ class Run:
             self._exits.__exit__(kind, error, trace)
             return
         with self._exits:
-            if loop.is_in_closing_pass:  # run.finish(), then break
+            if loop.is_in_closing_micro_batch:  # run.finish(), then break
                 next(self._passes, None)
             if not loop.reached_end:
                 if loop.has_begun:
@@ -141,7 +141,7 @@ class Run:
         if optimizer is not None and is_first_optimizer:
 
             def log_rate(*_: Any) -> None:
-                loop.journal.add({"learning_rate": optimizer.param_groups[0].get("lr")}, 0)
+                loop.metrics_logger.add({"learning_rate": optimizer.param_groups[0].get("lr")}, 0)
 
             self._exits.callback(optimizer.register_step_pre_hook(log_rate).remove)
 
@@ -169,7 +169,7 @@ class Run:
         _check_sizes(batch_size=batch_size, micro_batch_size=micro_batch_size, steps=steps)
         if epochs is not None and (steps is not None or epochs <= 0):
             raise InputError("run.batches takes either steps or a positive number of epochs.", "Give one of them.")
-        stored, order = self._point.stored, Order((len(dataset),), self._seed, shuffle=shuffle)
+        stored, order = self._point.stored, Sampler((len(dataset),), self._seed, shuffle=shuffle)
         batch_size, micro_batch_size = int(batch_size), micro_batch_size and int(micro_batch_size)
         data, by_content = describe_dataset(dataset, leave_out=loop.registry.objects.values())
         if stored and not by_content:
@@ -184,7 +184,7 @@ class Run:
         split, collate = loop.hooks.split(ByExamples(micro_batch_size)), collate_fn or default_collate
         stream = DatasetStream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory)
         loop.begin(point, job, stream, int(steps), self._trackers)
-        self._passes = self._exits.enter_context(contextlib.closing(loop.passes()))
+        self._passes = self._exits.enter_context(contextlib.closing(loop.micro_batches()))
         return self._passes
 
     def _trackers(self, run_id: str) -> Sequence[Observer]:

@@ -16,7 +16,7 @@ _SCAN_POSITIONS = 2**18
 
 
 @dataclass(frozen=True)
-class Order:
+class Sampler:
     """An endless sequence over sources that lie end to end in one dataset.
 
     With `weights`, the sources are interleaved in those shares, and each is shuffled and repeated on its own.

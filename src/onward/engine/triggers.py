@@ -10,7 +10,7 @@ from onward.schedules import count_of_steps
 from onward.settings.schema import RecordSettings
 from onward.settings.units import parse_duration
 
-Interval = Literal["epoch"] | int | float
+StepInterval = Literal["epoch"] | int | float
 
 _ENTRIES_IN_A_LONG_RUN = 1000
 _LEAST_SECONDS_BETWEEN_SAVES = 600.0
@@ -27,13 +27,13 @@ class Boundary:
     total_steps: int
     ends_epoch: bool
 
-    def is_due(self, interval: Interval) -> bool:
+    def is_due(self, interval: StepInterval) -> bool:
         if interval == "epoch":
             return self.ends_epoch
         return interval > 0 and self.step % count_of_steps(interval, self.total_steps) == 0
 
 
-def logging_interval(options: RecordSettings, total_steps: int) -> Interval:
+def logging_interval(options: RecordSettings, total_steps: int) -> StepInterval:
     if options.logging_steps is None:
         return max(1, total_steps // _ENTRIES_IN_A_LONG_RUN)
     return options.logging_steps

@@ -27,7 +27,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 from onward import console, signals, streams
 from onward.errors import EXIT_FAILED, InputError
 from onward.launcher.outcome import CARRY_ON, Outcome, of_the_job
-from onward.launcher.rendezvous import Meeting
+from onward.launcher.rendezvous import Rendezvous
 from onward.planner.hardware import choose_device, require_present, usable_threads
 from onward.settings.schema import Settings
 
@@ -39,7 +39,7 @@ _TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
 
 def run_ranks(settings: Settings, work: Callable[[Settings], None]) -> None:
     _check_devices(settings)
-    meeting = Meeting(settings)
+    meeting = Rendezvous(settings)
     with tempfile.TemporaryDirectory(prefix="onward-ranks-") as scratch, _torch_silenced():
         outcomes = {rank: Path(scratch, f"{rank}.json") for rank in meeting.ranks}
         ranks = _start(meeting, scratch, [(work, settings, sys.orig_argv, path) for path in outcomes.values()])
@@ -79,7 +79,7 @@ def _torch_silenced() -> Iterator[None]:
             logger.disabled = disabled
 
 
-def _start(meeting: Meeting, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
+def _start(meeting: Rendezvous, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
     threads = max(1, usable_threads() // len(meeting.ranks))
     variables = {
         # Here, because a rank has imported torch before it gets its own variables.
@@ -152,7 +152,7 @@ def _count_ctrl_c_once() -> None:
     signal.signal(signal.SIGINT, first_only)
 
 
-def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome:
+def _watch(ranks: PContext, meeting: Rendezvous, paths: dict[int, Path]) -> Outcome:
     """After a failure all machines end alike, since a scheduler would take one exit 75 as a call to start again."""
     processes = dict(zip(paths, map(psutil.Process, ranks.pids().values()), strict=True))
     outcomes: dict[int, Outcome] = {}
@@ -184,7 +184,7 @@ def _watch(ranks: PContext, meeting: Meeting, paths: dict[int, Path]) -> Outcome
     return _explained(outcome, meeting) if outcome.kind == "lost" else outcome
 
 
-def _explained(loss: Outcome, meeting: Meeting) -> Outcome:
+def _explained(loss: Outcome, meeting: Rendezvous) -> Outcome:
     """A lost connection that no machine's failure explains is a fault of a machine or of the network."""
     time.sleep(_NEWS_SECONDS)
     outcome = of_the_job([loss, *meeting.failures()])

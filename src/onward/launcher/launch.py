@@ -10,12 +10,12 @@ from onward.errors import InputError
 from onward.launcher import slurm
 from onward.settings.schema import Settings
 
-Work = Callable[[Settings], None]
+RankWork = Callable[[Settings], None]
 
 _FIRST_RANKS_LEAD_SECONDS = 2.0  # to print the error, since the first exit makes torchrun end all ranks
 
 
-def launch(settings: Settings, work: Work) -> None:
+def launch(settings: Settings, work: RankWork) -> None:
     """Call `work(settings)` on each rank, and end as the ranks did: by returning, by `Stopped`, or by their error.
 
     `work` travels to new processes, so it is a module-level function or a `functools.partial` of one.

@@ -19,14 +19,18 @@ _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe.*gloo|glo
 _SAME_ERROR_SECONDS = 3.0
 
 # The first of these that any rank has is the job's: those after it may be its consequences.
-Kind = Literal["bad input", "failed", "killed", "temporary", "lost", "exit", "stopped", "done"]
-_ORDER = get_args(Kind)
-_ERRORS: dict[Kind, type[OnwardError]] = {"bad input": InputError, "temporary": TemporaryError, "failed": OnwardError}
+OutcomeKind = Literal["bad input", "failed", "killed", "temporary", "lost", "exit", "stopped", "done"]
+_ORDER = get_args(OutcomeKind)
+_ERRORS: dict[OutcomeKind, type[OnwardError]] = {
+    "bad input": InputError,
+    "temporary": TemporaryError,
+    "failed": OnwardError,
+}
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: Kind
+    kind: OutcomeKind
     cause: str = ""
     remedy: str = ""
 

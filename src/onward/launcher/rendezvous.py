@@ -37,7 +37,7 @@ class _Machine(NamedTuple):
     nproc_per_node: int
 
 
-class Meeting:
+class Rendezvous:
     """The first machine's launcher serves the store through which the launchers, and then the ranks, connect."""
 
     def __init__(self, settings: Settings) -> None:

@@ -25,7 +25,7 @@ STEP = "train/global_step"
 # How long W&B's server may hold the exit up. After a stop, a next launch is sure to come.
 _FINISHED_SECONDS, _STOPPED_SECONDS = 10.0, 5.0
 
-Row = dict[str, float]
+WandbRow = dict[str, float]
 
 
 def position(row: Mapping[str, float]) -> list[int]:
@@ -46,7 +46,7 @@ class _Sender:
     def __init__(self, replies: TextIO) -> None:
         self._replies = replies
         self._job = json.loads(sys.stdin.readline())
-        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+        self._rows: queue.SimpleQueue[WandbRow | None] = queue.SimpleQueue()
         self._exit_code = EXIT_FAILED  # which stands if the run is killed
         self._needs_server = threading.Event()
 
@@ -104,7 +104,7 @@ class _Sender:
         os._exit(EXIT_FAILED if failure else 0)
 
 
-def _is_delivered(row: Row, summary: Mapping[str, Any], recorded: list[int] | None) -> bool:
+def _is_delivered(row: WandbRow, summary: Mapping[str, Any], recorded: list[int] | None) -> bool:
     """W&B cannot take a row back. The server's summary, which has each key's last value, knows best what it holds."""
     if STEP not in summary:
         return recorded is not None and position(row) <= recorded

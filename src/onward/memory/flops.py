@@ -11,28 +11,30 @@ from torch.utils.flop_counter import flop_registry, shape_wrapper
 
 from onward.memory.storages import wraps_other_tensors
 
-Shape = Sequence[int]
+TensorShape = Sequence[int]
 aten = torch.ops.aten
 
 
-def _added_product(total: Shape, left: Shape, right: Shape, *rest: Any, **named: Any) -> int:
+def _added_product(total: TensorShape, left: TensorShape, right: TensorShape, *rest: Any, **named: Any) -> int:
     return 2 * math.prod(left) * right[-1]
 
 
-def _grouped_product(left: Shape, right: Shape, *rest: Any, **named: Any) -> int:
+def _grouped_product(left: TensorShape, right: TensorShape, *rest: Any, **named: Any) -> int:
     """Of experts: each row meets one expert's matrix, however many there are."""
     return 2 * math.prod(left[-2:] if len(right) == 2 else left) * right[-1]
 
 
-def _linear(rows: Shape, weight: Shape, *rest: Any, out_shape: Shape, **named: Any) -> int:
+def _linear(rows: TensorShape, weight: TensorShape, *rest: Any, out_shape: TensorShape, **named: Any) -> int:
     return 2 * math.prod(out_shape) * rows[-1]
 
 
-def _attention(query: Shape, key: Shape, value: Shape, *rest: Any, **named: Any) -> int:
+def _attention(query: TensorShape, key: TensorShape, value: TensorShape, *rest: Any, **named: Any) -> int:
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def _attention_backward(gradient: Shape, query: Shape, key: Shape, value: Shape, *rest: Any, **named: Any) -> int:
+def _attention_backward(
+    gradient: TensorShape, query: TensorShape, key: TensorShape, value: TensorShape, *rest: Any, **named: Any
+) -> int:
     """The kernel forms the scores again, and then the gradients of the scores, values, queries and keys."""
     return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
 

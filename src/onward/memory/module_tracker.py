@@ -19,7 +19,7 @@ def is_storing_gradient() -> bool:
     return hasattr(torch._C._current_autograd_node(), "variable")
 
 
-class Position:
+class ModuleTracker:
     """Autograd numbers its nodes as it makes them, so a node's number tells in which module's forward that was."""
 
     def __init__(self, at_boundary: Callable[[], None]) -> None:

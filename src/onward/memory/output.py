@@ -11,8 +11,8 @@ from onward.console import printable
 from onward.errors import InputError
 from onward.ledger import Ledger
 from onward.memory.page import trace_sections
-from onward.memory.storage_tracker import KINDS, Place
-from onward.memory.trace import Trace
+from onward.memory.storage_tracker import KINDS, AllocationSite
+from onward.memory.trace import MemoryTrace
 from onward.report.html.page import write_page
 from onward.report.html.parts import Section
 
@@ -23,7 +23,9 @@ def file_of_rank(folder: Path, name: str, rank: int) -> Path:
     return folder / (name.replace(".", f".rank{rank}.") if rank else name)
 
 
-def write_files(trace: Trace, folder: Path, rank: int, title: str = "Memory", sections: Sequence[Section] = ()) -> None:
+def write_files(
+    trace: MemoryTrace, folder: Path, rank: int, title: str = "Memory", sections: Sequence[Section] = ()
+) -> None:
     """`sections` of the caller's own follow the chart."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,10 +52,10 @@ def _claim(folder: Path, names: list[str]) -> None:
         os.close(descriptor)
 
 
-def _write_rows(trace: Trace, to: Path) -> None:
+def _write_rows(trace: MemoryTrace, to: Path) -> None:
     with to.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow([*Place._fields, "live_bytes", *KINDS])
+        table.writerow([*AllocationSite._fields, "live_bytes", *KINDS])
         for (step, *words), counts in zip(trace.places, trace.by_kind, strict=True):
             table.writerow([step, *map(_as_text, words), counts.sum(), *counts.tolist()])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.console import format_bytes
 from onward.memory.storage_tracker import KINDS
-from onward.memory.trace import LiveTensor, Trace, in_words
+from onward.memory.trace import LiveTensor, MemoryTrace, in_words
 from onward.report.html.parts import AreaChart, Facts, Section, Table
 
 _MOST_ROWS = 30
@@ -16,7 +16,7 @@ _MOST_ROWS = 30
 _LAYERS = ("weights", "masters", "optimizer", "gradients", "other", "activations")
 
 
-def trace_sections(trace: Trace) -> list[Section]:
+def trace_sections(trace: MemoryTrace) -> list[Section]:
     return [
         Section("Live tensors", [_headline(trace), _chart(trace)]),
         Section("Alive at the peak", [_tensors(trace)]),
@@ -24,19 +24,19 @@ def trace_sections(trace: Trace) -> list[Section]:
     ]
 
 
-def _headline(trace: Trace) -> Facts:
+def _headline(trace: MemoryTrace) -> Facts:
     kinds = {kind.capitalize(): format_bytes(size) for kind, size in trace.peak_by_kind.items() if size}
     return Facts({"Peak": format_bytes(trace.peak_bytes), **kinds, "Reached at": in_words(trace.peak_place)})
 
 
-def _chart(trace: Trace) -> AreaChart:
+def _chart(trace: MemoryTrace) -> AreaChart:
     size, unit = (2**30, "GiB") if trace.peak_bytes >= 2**31 else (2**20, "MiB")
     layers = {kind: trace.by_kind[:, KINDS.index(kind)] / size for kind in _LAYERS}
     operations = np.arange(len(trace.places))
     return AreaChart("Memory by kind", "operation", unit, operations, layers, f"peak {format_bytes(trace.peak_bytes)}")
 
 
-def _tensors(trace: Trace) -> Table:
+def _tensors(trace: MemoryTrace) -> Table:
     """A model repeats its blocks, so tensors that differ only in the block's number share a row."""
     alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
     for tensor in trace.at_peak:
@@ -58,7 +58,7 @@ def _short(operation: str) -> str:
     return re.sub(r"^scaled_dot_product_|_for_cpu", "", operation.lstrip("_"))
 
 
-def _phases(trace: Trace) -> Table:
+def _phases(trace: MemoryTrace) -> Table:
     peaks = trace.peak_by_phase
     steps, phases = (list(dict.fromkeys(keys)) for keys in zip(*peaks, strict=True))
     rows = [

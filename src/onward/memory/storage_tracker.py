@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 KINDS = ("weights", "masters", "gradients", "optimizer", "activations", "other")
 
 
-class Place(NamedTuple):
+class AllocationSite(NamedTuple):
     step: int
     phase: str
     module: str
@@ -25,7 +25,7 @@ class Block:
     """One storage. Its kind may be learnt late, as for optimizer state, and then holds for all its life."""
 
     kind: str
-    origin: Place
+    origin: AllocationSite
     shape: tuple[int, ...]
     dtype: torch.dtype
     born: int  # the ledger's count of changes at that time
@@ -34,10 +34,10 @@ class Block:
     size: int = 0
 
 
-class Ledger:
+class StorageTracker:
     def __init__(self, device: torch.device, *, keep_changes: bool) -> None:
         self.device, self.live_bytes, self.peak_bytes = device, 0, 0
-        self.peak_place = Place(0, "", "", "")
+        self.peak_place = AllocationSite(0, "", "", "")
         self.count = 0  # of changes
         self._changes: list[tuple[Block, int]] | None = [] if keep_changes else None
         self._blocks: dict[int, Block] = {}
@@ -47,7 +47,7 @@ class Ledger:
         self._peak_count = 0
         self._size_at_peak: dict[Block, int] = {}  # of the blocks that have changed since
 
-    def see(self, tensor: torch.Tensor, kind: str, place: Place) -> Block | None:
+    def see(self, tensor: torch.Tensor, kind: str, place: AllocationSite) -> Block | None:
         """Count a tensor's storage, as of this kind if it is new. None if it is on another device."""
         storage = tensor.untyped_storage()
         self.settle()
@@ -62,7 +62,7 @@ class Ledger:
         self._set_size(block, storage.nbytes(), place)
         return block
 
-    def resized(self, storage: torch.UntypedStorage, place: Place) -> bool:
+    def resized(self, storage: torch.UntypedStorage, place: AllocationSite) -> bool:
         self.settle()
         if block := self._blocks.get(id(storage)):
             self._set_size(block, storage.nbytes(), place)
@@ -79,7 +79,7 @@ class Ledger:
         self._watchers.clear()
         self._dead.clear()
 
-    def _set_size(self, block: Block, size: int, place: Place) -> None:
+    def _set_size(self, block: Block, size: int, place: AllocationSite) -> None:
         if size == block.size:
             return
         if block.born < self._peak_count:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.memory.storage_tracker import KINDS, Place
+from onward.memory.storage_tracker import KINDS, AllocationSite
 
 
 class LiveTensor(NamedTuple):
@@ -16,15 +16,15 @@ class LiveTensor(NamedTuple):
     name: str  # of the weight that it is or belongs to
     shape: tuple[int, ...]
     dtype: str
-    origin: Place
+    origin: AllocationSite
 
 
 @dataclass(frozen=True)
-class Trace:
-    places: Sequence[Place]  # the start, and then each operation
+class MemoryTrace:
+    places: Sequence[AllocationSite]  # the start, and then each operation
     by_kind: NDArray[np.int64]  # live bytes: a row for each place, a column for each of KINDS
     samples: Sequence[int]  # live bytes wherever a pass enters or leaves a module
-    peak_place: Place
+    peak_place: AllocationSite
     at_peak: Sequence[LiveTensor]  # the largest first
 
     @property
@@ -44,7 +44,7 @@ class Trace:
         return peaks
 
 
-def in_words(place: Place) -> str:
+def in_words(place: AllocationSite) -> str:
     if place.phase == "start":
         return "the start"
     what = " in ".join(filter(None, (place.operation and f"the operation `{place.operation}`", place.module)))

@@ -11,10 +11,10 @@ from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onward.errors import InputError
-from onward.memory.module_tracker import Position, in_backward, is_storing_gradient
-from onward.memory.storage_tracker import KINDS, Block, Ledger, Place
+from onward.memory.module_tracker import ModuleTracker, in_backward, is_storing_gradient
+from onward.memory.storage_tracker import KINDS, AllocationSite, Block, StorageTracker
 from onward.memory.storages import copies_within, plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
-from onward.memory.trace import LiveTensor, Trace
+from onward.memory.trace import LiveTensor, MemoryTrace
 
 Tensors = Mapping[str, Any] | Iterable[Any]
 _PASS_PHASES = ("forward", "backward", "recompute")
@@ -49,12 +49,12 @@ class MemoryTracer:
             kind: list(given) if isinstance(given, Iterator) else given for kind, given in (kinds or {}).items()
         }
         self._keeps_rows = model is not None if rows is None else rows
-        self._rows: list[tuple[Place, int]] = []
+        self._rows: list[tuple[AllocationSite, int]] = []
         self._samples: list[int] = []
-        self._position = Position(self._sample)
+        self._position = ModuleTracker(self._sample)
         self._phase: str | None = None
         self._last_phase = ""
-        self._ledger = Ledger(torch.device("cpu"), keep_changes=False)
+        self._ledger = StorageTracker(torch.device("cpu"), keep_changes=False)
         self._exits = contextlib.ExitStack()
 
     @property
@@ -86,9 +86,9 @@ class MemoryTracer:
         write_files(trace_of(self), Path(folder), torch.distributed.get_rank() if distributed else 0)
 
     def __enter__(self) -> "MemoryTracer":
-        self._ledger = Ledger(self._choose_device(), keep_changes=self._keeps_rows)
+        self._ledger = StorageTracker(self._choose_device(), keep_changes=self._keeps_rows)
         self._rows, self._samples = [], []
-        start = Place(self.step, "start", "", "")
+        start = AllocationSite(self.step, "start", "", "")
         self._name_tensors(start)
         if self._ledger.device.type != "meta":
             for tensor in plain_tensors(tensors_alive()):
@@ -138,8 +138,8 @@ class MemoryTracer:
                 yield "gradients", name, weight.grad
                 yield "optimizer", name, self._optimizer.state.get(weight)
 
-    def _name_tensors(self, place: Place | None = None) -> None:
-        place = place or Place(self.step, self._last_phase, "", "")
+    def _name_tensors(self, place: AllocationSite | None = None) -> None:
+        place = place or AllocationSite(self.step, self._last_phase, "", "")
         for kind, name, value in self._named():
             for tensor in plain_tensors(value):
                 block = self._ledger.see(tensor, kind, place)
@@ -155,7 +155,7 @@ class MemoryTracer:
         self._phase = None if self._phase == "optimizer" else self._phase
         self.step += 1
 
-    def _place(self, operation: str) -> Place:
+    def _place(self, operation: str) -> AllocationSite:
         phase = self._phase or "forward"
         if in_backward():
             phase = "recompute" if self._position.in_forward else "backward"
@@ -163,7 +163,7 @@ class MemoryTracer:
             if self._last_phase == "backward" and phase != "recompute":
                 self._name_tensors()  # new gradients may be gone before the optimizer's turn
             self._last_phase = phase
-        return Place(self.step, phase, self._position.module(), operation)
+        return AllocationSite(self.step, phase, self._position.module(), operation)
 
     def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
         if operation.namespace in ("prim", "profiler"):
@@ -183,7 +183,7 @@ class MemoryTracer:
         self._add_row(place)
         return result
 
-    def _see_argument(self, tensor: torch.Tensor, place: Place) -> Block | None:
+    def _see_argument(self, tensor: torch.Tensor, place: AllocationSite) -> Block | None:
         block = self._ledger.see(tensor, "other", place)
         if block is not None and not block.is_named and isinstance(tensor, torch.nn.Parameter):
             block.kind = "weights"  # such as those that FSDP has gathered
@@ -194,7 +194,7 @@ class MemoryTracer:
         if self._ledger.resized(storage, place):
             self._add_row(place)
 
-    def _add_row(self, place: Place) -> None:
+    def _add_row(self, place: AllocationSite) -> None:
         if self._keeps_rows:
             self._rows.append((place, self._ledger.count))
 
@@ -204,7 +204,7 @@ class MemoryTracer:
             self._samples.append(self._ledger.live_bytes)
 
 
-def trace_of(tracer: MemoryTracer) -> Trace:
+def trace_of(tracer: MemoryTracer) -> MemoryTrace:
     """What `write` writes. It is no method, since those are public and a Trace is not."""
     if not tracer._rows:
         raise InputError(
@@ -216,7 +216,7 @@ def trace_of(tracer: MemoryTracer) -> Trace:
     ]
     places, counts = zip(*tracer._rows, strict=True)
     by_kind = tracer._ledger.replay(counts)
-    return Trace(
+    return MemoryTrace(
         places=places,
         by_kind=by_kind,
         samples=tracer._samples or by_kind.sum(axis=1).tolist(),  # without a model there are no layers
@@ -225,7 +225,7 @@ def trace_of(tracer: MemoryTracer) -> Trace:
     )
 
 
-def _kind_by_use(operation: Any, place: Place) -> str:
+def _kind_by_use(operation: Any, place: AllocationSite) -> str:
     """Of a tensor that a pass made, and that this operation now takes."""
     if operation.namespace == "c10d":
         return "other"  # a buffer for sending to other ranks

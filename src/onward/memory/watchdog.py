@@ -20,7 +20,7 @@ MARGIN = 48 * 2**20
 _LEAST_GAIN = 16 * 2**20
 
 
-class ResidentGuard:
+class MemoryWatchdog:
     """Gives free pages back whenever resident memory passes the predicted peak.
 
     Under the `keep` allocator, holes in the heap would otherwise add up over a run, as would the pages of the token
@@ -34,7 +34,7 @@ class ResidentGuard:
         self._done, self._has_warned = threading.Event(), False
         self._thread = threading.Thread(target=self._watch, name="onward-memory-guard", daemon=True)
 
-    def __enter__(self) -> "ResidentGuard":
+    def __enter__(self) -> "MemoryWatchdog":
         self._thread.start()
         return self
 
@@ -91,7 +91,7 @@ def guarding(device: str, predicted: int, budget: int, mapped: Path) -> Iterator
         finally:
             torch.cuda.set_per_process_memory_fraction(before)
     elif device == "cpu" and allocator.is_adjustable():
-        with ResidentGuard(predicted, budget, mapped):
+        with MemoryWatchdog(predicted, budget, mapped):
             yield
     else:
         yield

@@ -8,14 +8,14 @@ import torch
 
 from onward.distributed.dtensor import is_sharded, local_part
 from onward.distributed.world import World
-from onward.engine.protocols import Batch, Loss, Objective, Optimizer, Weights
+from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch, Weights
 
 _NORM_BLOCK = 2**16  # one fp32 sum over a large embedding would lose the norm's fourth digit
 
 
 @dataclass(frozen=True)
 class Backprop:
-    objective: Objective
+    objective: LossFunction
     weights: Weights
     world: World
 
@@ -23,7 +23,7 @@ class Backprop:
     def pending(self) -> Mapping[str, Any]:
         return {}
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+    def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         self.weights.open_gradients()
         loss = self.objective(batch, scale)
         loss.scaled.backward()

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward.engine import rng
-from onward.engine.protocols import Batch, Loss
+from onward.engine.protocols import Loss, SupportsBatch
 from onward.errors import InputError
 from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
@@ -48,7 +48,7 @@ def _has_tangent(tensor: torch.Tensor | None) -> bool:
 
 
 class ForwardMode(ForwardOnly):
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
+    def differentiate(self, batch: SupportsBatch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
         # The fused attention kernels have no forward-mode rule.
         with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
             try:
@@ -62,7 +62,7 @@ class ForwardMode(ForwardOnly):
             return loss, derivative
 
     @torch.no_grad()
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: SupportsBatch) -> None:
         """Refuses a model that forward mode cannot get through, and leaves no trace."""
         with rng.preserved():
             self.differentiate(batch, 0, 0)

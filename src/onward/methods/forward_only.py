@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 from onward import console
 from onward.distributed.world import World
 from onward.engine import rng
-from onward.engine.protocols import Batch, Loss, Objective, Optimizer
+from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch
 from onward.methods.backprop import squared_norm
 from onward.methods.directions import Directions
 
@@ -44,7 +44,7 @@ class ForwardOnly(ABC):
     With `in_groups`, which suits an optimizer without state, only a few weights have a gradient at any time.
     """
 
-    def __init__(self, objective: Objective, directions: Directions, world: World, *, in_groups: bool) -> None:
+    def __init__(self, objective: LossFunction, directions: Directions, world: World, *, in_groups: bool) -> None:
         self.objective, self.directions, self.world = objective, directions, world
         self._groups = list(_small_groups(directions.weights)) if in_groups else [list(directions.weights)]
         device = next(iter(directions.weights.values())).device
@@ -52,7 +52,7 @@ class ForwardOnly(ABC):
         self._kept: dict[str, torch.Tensor] = {}  # from `reduce` to `apply`
 
     @abstractmethod
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
+    def differentiate(self, batch: SupportsBatch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
         """The batch's loss, and the derivative of its sum along one direction. Draws what one forward pass draws."""
 
     @property
@@ -60,7 +60,7 @@ class ForwardOnly(ABC):
         return {"directions": self.derivatives}
 
     @torch.no_grad()
-    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+    def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         results = []
         for number in range(1, self.directions.count):
             with rng.preserved():  # so that all directions see the same dropout masks

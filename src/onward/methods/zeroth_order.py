@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward.distributed.world import World
 from onward.engine import rng
-from onward.engine.protocols import Batch, Loss, Objective
+from onward.engine.protocols import Loss, LossFunction, SupportsBatch
 from onward.methods.directions import Directions
 from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
@@ -32,12 +32,12 @@ class _Shifted(Substitution):
 
 class ZerothOrder(ForwardOnly):
     def __init__(
-        self, objective: Objective, directions: Directions, world: World, epsilon: float, *, in_groups: bool
+        self, objective: LossFunction, directions: Directions, world: World, epsilon: float, *, in_groups: bool
     ) -> None:
         super().__init__(objective, directions, world, in_groups=in_groups)
         self.epsilon = epsilon
 
-    def differentiate(self, batch: Batch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
+    def differentiate(self, batch: SupportsBatch, step: int, number: int) -> tuple[Loss, torch.Tensor]:
         with rng.preserved(), _Shifted(self.directions, step, number, self.epsilon):
             ahead = self.objective(batch, 1.0)
         with _Shifted(self.directions, step, number, -self.epsilon):

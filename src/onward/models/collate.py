@@ -46,14 +46,14 @@ class PackedBatch(Batch):
 
     position_ids: torch.Tensor
     predictors: torch.Tensor  # for each target, the place of the token before it on its path
-    document_lengths: tuple[int, ...]
+    segment_lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
-    document_targets: tuple[int, ...]  # how many targets each segment has
+    segment_targets: tuple[int, ...]  # how many targets each segment has
     example_segments: tuple[int, ...]  # how many segments each example has
 
     def sum_by_segment(self, values: torch.Tensor) -> torch.Tensor:
         """From one value for each target to one for each segment."""
-        return torch.stack([part.sum() for part in values.split(self.document_targets)])
+        return torch.stack([part.sum() for part in values.split(self.segment_targets)])
 
     def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in self.sum_by_segment(values).split(self.example_segments)])
@@ -65,7 +65,7 @@ class PackedBatch(Batch):
             edges = list(range(len(self.parents) + 1))
         else:
             edges = first_segments
-        starts, first_targets, parts = starts_of(self.document_lengths), starts_of(self.document_targets), []
+        starts, first_targets, parts = starts_of(self.segment_lengths), starts_of(self.segment_targets), []
         for first, stop in itertools.pairwise(edges):
             tokens, targets = slice(starts[first], starts[stop]), slice(first_targets[first], first_targets[stop])
             if targets.stop == targets.start:
@@ -78,9 +78,9 @@ class PackedBatch(Batch):
                 extras=(self.extras[bisect.bisect_right(first_segments, first) - 1],),
                 position_ids=self.position_ids[tokens],
                 predictors=self.predictors[targets] - tokens.start,
-                document_lengths=self.document_lengths[first:stop],
+                segment_lengths=self.segment_lengths[first:stop],
                 parents=tuple(None if parent is None else parent - first for parent in self.parents[first:stop]),
-                document_targets=self.document_targets[first:stop],
+                segment_targets=self.segment_targets[first:stop],
                 example_segments=(stop - first,),
             )
             parts.append(part)
@@ -91,9 +91,9 @@ def pack(examples: Sequence[Example]) -> PackedBatch:
     lengths: list[int] = []
     parents: list[int | None] = []
     for example in examples:
-        own_parents = example.parents or [None] * len(example.document_lengths)
+        own_parents = example.parents or [None] * len(example.segment_lengths)
         parents += [None if parent is None else parent + len(lengths) for parent in own_parents]
-        lengths += example.document_lengths
+        lengths += example.segment_lengths
     starts = starts_of(lengths)
     positions, previous = np.empty(starts[-1], dtype=np.int64), np.arange(starts[-1]) - 1
     for segment, parent in enumerate(parents):
@@ -111,10 +111,10 @@ def pack(examples: Sequence[Example]) -> PackedBatch:
         extras=tuple(example.extras for example in examples),
         position_ids=torch.tensor(positions),
         predictors=torch.tensor(previous[places], dtype=torch.int64),
-        document_lengths=tuple(lengths),
+        segment_lengths=tuple(lengths),
         parents=tuple(parents),
-        document_targets=tuple(np.diff(np.searchsorted(places, starts)).tolist()),
-        example_segments=tuple(len(example.document_lengths) for example in examples),
+        segment_targets=tuple(np.diff(np.searchsorted(places, starts)).tolist()),
+        example_segments=tuple(len(example.segment_lengths) for example in examples),
     )
 
 

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from onward import atomic_io, console
 from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 
 
 def without_paths(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,14 +36,14 @@ def copy_code(folder: Path, modules: Sequence[Path]) -> None:
         shutil.copyfile(module, folder / module.name)
 
 
-def generation_settings(blueprint: Blueprint, *, from_scratch: bool) -> Any:
+def generation_settings(model_spec: ModelSpec, *, from_scratch: bool) -> Any:
     """Those that the model came with."""
-    if (own := blueprint.files.generation_settings) and not from_scratch:
+    if (own := model_spec.files.generation_settings) and not from_scratch:
         try:
             return GenerationConfig.from_dict(dict(own))
         except (ValueError, TypeError) as error:
-            console.warn(f"The {GENERATION_CONFIG} of {blueprint.files.name} is not valid, and is left out: {error}")
-    return GenerationConfig.from_model_config(blueprint.config)
+            console.warn(f"The {GENERATION_CONFIG} of {model_spec.files.name} is not valid, and is left out: {error}")
+    return GenerationConfig.from_model_config(model_spec.config)
 
 
 def end_tokens(generation: Any) -> list[int]:

@@ -107,7 +107,7 @@ def position_limit(config: Any) -> int | None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that is needed to make the model. Each model gets a config of its own, since making one changes it."""
 
     files: ModelFiles

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from onward.checkpoint.safetensors_io import DTYPES
 from onward.errors import InputError
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 
 
 class CannotStream(Exception):
@@ -32,24 +32,24 @@ class _Source:
 class StreamedModel:
     """`model` has its buffers, and the weights that its files lack, as `from_pretrained` would have made them."""
 
-    def __init__(self, blueprint: Blueprint, dtype: torch.dtype, rows_of: Callable[[int], slice]) -> None:
-        blueprint.require_weights()
-        self.model, self._rows_of = blueprint.skeleton(dtype), rows_of
+    def __init__(self, model_spec: ModelSpec, dtype: torch.dtype, rows_of: Callable[[int], slice]) -> None:
+        model_spec.require_weights()
+        self.model, self._rows_of = model_spec.skeleton(dtype), rows_of
         self._waiting: dict[nn.Parameter, _Source] = {}
         try:
-            sources = _sources(self.model, _open(blueprint.files.weights()))
+            sources = _sources(self.model, _open(model_spec.files.weights()))
         except (OSError, SafetensorError) as error:
             raise InputError(
-                f"Cannot read the weights of {blueprint.files.name}: {error}", "Copy them again."
+                f"Cannot read the weights of {model_spec.files.name}: {error}", "Copy them again."
             ) from None
-        for name in blueprint.discarded_weights():
+        for name in model_spec.discarded_weights():
             sources.pop(name, None)
         live = self.model.state_dict(keep_vars=True)
         fitting = {name: source for name, source in sources.items() if source.shape == live[name].shape}
         found = _by_tensor(fitting, live)
         optional = {name for name, tensor in live.items() if name not in sources and _may_be_missing(self.model, name)}
         self.new_weights = sorted({name for name, tensor in live.items() if tensor not in found} - optional)
-        blueprint.check_new_weights(self.model, self.new_weights)
+        model_spec.check_new_weights(self.model, self.new_weights)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             self._leave_meta(tensor, found.get(tensor))
         self.model.initialize_weights()

@@ -21,10 +21,10 @@ class _Document(NamedTuple):
 
 def _unrolled(batch: PackedBatch) -> Iterator[_Document]:
     """Each segment with targets, behind a copy of its ancestors."""
-    segments, first_targets = batch.input_ids.split(batch.document_lengths), starts_of(batch.document_targets)
+    segments, first_targets = batch.input_ids.split(batch.segment_lengths), starts_of(batch.segment_targets)
     positions = batch.position_ids[batch.predictors]
     for segment, path in enumerate(paths_of(batch.parents)):
-        if batch.document_targets[segment]:
+        if batch.segment_targets[segment]:
             places = slice(first_targets[segment], first_targets[segment + 1])
             input_ids = segments[segment] if len(path) == 1 else torch.cat([segments[one] for one in path])
             yield _Document(input_ids, positions[places], places)

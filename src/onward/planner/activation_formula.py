@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from onward.models.loading import transformer_blocks
-from onward.planner.activations import Footprint
-from onward.planner.batch_shapes import PassShape
-from onward.recipe.runtime_config import Choices
+from onward.planner.activations import ActivationMemory
+from onward.planner.batch_shapes import MicroBatchShape
+from onward.recipe.runtime_config import RuntimeConfig
 
 _FP32 = 4
 _LOGIT_COPIES = 4  # the logits, their log-softmax, and the gradients of both
@@ -16,7 +16,9 @@ _SCORE_COPIES = 3  # the probabilities, a dropout mask, and what it leaves
 _STATE_COPIES = 6  # of a recurrence's state, at every token
 
 
-def estimate_footprint(skeleton: Any, choices: Choices, shape: PassShape, *, adapted: bool) -> Footprint:
+def estimate_footprint(
+    skeleton: Any, choices: RuntimeConfig, shape: MicroBatchShape, *, adapted: bool
+) -> ActivationMemory:
     """Takes every matrix to keep its input and its output, and as much again in 16 bits for what lies between."""
     config, size = skeleton.config.get_text_config(), choices.dtype.itemsize
     per_feature = size + 2 + (_FP32 if adapted else 0)
@@ -30,7 +32,7 @@ def estimate_footprint(skeleton: Any, choices: Choices, shape: PassShape, *, ada
     largest = 0 if adapted else max(weight.numel() for weight in skeleton.parameters() if weight is not table)
     rows = min(shape.targets, choices.loss_chunk_tokens) if choices.fast_path else shape.targets
     logits = rows * len(table) if skeleton.get_output_embeddings() is not None else 0
-    return Footprint(
+    return ActivationMemory(
         kept=kept,
         block_input=hidden * size,
         outside=4 * hidden * _FP32 + dense_gradient,
@@ -58,7 +60,7 @@ def _recurrence(config: Any) -> int:
     return int(state * width * _FP32 * _STATE_COPIES)
 
 
-def _scores(skeleton: Any, shape: PassShape) -> int:
+def _scores(skeleton: Any, shape: MicroBatchShape) -> int:
     """Without a fused kernel, attention keeps a square for each head."""
     config = skeleton.config.get_text_config()
     drops = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ActivationMemory:
     """In bytes."""
 
     kept: tuple[int, ...]  # by each block, for the backward pass
@@ -22,28 +22,28 @@ class Footprint:
         running_again = inputs + max(self.kept[:recomputed], default=0) + self.block_rise
         return max(at_the_loss, running_again, self.tail)
 
-    def keeping(self, times: float) -> "Footprint":
+    def keeping(self, times: float) -> "ActivationMemory":
         """Of a pass with that many times the documents, which run one after another."""
         kept, block_input, outside = self.kept, round(self.block_input * times), round(self.outside * times)
         return dataclasses.replace(
             self, kept=tuple(round(size * times) for size in kept), block_input=block_input, outside=outside
         )
 
-    def with_more_targets(self, share: float) -> "Footprint":
+    def with_more_targets(self, share: float) -> "ActivationMemory":
         """For that further share of the tokens, the loss holds rows and their gradients."""
         rows = round(share * self.block_input)
         return dataclasses.replace(self, outside=self.outside + rows, loss_rise=self.loss_rise + 2 * rows)
 
-    def times(self, share: float) -> "Footprint":
-        return Footprint((0,) * len(self.kept), 0, 0, 0, 0, self.tail).towards(self, share, share)
+    def times(self, share: float) -> "ActivationMemory":
+        return ActivationMemory((0,) * len(self.kept), 0, 0, 0, 0, self.tail).towards(self, share, share)
 
-    def towards(self, other: "Footprint", share: float, share_of_loss: float) -> "Footprint":
+    def towards(self, other: "ActivationMemory", share: float, share_of_loss: float) -> "ActivationMemory":
         """That share of the way to another."""
 
         def between(mine: int, its: int, part: float = share) -> int:
             return round(mine + (its - mine) * part)
 
-        return Footprint(
+        return ActivationMemory(
             tuple(map(between, self.kept, other.kept)),
             between(self.block_input, other.block_input),
             between(self.outside, other.outside),
@@ -53,7 +53,7 @@ class Footprint:
         )
 
 
-def largest(footprints: Iterable[Footprint]) -> Footprint:
+def largest(footprints: Iterable[ActivationMemory]) -> ActivationMemory:
     """One that covers them all."""
-    kept, *others = zip(*(vars(footprint).values() for footprint in footprints), strict=True)
-    return Footprint(tuple(map(max, zip(*kept, strict=True))), *map(max, others))
+    kept, *others = zip(*(vars(activations).values() for activations in footprints), strict=True)
+    return ActivationMemory(tuple(map(max, zip(*kept, strict=True))), *map(max, others))

@@ -16,7 +16,7 @@ _FORESEEN_EXAMPLES = 4096  # a run of no more than this is split in advance
 
 
 @dataclass(frozen=True)
-class PassShape:
+class MicroBatchShape:
     lengths: tuple[int, ...]  # of its documents; for a classifier, of its rows with their padding
     supervised: float  # the share of tokens that are targets
 
@@ -29,15 +29,15 @@ class PassShape:
         return math.ceil(self.tokens * self.supervised)
 
 
-class Passes:
+class BatchShapes:
     def __init__(self, inputs: Inputs, ranks: int) -> None:
         self._inputs, self._ranks = inputs, ranks
-        phases, self._pads = inputs.task.phases(inputs.data.source), not inputs.blueprint.kind.generates
+        phases, self._pads = inputs.task.phases(inputs.data.source), not inputs.model_spec.kind.generates
         learning = max((phase for phase in phases if phase.learns), key=lambda phase: phase.examples.lengths.max())
         self._source, self._is_foreseen = learning.examples, learning.examples is inputs.data.source
         self._scored = [*inputs.data.evaluation.values(), *(phase.examples for phase in phases if not phase.learns)]
         self.other_models = max((phase.other_models for phase in phases), key=len)
-        self._order, self._batch = sampling.example_order(inputs), sampling.step_examples(inputs.settings)
+        self._order, self._batch = sampling.example_sampler(inputs), sampling.step_examples(inputs.settings)
         self._lengths = self._source.lengths
         self.mean_length = float(self._lengths.mean())
         self.step_examples = self._batch if self._order.full_steps else min(self._batch, self._order.size)
@@ -63,7 +63,7 @@ class Passes:
     def _most_supervised(self) -> float:
         return max(count_targets(example) / len(example.input_ids) for example in self._sample)
 
-    def _fullest(self, most_tokens: int) -> tuple[PassShape, ...]:
+    def _fullest(self, most_tokens: int) -> tuple[MicroBatchShape, ...]:
         """Long documents, ordinary ones, and the longest whose attention is kept: any may need most for a token."""
         lengths = self._lengths[self._longest].tolist()
         # Across an epoch's end, or in a mixture, a step may draw an example twice.
@@ -75,22 +75,24 @@ class Passes:
             length = lengths[0] if count == 1 else min(lengths[0], most_tokens // count)
             return self._distinct((lengths[0],) * min(rows, max(1, most_tokens // lengths[0])), (length,) * count)
         long = _cut(lengths, max(room, lengths[0]))
-        usual = math.ceil(np.median([length for example in self._sample for length in example.document_lengths]))
+        usual = math.ceil(np.median([length for example in self._sample for length in example.segment_lengths]))
         ordinary = _cut([usual] * math.ceil(room / usual), room)
         shapes = (long, ordinary) if 2 * room > sum(long) else (long,)
         return self._distinct(*shapes, self._middling(room, long) if lengths[0] > WHOLE_LENGTH else long)
 
     def _middling(self, room: int, long: tuple[int, ...]) -> tuple[int, ...]:
         """Packed text may have such documents within any example."""
-        if any(len(example.document_lengths) > 1 for example in self._sample):
+        if any(len(example.segment_lengths) > 1 for example in self._sample):
             length, room = WHOLE_LENGTH, sum(long)
         else:
             length = int(self._lengths.max(initial=0, where=self._lengths <= WHOLE_LENGTH))
             room = max(room, length)
         return _cut([length] * math.ceil(room / length), room) if length else long
 
-    def _distinct(self, *shapes: tuple[int, ...]) -> tuple[PassShape, ...]:
-        return tuple(PassShape(self._documents(lengths), self._most_supervised) for lengths in dict.fromkeys(shapes))
+    def _distinct(self, *shapes: tuple[int, ...]) -> tuple[MicroBatchShape, ...]:
+        return tuple(
+            MicroBatchShape(self._documents(lengths), self._most_supervised) for lengths in dict.fromkeys(shapes)
+        )
 
     def _documents(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
         """An example that is longer than any document has several, which are taken to be as long as can be."""
@@ -99,7 +101,7 @@ class Passes:
             return lengths
         return tuple(part for length in lengths for part in _cut([most] * math.ceil(length / most), length))
 
-    def _expected(self, most_tokens: int) -> PassShape:
+    def _expected(self, most_tokens: int) -> MicroBatchShape:
         """The fullest pass of this very run. A long run is taken to meet the fullest possible."""
         groups = self._foreseen(most_tokens)
         return self._shape_of(max(groups, key=self._tokens_of)) if groups else self.fullest(most_tokens)[0]
@@ -113,7 +115,7 @@ class Passes:
         steps = sampling.total_steps(self._inputs)
         if steps * self.step_examples > _FORESEEN_EXAMPLES or not self._is_foreseen:
             return []
-        split, position = sampling.pass_split(self._inputs, most_tokens), 0
+        split, position = sampling.micro_batch_splitter(self._inputs, most_tokens), 0
         fullest = []
         for _ in range(steps):
             indices = self._order.draws(position, position := self._order.step_end(position, self._batch))[1].tolist()
@@ -125,27 +127,29 @@ class Passes:
     def _tokens_of(self, group: list[int]) -> int:
         return int(self._lengths[group].max() * len(group) if self._pads else self._lengths[group].sum())
 
-    def _shape_of(self, group: list[int]) -> PassShape:
+    def _shape_of(self, group: list[int]) -> MicroBatchShape:
         examples = [self._source[index] for index in group]
-        lengths = [length for example in examples for length in example.document_lengths]
+        lengths = [length for example in examples for length in example.segment_lengths]
         share = sum(map(count_targets, examples)) / sum(lengths)
-        return PassShape((max(lengths),) * len(lengths) if self._pads else tuple(sorted(lengths, reverse=True)), share)
+        return MicroBatchShape(
+            (max(lengths),) * len(lengths) if self._pads else tuple(sorted(lengths, reverse=True)), share
+        )
 
-    def evaluated(self, most_tokens: int) -> PassShape | None:
+    def evaluated(self, most_tokens: int) -> MicroBatchShape | None:
         sets = self._scored
         if not sets:
             return None
         longest = max(int(source.lengths.max()) for source in sets)
         room = max(longest, min(most_tokens, max(int(source.lengths.sum()) for source in sets)))
         lengths = (longest,) * math.ceil(room / longest) if self._pads else _cut([longest] * room, room)
-        return PassShape(self._documents(lengths), 1.0)
+        return MicroBatchShape(self._documents(lengths), 1.0)
 
-    def ordinary(self) -> PassShape:
+    def ordinary(self) -> MicroBatchShape:
         """Documents whose arithmetic for a token is that of the data as a whole."""
         examples = self._sample[: min(_SAMPLED, len(self._source))]
-        lengths = np.array([length for example in examples for length in example.document_lengths])
+        lengths = np.array([length for example in examples for length in example.segment_lengths])
         length = max(2, round(float((lengths**2).sum() / lengths.sum())))  # attention grows with the square
-        return PassShape((length,), sum(map(count_targets, examples)) / float(lengths.sum()))
+        return MicroBatchShape((length,), sum(map(count_targets, examples)) / float(lengths.sum()))
 
 
 def _cut(lengths: list[int], room: int) -> tuple[int, ...]:

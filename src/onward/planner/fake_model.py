@@ -19,10 +19,10 @@ from onward.engine import rng
 from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import quiet_transformers, transformer_blocks
-from onward.planner.batch_shapes import PassShape
+from onward.planner.batch_shapes import MicroBatchShape
 from onward.recipe.build import assemble, frozen_dtype
 from onward.recipe.inputs import Inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 
 # Tracing a CPU's narrow blocks of the vocabulary takes seconds. A large model gets wider ones, with a logit for this
 # many weights: they overstate the loss by about 0.3% of the weights' bytes.
@@ -77,17 +77,17 @@ def stands_for(model: Any) -> list[int]:
     return [first_of.setdefault(kind(place), place) for place in range(len(blocks))]
 
 
-class StandIn:
+class FakeModel:
     """Uncompiled, unsharded, unquantized and with nothing recomputed: sizing adds those by arithmetic."""
 
-    def __init__(self, inputs: Inputs, choices: Choices) -> None:
+    def __init__(self, inputs: Inputs, choices: RuntimeConfig) -> None:
         settings = inputs.settings.model_copy(update={"load_in_4bit": False, "directions": 1})
         choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
         # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
         self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         with quiet_transformers():
-            self.model = inputs.blueprint.skeleton(frozen_dtype(settings, choices))
+            self.model = inputs.model_spec.skeleton(frozen_dtype(settings, choices))
         logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
         block_words = max(CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
         self.stands_for = stands_for(self.model)
@@ -95,11 +95,11 @@ class StandIn:
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
         with _only(self.model, every, self.blocks), self.running(), mock.patch.object(nn.Module, "_apply", _convert):
             _make_fake(self.model, self.device)
-            self.learner = assemble(self.model, [], type(inputs.task)(settings), choices, _Alone(), self.device)
-            if isinstance(scorer := self.learner.objective.scorer, FastLanguageModel):
+            self.train_state = assemble(self.model, [], type(inputs.task)(settings), choices, _Alone(), self.device)
+            if isinstance(scorer := self.train_state.objective.scorer, FastLanguageModel):
                 scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
             if settings.gradient_method == "bp":
-                self.learner.weights.open_gradients()
+                self.train_state.weights.open_gradients()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -120,8 +120,8 @@ class StandIn:
                 exits.enter_context(_FusedAttention())
             yield
 
-    def batch(self, shape: PassShape) -> Any:
-        objective = self.learner.objective
+    def batch(self, shape: MicroBatchShape) -> Any:
+        objective = self.train_state.objective
         return objective.collate(objective.task.made_up(shape.lengths, shape.supervised)).to(self.device)
 
 

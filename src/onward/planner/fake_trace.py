@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onward.memory.storage_tracker import Ledger, Place
+from onward.memory.storage_tracker import AllocationSite, StorageTracker
 from onward.memory.storages import plain_tensors
-from onward.planner.activations import Footprint
-from onward.planner.batch_shapes import PassShape
-from onward.planner.fake_model import StandIn
+from onward.planner.activations import ActivationMemory
+from onward.planner.batch_shapes import MicroBatchShape
+from onward.planner.fake_model import FakeModel
 
 _MOST_OPERATIONS = 40_000  # a recurrence that steps through the tokens in Python would take minutes
-_NOWHERE = Place(0, "", "", "")
+_NOWHERE = AllocationSite(0, "", "", "")
 
 
-class Tally(TorchDispatchMode):
+class OperationTally(TorchDispatchMode):
     """The bytes of the tensors that were made within it, and their peak since it was last asked."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._ledger = Ledger(torch.device("meta"), keep_changes=False)
+        self._ledger = StorageTracker(torch.device("meta"), keep_changes=False)
         self._peak = self._operations = 0
 
     @property
@@ -72,7 +72,7 @@ def _unseen_copies(operation: Any, arguments: list[torch.Tensor]) -> int:
 class _Stages:
     """Hooks that divide a pass into its blocks and what lies outside them."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: OperationTally) -> None:
         self._tally = tally
         self.kept: Counter[int] = Counter()
         self.block_input = self.block_rise = self.outside_peak = self.tail = 0
@@ -113,8 +113,8 @@ class _Stages:
             tensor.register_hook(lambda gradient: self.begin(stage))
 
 
-def trace_training(standin: StandIn, shape: PassShape) -> Footprint:
-    tally, objective = Tally(), standin.learner.objective
+def trace_training(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
+    tally, objective = OperationTally(), standin.train_state.objective
     stages = _Stages(tally)
     with contextlib.ExitStack() as exits:
         for place, block in standin.blocks.items():
@@ -126,7 +126,7 @@ def trace_training(standin: StandIn, shape: PassShape) -> Footprint:
             held = tally.live
             loss.scaled.backward()
             stages.begin("end")
-    return Footprint(
+    return ActivationMemory(
         kept=tuple(stages.kept[place] for place in standin.stands_for),
         block_input=stages.block_input,
         outside=max(0, held - stages.kept.total()),
@@ -136,22 +136,22 @@ def trace_training(standin: StandIn, shape: PassShape) -> Footprint:
     )
 
 
-def trace_forward_only(standin: StandIn, shape: PassShape) -> Footprint:
+def trace_forward_only(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
     """Nothing is kept for a backward pass, so the depth of the model does not matter."""
-    peak = peak_of(standin, lambda: standin.learner.method.accumulate(standin.batch(shape), 1.0, 1))
-    return Footprint((0,) * len(standin.stands_for), 0, 0, peak, 0, 0)
+    peak = peak_of(standin, lambda: standin.train_state.method.accumulate(standin.batch(shape), 1.0, 1))
+    return ActivationMemory((0,) * len(standin.stands_for), 0, 0, peak, 0, 0)
 
 
-def trace_evaluation(standin: StandIn, shape: PassShape) -> int:
-    objective = standin.learner.objective.eval()
+def trace_evaluation(standin: FakeModel, shape: MicroBatchShape) -> int:
+    objective = standin.train_state.objective.eval()
     try:
         return peak_of(standin, torch.no_grad()(lambda: objective(standin.batch(shape), 1.0)))
     finally:
         objective.train()
 
 
-def peak_of(standin: StandIn, work: Callable[[], object]) -> int:
-    tally = Tally()
+def peak_of(standin: FakeModel, work: Callable[[], object]) -> int:
+    tally = OperationTally()
     with standin.running(), tally:
         work()
     return tally.take_peak()

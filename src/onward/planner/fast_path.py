@@ -31,7 +31,7 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
     if obstacle is None:
         try:
             with quiet_transformers():
-                error = parity_check.relative_error(inputs.blueprint, inputs.longest_example)
+                error = parity_check.relative_error(inputs.model_spec, inputs.longest_example)
             trim()  # what the check has freed must not count against the budget
         except Exception as failure:  # whatever goes wrong, the stock path is still right
             obstacle = f"its check on a shrunken model failed with {failure!r:.200}"
@@ -49,11 +49,11 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
 
 
 def _obstacle(inputs: Inputs) -> str | None:
-    if not inputs.blueprint.kind.generates:
+    if not inputs.model_spec.kind.generates:
         return "it serves language modelling only"
     if {"lm_head", "embed_out"} & set(inputs.settings.lora_target_modules):
         return "the output layer has an adapter"
-    return architectures.obstacle(inputs.blueprint.config, inputs.longest_example)
+    return architectures.obstacle(inputs.model_spec.config, inputs.longest_example)
 
 
 def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool) -> tuple[bool, str]:
@@ -68,7 +68,7 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
         return not obstacle, obstacle or "as set"
     if device == "cpu" and precision == "fp32":
         return False, "it gains too little in fp32 on a CPU"
-    config = inputs.blueprint.config.get_text_config()
+    config = inputs.model_spec.config.get_text_config()
     tokens = (
         total_steps(inputs) * min(step_examples(settings), len(inputs.data.source)) * inputs.data.source.lengths.mean()
     )

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from onward.memory.storages import plain_tensors
 from onward.models.loading import transformer_blocks
-from onward.planner.fake_model import StandIn
+from onward.planner.fake_model import FakeModel
 from onward.planner.fake_trace import peak_of
 
 STATE_KINDS = ("weights", "masters", "gradients", "optimizer")
@@ -37,7 +37,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ModelStates:
     weights: tuple[Weight, ...]
     buffers: int
     head: Weight | None
@@ -75,7 +75,7 @@ class Holdings:
             sizes[weight.block] += getattr(weight, field)
         return sizes.pop(None, 0), max(sizes.values(), default=0)
 
-    def in_4bit(self) -> "Holdings":
+    def in_4bit(self) -> "ModelStates":
         def quantized(weight: Weight) -> Weight:
             applies = weight.is_linear and weight.block is not None and not weight.gradient
             return dataclasses.replace(weight, working=round(weight.count * _NF4_BYTES)) if applies else weight
@@ -83,17 +83,17 @@ class Holdings:
         return dataclasses.replace(self, weights=tuple(map(quantized, self.weights)))
 
 
-def holdings_of(standin: StandIn) -> Holdings:
-    learner, copies = standin.learner, Counter(standin.stands_for)
+def holdings_of(standin: FakeModel) -> ModelStates:
+    train_state, copies = standin.train_state, Counter(standin.stands_for)
 
     def update() -> None:
-        learner.optimizers.step(1e-3, 1.0)
+        train_state.optimizers.step(1e-3, 1.0)
 
     with standin.running():
-        learner.weights.open_gradients()
+        train_state.weights.open_gradients()
     first_update = peak_of(standin, update)
     states: dict[Any, Any] = {
-        master: state for o in learner.optimizers.by_name.values() for master, state in o.state.items()
+        master: state for o in train_state.optimizers.by_name.values() for master, state in o.state.items()
     }
     places = {weight: place for place, block in standin.blocks.items() for weight in block.parameters()}
     linear = _linear_weights(standin.model)
@@ -115,10 +115,10 @@ def holdings_of(standin: StandIn) -> Holdings:
     in_blocks = {place: _bytes(block.buffers()) for place, block in standin.blocks.items()}
     buffers = _bytes(standin.model.buffers()) + sum(size * (copies[place] - 1) for place, size in in_blocks.items())
     rise = max(0, first_update - sum(weight.optimizer for weight in described.values()))
-    return Holdings(tuple(described.values()), buffers, described.get(_head_weight(standin.model)), rise)
+    return ModelStates(tuple(described.values()), buffers, described.get(_head_weight(standin.model)), rise)
 
 
-def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> Holdings:
+def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> ModelStates:
     """For a model that cannot even be assembled on fake tensors. `trained`: all of it, by AdamW."""
     places = {w: place for place, block in enumerate(transformer_blocks(skeleton)) for w in block.parameters()}
     linear = _linear_weights(skeleton)
@@ -130,7 +130,7 @@ def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> Hol
         return Weight(count, count * dtype.itemsize, master, full, 2 * full, places.get(weight), 1, weight in linear)
 
     described = {weight: describe(weight) for weight in skeleton.parameters()}
-    return Holdings(tuple(described.values()), _bytes(skeleton.buffers()), described.get(_head_weight(skeleton)), 0)
+    return ModelStates(tuple(described.values()), _bytes(skeleton.buffers()), described.get(_head_weight(skeleton)), 0)
 
 
 def _head_weight(model: Any) -> Any:

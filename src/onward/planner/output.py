@@ -13,11 +13,11 @@ from onward.settings.units import format_size
 
 
 def plan_document(proposal: Proposal) -> dict[str, Any]:
-    plan, sizer = proposal.plan, proposal.sizer
-    choices, settings = plan.choices, sizer.inputs.settings
+    plan, estimator = proposal.plan, proposal.estimator
+    choices, settings = plan.choices, estimator.inputs.settings
     shares_threads = 1 if "OMP_NUM_THREADS" in os.environ else settings.nproc_per_node
-    outlook = outlook_of(sizer, choices, max(1, torch.get_num_threads() // shares_threads))
-    share = choices.recomputed_blocks / max(1, sizer.blocks)
+    outlook = outlook_of(estimator, choices, max(1, torch.get_num_threads() // shares_threads))
+    share = choices.recomputed_blocks / max(1, estimator.blocks)
     return {
         "fits": proposal.refusal is None,
         "predicted_peak_bytes": plan.peak,
@@ -30,10 +30,10 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
             "memory_budget": settings.memory_budget or format_size(plan.budget),
         },
         "reasons": plan.reasons,
-        "ranks": sizer.ranks,
-        "blocks": sizer.blocks,
-        "weights": sizer.holdings.count,
-        "trained_weights": sizer.holdings.trained_count,
+        "ranks": estimator.ranks,
+        "blocks": estimator.blocks,
+        "weights": estimator.model_states.count,
+        "trained_weights": estimator.model_states.trained_count,
         **dataclasses.asdict(outlook),
         "checked": _checked(proposal),
     }
@@ -41,15 +41,15 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
 
 def _checked(proposal: Proposal) -> dict[str, str]:
     """Which of these predictions have been set against a measurement."""
-    choices, sizer = proposal.plan.choices, proposal.sizer
-    settings, failure = sizer.inputs.settings, sizer.estimated_because
+    choices, estimator = proposal.plan.choices, proposal.estimator
+    settings, failure = estimator.inputs.settings, estimator.estimated_because
     unchecked = {
         f"this is a cautious estimate from the model's widths ({failure})": failure is not None,
         "onward has not run on a GPU": choices.device != "cpu",
-        "the benchmark has one rank": sizer.ranks > 1,
+        "the benchmark has one rank": estimator.ranks > 1,
         "the benchmark has no 4-bit weights": settings.load_in_4bit,
-        "the benchmark uses backprop": sizer.is_forward_only,
-        "the benchmark has no classifier": not sizer.inputs.blueprint.kind.generates,
+        "the benchmark uses backprop": estimator.is_forward_only,
+        "the benchmark has no classifier": not estimator.inputs.model_spec.kind.generates,
         "the benchmark takes the fast path": not choices.fast_path,
         "the benchmark does not compile": choices.compile,
     }

@@ -11,15 +11,15 @@ from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_footprint
-from onward.planner.activations import Footprint, largest
-from onward.planner.batch_shapes import Passes, PassShape
-from onward.planner.fake_model import StandIn
-from onward.planner.model_states import Holdings, assumed_holdings, holdings_of
+from onward.planner.activations import ActivationMemory, largest
+from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
+from onward.planner.fake_model import FakeModel
+from onward.planner.model_states import ModelStates, assumed_holdings, holdings_of
 from onward.planner.process_memory import runtime_bytes
 from onward.planner.stored_weights import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
 from onward.recipe.inputs import Inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import FORWARD_ONLY
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _DEQUANTIZING = 12  # bytes a weight of one matrix, on a CPU: its codes as indic
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryEstimate:
     """In bytes, without what an allocator wastes."""
 
     state: dict[str, int]  # by kind
@@ -55,39 +55,39 @@ class Demand:
         return kinds | {"runtime": peak - sum(kinds.values())}
 
 
-class Sizer:
+class MemoryEstimator:
     """For one job on one device, in one precision and on one path, which `base` gives."""
 
-    def __init__(self, inputs: Inputs, base: Choices, ranks: int) -> None:
-        self.inputs, self.ranks, self.passes = inputs, ranks, Passes(inputs, ranks)
+    def __init__(self, inputs: Inputs, base: RuntimeConfig, ranks: int) -> None:
+        self.inputs, self.ranks, self.passes = inputs, ranks, BatchShapes(inputs, ranks)
         self.estimated_because: str | None = None  # set once fake tensors have failed
         self._settings, self._base = inputs.settings, base
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY
-        self._standins: dict[Choices, StandIn] = {}
-        self._footprints: dict[tuple[PassShape, int], Footprint] = {}
-        self._evaluations: dict[tuple[PassShape, int], int] = {}
+        self._standins: dict[RuntimeConfig, FakeModel] = {}
+        self._footprints: dict[tuple[MicroBatchShape, int], ActivationMemory] = {}
+        self._evaluations: dict[tuple[MicroBatchShape, int], int] = {}
         # Fused optimizers refuse the meta device, and their state is the same on any.
         on_cpu = dataclasses.replace(base, device="cpu")
         held = self.attempt(on_cpu, holdings_of) or assumed_holdings(
             self.skeleton, base.dtype, trained=not self._settings.lora_rank
         )
-        self.holdings: Holdings = held.in_4bit() if self._settings.load_in_4bit else held
+        self.model_states: ModelStates = held.in_4bit() if self._settings.load_in_4bit else held
         standin = self._standins.get(on_cpu)
         self.blocks = len(standin.stands_for if standin else transformer_blocks(self.skeleton))
 
     @functools.cached_property
     def skeleton(self) -> Any:
         with quiet_transformers():
-            return self.inputs.blueprint.skeleton(frozen_dtype(self._settings, self._base))
+            return self.inputs.model_spec.skeleton(frozen_dtype(self._settings, self._base))
 
-    def attempt(self, choices: Choices, work: Callable[[StandIn], T]) -> T | None:
+    def attempt(self, choices: RuntimeConfig, work: Callable[[FakeModel], T]) -> T | None:
         """None for a model that cannot run on fake tensors."""
         if self.estimated_because:
             return None
         key = dataclasses.replace(self._base, device=choices.device, loss_chunk_tokens=choices.loss_chunk_tokens)
         try:
             if key not in self._standins:
-                self._standins[key] = StandIn(self.inputs, key)
+                self._standins[key] = FakeModel(self.inputs, key)
             return work(self._standins[key])
         except OnwardError:
             raise
@@ -95,39 +95,41 @@ class Sizer:
             self.estimated_because = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
             return None
 
-    def footprint(self, choices: Choices, shapes: tuple[PassShape, ...]) -> Footprint:
+    def activations(self, choices: RuntimeConfig, shapes: tuple[MicroBatchShape, ...]) -> ActivationMemory:
         return largest(self._footprint(choices, shape) for shape in shapes)
 
-    def _footprint(self, choices: Choices, shape: PassShape) -> Footprint:
+    def _footprint(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
         key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path
         if key not in self._footprints:
             self._footprints[key] = self._traced(choices, shape) or self._estimated(choices, shape)
         return self._footprints[key]
 
-    def _traced(self, choices: Choices, shape: PassShape) -> Footprint | None:
+    def _traced(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory | None:
         trace = fake_trace.trace_forward_only if self.is_forward_only else fake_trace.trace_training
         some = self._enough_of(shape, choices)
-        footprint = self.attempt(choices, lambda standin: trace(standin, some))
-        if footprint and some.supervised < shape.supervised:
-            return footprint.with_more_targets(shape.supervised - some.supervised)
-        return footprint and footprint.keeping(shape.tokens / some.tokens)
+        activations = self.attempt(choices, lambda standin: trace(standin, some))
+        if activations and some.supervised < shape.supervised:
+            return activations.with_more_targets(shape.supervised - some.supervised)
+        return activations and activations.keeping(shape.tokens / some.tokens)
 
-    def _enough_of(self, shape: PassShape, choices: Choices) -> PassShape:
+    def _enough_of(self, shape: MicroBatchShape, choices: RuntimeConfig) -> MicroBatchShape:
         """Two of what runs in turn show what any number take: chunks of the loss, or the stock path's documents."""
         if choices.fast_path:
             most = max(1, 2 * choices.loss_chunk_tokens - len(shape.lengths))
             return dataclasses.replace(shape, supervised=min(shape.supervised, most / shape.tokens))
-        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self.inputs.blueprint.kind.generates else shape
+        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self.inputs.model_spec.kind.generates else shape
 
-    def _estimated(self, choices: Choices, shape: PassShape) -> Footprint:
-        footprint = estimate_footprint(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
+    def _estimated(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
+        activations = estimate_footprint(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
         if not self.is_forward_only:
-            return footprint
+            return activations
         # One block's values and their tangents, or the logits; and a weight beside its direction.
-        rise = max(2 * max(footprint.kept, default=0), footprint.loss_rise) + footprint.outside
-        return Footprint((0,) * self.blocks, 0, 0, rise + 2 * _FP32 * self.holdings.largest(trained=True), 0, 0)
+        rise = max(2 * max(activations.kept, default=0), activations.loss_rise) + activations.outside
+        return ActivationMemory(
+            (0,) * self.blocks, 0, 0, rise + 2 * _FP32 * self.model_states.largest(trained=True), 0, 0
+        )
 
-    def evaluation(self, choices: Choices, trained_on: PassShape) -> int:
+    def evaluation(self, choices: RuntimeConfig, trained_on: MicroBatchShape) -> int:
         """0 where a training pass is sure to take more."""
         shape = self.passes.evaluated(choices.micro_batch_tokens)
         if shape is None or (shape.tokens <= trained_on.tokens and shape.targets <= trained_on.targets):
@@ -137,47 +139,47 @@ class Sizer:
             some = self._enough_of(shape, choices)
             peak = self.attempt(choices, lambda standin: fake_trace.trace_evaluation(standin, some))
             if peak is None:
-                footprint = self._estimated(choices, shape)
-                peak = max(*footprint.kept, footprint.block_rise, footprint.loss_rise)
+                activations = self._estimated(choices, shape)
+                peak = max(*activations.kept, activations.block_rise, activations.loss_rise)
             self._evaluations[key] = peak
         return self._evaluations[key]
 
-    def demand(self, choices: Choices, footprint: Footprint, evaluation: int = 0) -> Demand:
-        held, state = self.holdings, self._state(choices.parallel)
+    def demand(self, choices: RuntimeConfig, activations: ActivationMemory, evaluation: int = 0) -> MemoryEstimate:
+        held, state = self.model_states, self._state(choices.parallel)
         if choices.parallel == "fsdp":
-            footprint = self._with_reductions(footprint, choices)
+            activations = self._with_reductions(activations, choices)
         if self._settings.load_in_4bit:
-            footprint = dataclasses.replace(footprint, block_rise=footprint.block_rise + self._dequantizing)
+            activations = dataclasses.replace(activations, block_rise=activations.block_rise + self._dequantizing)
         update = self._update_rise
-        passing = max(footprint.peak(choices.recomputed_blocks), evaluation, update)
+        passing = max(activations.peak(choices.recomputed_blocks), evaluation, update)
         on_host = choices.device == "cpu"
         # A tensor at a time is read whole, in fp32; the export copies it once more, with the optimizer's state gone.
         one = _FP32 * held.largest(trained=True) * on_host
         adapter = _FP32 * held.trained_count * bool(self._settings.lora_rank) * on_host
         exporting = sum(state.values()) - state["optimizer"] + 2 * one + adapter
-        return Demand(
+        return MemoryEstimate(
             state=state,
             runtime=runtime_bytes(self.inputs, choices),
             passing=passing,
-            loss=min(footprint.loss_rise, passing),
+            loss=min(activations.loss_rise, passing),
             elsewhere=max(self._loading(choices, state), exporting),
             resuming=one,
         )
 
     def _state(self, parallel: str) -> dict[str, int]:
-        state = self.holdings.sharded(self.ranks) if parallel == "fsdp" else self.holdings.whole()
+        state = self.model_states.sharded(self.ranks) if parallel == "fsdp" else self.model_states.whole()
         state["weights"] += self._other_models
         return state | {"gradients": 0} if self.is_forward_only else state
 
     @functools.cached_property
     def _other_models(self) -> int:
         with quiet_transformers():
-            models = [blueprint.skeleton(self._base.dtype) for blueprint in self.passes.other_models]
+            models = [model_spec.skeleton(self._base.dtype) for model_spec in self.passes.other_models]
         return sum(parameter.nbytes for model in models for parameter in model.parameters())
 
     @functools.cached_property
     def _update_rise(self) -> int:
-        held = self.holdings
+        held = self.model_states
         if not self.is_forward_only:
             return held.update_rise
         one, count = held.largest(trained=True), held.trained_count
@@ -186,30 +188,30 @@ class Sizer:
 
     @functools.cached_property
     def _dequantizing(self) -> int:
-        matrix = max((w.count for w in self.holdings.weights if w.is_linear and w.block is not None), default=0)
+        matrix = max((w.count for w in self.model_states.weights if w.is_linear and w.block is not None), default=0)
         return matrix * (self._base.dtype.itemsize + _DEQUANTIZING * (self._base.device == "cpu"))
 
-    def _with_reductions(self, footprint: Footprint, choices: Choices) -> Footprint:
+    def _with_reductions(self, activations: ActivationMemory, choices: RuntimeConfig) -> ActivationMemory:
         """Under FSDP a unit's whole gradients appear, and are copied to fp32 to be summed; gloo copies them again."""
-        root, block = (size // _FP32 for size in self.holdings.units("gradient"))
-        size, head = choices.dtype.itemsize, self.holdings.head
+        root, block = (size // _FP32 for size in self.model_states.units("gradient"))
+        size, head = choices.dtype.itemsize, self.model_states.head
         reducing = size + _FP32 * (2 if choices.device == "cpu" else 1)
         dense = head.count if head and head.gradient and choices.fast_path else 0
         return dataclasses.replace(
-            footprint,
-            outside=footprint.outside + dense * size,
-            block_rise=footprint.block_rise + block * reducing,
-            loss_rise=footprint.loss_rise + dense * _FP32 * (size != _FP32),
-            tail=max(footprint.tail, root * reducing, self.holdings.units("working")[0]),
+            activations,
+            outside=activations.outside + dense * size,
+            block_rise=activations.block_rise + block * reducing,
+            loss_rise=activations.loss_rise + dense * _FP32 * (size != _FP32),
+            tail=max(activations.tail, root * reducing, self.model_states.units("working")[0]),
         )
 
-    def _loading(self, choices: Choices, state: dict[str, int]) -> int:
+    def _loading(self, choices: RuntimeConfig, state: dict[str, int]) -> int:
         if choices.parallel == "fsdp":
-            one = self.holdings.largest(trained=False)
+            one = self.model_states.largest(trained=False)
             return state["weights"] + state["masters"] + 2 * _FP32 * one * (choices.device == "cpu")
         if choices.device != "cpu" or self._settings.from_scratch:
             return state["weights"] + state["masters"]
-        loaded = state["weights"] if self._settings.lora_rank else _FP32 * self.holdings.count
+        loaded = state["weights"] if self._settings.lora_rank else _FP32 * self.model_states.count
         return loaded + self._converting
 
     @functools.cached_property
@@ -217,7 +219,7 @@ class Sizer:
         """What transformers has read of a mapped file stays resident until it has converted all."""
         if not is_converted(self.inputs, self._base):
             return 0
-        held, stored = self.holdings, stored_dtype(self.inputs).itemsize
+        held, stored = self.model_states, stored_dtype(self.inputs).itemsize
         quantizing = 2 * self._dequantizing * self._settings.load_in_4bit
         if not is_read_unmapped(self.inputs, self._base):
             return stored * held.count + quantizing

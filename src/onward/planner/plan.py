@@ -10,12 +10,13 @@ from onward import console
 from onward.console import format_bytes
 from onward.errors import InputError
 from onward.memory.allocator import bound_kernel_caches
-from onward.planner import fast_path, hardware
-from onward.planner.peak_memory import Sizer
+from onward.planner import hardware
+from onward.planner.fast_path import choose_compile, choose_fast_path
+from onward.planner.peak_memory import MemoryEstimator
 from onward.planner.remedies import what_would_help
 from onward.planner.search import Fit, Search, first_choices
 from onward.recipe.inputs import Inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.schema import RoundingSettings, keys_tagged
 from onward.settings.units import format_size
 
@@ -24,7 +25,7 @@ _RAN_OUT = "ran_out_of_memory_with"
 
 @dataclass(frozen=True)
 class Plan:
-    choices: Choices
+    choices: RuntimeConfig
     reasons: dict[str, str]  # by setting
     made_for: dict[str, Any]  # the settings and the machine; under others, onward plans again
     predicted: dict[str, int]  # bytes by kind, which add up to the peak
@@ -44,7 +45,7 @@ class Proposal:
     """The leanest plan where none fits, and then with a refusal."""
 
     plan: Plan
-    sizer: Sizer
+    estimator: MemoryEstimator
     least: int | None
     refusal: InputError | None
 
@@ -68,7 +69,9 @@ def make_plan(
     """`stored` is an earlier start's plan for the same job, which is reused if nothing that it rests on has changed."""
     made_for = _grounds(inputs, ranks, shortage)
     if stored and stored.get("made_for") == made_for and "predicted" in stored:
-        return Plan(Choices(**stored["rounding"]), stored["reasons"], made_for, stored["predicted"], stored["budget"])
+        return Plan(
+            RuntimeConfig(**stored["rounding"]), stored["reasons"], made_for, stored["predicted"], stored["budget"]
+        )
     proposal = propose(inputs, ranks, shortage)
     if proposal.refusal:
         raise proposal.refusal
@@ -95,48 +98,50 @@ def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Pro
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
     device, reasons["device"] = hardware.choose_device(settings)
     precision, reasons["precision"] = hardware.choose_precision(settings, device)
-    fast_path, reasons["fast_path"] = fast_path.choose_fast_path(inputs)
-    compiled, reasons["compile"] = fast_path.choose_compile(inputs, device, precision, fast_path)
+    fast_path, reasons["fast_path"] = choose_fast_path(inputs)
+    compiled, reasons["compile"] = choose_compile(inputs, device, precision, fast_path)
     budget, reasons["memory_budget"] = _budget(inputs, ranks)
     base = first_choices(settings, device, precision, fast_path, compiled)
-    search = Search(sizer := Sizer(inputs, base, ranks), base)
-    ceiling = min(budget, search.below(Choices(**made_for[_RAN_OUT]))) if _RAN_OUT in made_for else budget
+    search = Search(estimator := MemoryEstimator(inputs, base, ranks), base)
+    ceiling = min(budget, search.below(RuntimeConfig(**made_for[_RAN_OUT]))) if _RAN_OUT in made_for else budget
     fit = search.best(ceiling)
-    reasons |= _explain(fit, search.fastest, sizer, budget, reasons["memory_budget"])
+    reasons |= _explain(fit, search.fastest, estimator, budget, reasons["memory_budget"])
     if _RAN_OUT in made_for:
         smaller = "a smaller plan" if fit.needed <= ceiling else "the smallest plan that the settings allow"
         reasons["memory"] += f"; an earlier start ran out of memory, so this is {smaller}"
     plan = Plan(fit.choices, reasons, made_for, fit.predicted, budget)
     if fit.needed <= budget:
-        return Proposal(plan, sizer, None, None)
+        return Proposal(plan, estimator, None, None)
     certain = fit.peak - fit.predicted["activations"] - fit.predicted["loss"]
-    if sizer.estimated_because and not settings.memory_budget and certain <= budget:
+    if estimator.estimated_because and not settings.memory_budget and certain <= budget:
         console.warn(f"By a cautious estimate this job needs {format_size(fit.needed)}; trying its leanest plan.")
-        return Proposal(plan, sizer, None, None)
+        return Proposal(plan, estimator, None, None)
     cause = (
         f"This job needs a memory_budget of at least {format_size(fit.needed)}"
-        f"{' for each rank' if ranks > 1 else ''}{', by a cautious estimate' if sizer.estimated_because else ''}, "
+        f"{' for each rank' if ranks > 1 else ''}{', by a cautious estimate' if estimator.estimated_because else ''}, "
         f"and has {format_bytes(budget)} ({reasons['memory_budget']}).\n"
         f"At its leanest it takes: {by_kind(fit.predicted)}."
     )
-    return Proposal(plan, sizer, fit.needed, InputError(cause, what_would_help(sizer, fit.choices)))
+    return Proposal(plan, estimator, fit.needed, InputError(cause, what_would_help(estimator, fit.choices)))
 
 
 def by_kind(predicted: Mapping[str, int]) -> str:
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in predicted.items() if size)
 
 
-def _explain(fit: Fit, fastest: Choices, sizer: Sizer, budget: int, budget_reason: str) -> dict[str, str]:
+def _explain(
+    fit: Fit, fastest: RuntimeConfig, estimator: MemoryEstimator, budget: int, budget_reason: str
+) -> dict[str, str]:
     memory = f"a peak of {format_bytes(fit.peak)} is predicted, in a budget of {format_bytes(budget)} ({budget_reason})"
-    if sizer.estimated_because:
+    if estimator.estimated_because:
         memory += (
             f"; that is a cautious estimate from the model's widths, as it does not run on fake tensors "
-            f"({sizer.estimated_because})"
+            f"({estimator.estimated_because})"
         )
     reasons = {"memory": memory}
     if fastest.compile and not fit.choices.compile:
         reasons["compile"] = "the compiler's memory is better spent on the passes"
-    if sizer.ranks > 1 and sizer.inputs.settings.parallel == "auto":
+    if estimator.ranks > 1 and estimator.inputs.settings.parallel == "auto":
         reasons["parallel"] = (
             "the cheaper mode, and it fits"
             if fit.choices.parallel == "ddp"

@@ -9,7 +9,7 @@ import torch
 from onward.memory.allocator import CACHED_KERNELS
 from onward.planner import fast_path
 from onward.recipe.inputs import Inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 
 MIB = 2**20
 
@@ -23,7 +23,7 @@ _EXAMPLE = 24  # its length and its place
 _GPU_WORKSPACES = 256 * MIB  # of cuBLAS and the attention kernels
 
 
-def runtime_bytes(inputs: Inputs, choices: Choices) -> int:
+def runtime_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:
     if choices.device != "cpu":
         return _GPU_WORKSPACES
     sources = (inputs.data.source, *inputs.data.evaluation.values())

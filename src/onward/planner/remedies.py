@@ -1,13 +1,13 @@
 """What to tell someone whose job does not fit."""
 
 from onward.console import format_bytes
-from onward.planner.peak_memory import Sizer
-from onward.recipe.runtime_config import Choices
+from onward.planner.peak_memory import MemoryEstimator
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import conflict_in
 
 
-def what_would_help(sizer: Sizer, leanest: Choices) -> str:
-    settings, held = sizer.inputs.settings, sizer.holdings.whole()
+def what_would_help(estimator: MemoryEstimator, leanest: RuntimeConfig) -> str:
+    settings, held = estimator.inputs.settings, estimator.model_states.whole()
     chosen = {**dict(settings), "device": leanest.device, "precision": leanest.precision}
     ways = ["a larger memory_budget" if settings.memory_budget else "a machine with more memory"]
     pinned = {
@@ -15,11 +15,11 @@ def what_would_help(sizer: Sizer, leanest: Choices) -> str:
         "activation_checkpointing": settings.activation_checkpointing not in ("auto", "full"),
         "compile": settings.compile is True,
         "fast_path": settings.fast_path is False,
-        "parallel": settings.parallel == "ddp" and sizer.ranks > 1,
+        "parallel": settings.parallel == "ddp" and estimator.ranks > 1,
     }
     ways += [f"{key}: auto" for key, is_pinned in pinned.items() if is_pinned]
     if not (settings.lora_rank or settings.from_scratch):
-        saved = held["masters"] + held["optimizer"] + held["gradients"] * (not sizer.is_forward_only)
+        saved = held["masters"] + held["optimizer"] + held["gradients"] * (not estimator.is_forward_only)
         ways.append(
             f"LoRA (lora_rank: 16), which needs little of the {format_bytes(saved)} that training all weights adds"
         )
@@ -27,5 +27,5 @@ def what_would_help(sizer: Sizer, leanest: Choices) -> str:
         ways.append("4 bits for the frozen weights (load_in_4bit, with LoRA)")
     if not conflict_in(chosen | {"parallel": "fsdp"}):
         ways.append("more ranks (nproc_per_node, nnodes), over which fsdp shards the weights and the optimizer")
-    ways.append(f"a shorter max_length: the longest example has {sizer.inputs.longest_example:,} tokens")
+    ways.append(f"a shorter max_length: the longest example has {estimator.inputs.longest_example:,} tokens")
     return "What would help:\n" + "\n".join(f"  - {way}" for way in ways)

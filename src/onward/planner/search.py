@@ -9,9 +9,9 @@ from typing import Any
 
 from onward.memory import watchdog
 from onward.memory.allocator import is_adjustable
-from onward.planner.activations import Footprint
-from onward.planner.peak_memory import Demand, Sizer
-from onward.recipe.runtime_config import Choices
+from onward.planner.activations import ActivationMemory
+from onward.planner.peak_memory import MemoryEstimate, MemoryEstimator
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import conflict_in
 from onward.settings.schema import Settings
 
@@ -45,7 +45,7 @@ def traits_of(device: str) -> Traits:
 
 @dataclass(frozen=True)
 class Fit:
-    choices: Choices
+    choices: RuntimeConfig
     predicted: dict[str, int]  # by kind
     needed: int  # the least budget for these choices
 
@@ -54,10 +54,10 @@ class Fit:
         return sum(self.predicted.values())
 
 
-def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bool, compiled: bool) -> Choices:
+def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bool, compiled: bool) -> RuntimeConfig:
     """With memory to spare, but for the mode of the ranks and the blocks that the settings have recomputed."""
     traits = traits_of(device)
-    return Choices(
+    return RuntimeConfig(
         device=device,
         precision=precision,
         fast_path=fast_path,
@@ -74,8 +74,8 @@ def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bo
 
 
 class Search:
-    def __init__(self, sizer: Sizer, base: Choices) -> None:
-        self._sizer, self._traits, settings = sizer, traits_of(base.device), sizer.inputs.settings
+    def __init__(self, estimator: MemoryEstimator, base: RuntimeConfig) -> None:
+        self._sizer, self._traits, settings = estimator, traits_of(base.device), estimator.inputs.settings
         share: Any = {"none": 0, "full": 1}.get(settings.activation_checkpointing, settings.activation_checkpointing)  # type: ignore[arg-type]
         passes = [tokens for tokens in _PASS_TOKENS if tokens <= base.micro_batch_tokens]
         chunks = [tokens for tokens in _CHUNK_TOKENS if tokens <= base.loss_chunk_tokens]
@@ -86,15 +86,15 @@ class Search:
             "parallel": self._modes(settings, base),
             "compile": [True, False] if base.compile and settings.compile == "auto" else [base.compile],
             "recomputed_blocks": (
-                [round(sizer.blocks * share)]
+                [round(estimator.blocks * share)]
                 if share != "auto"
-                else list(range(1 if sizer.is_forward_only else sizer.blocks + 1))
+                else list(range(1 if estimator.is_forward_only else estimator.blocks + 1))
             ),
         }
         self.fastest = dataclasses.replace(base, **{key: values[0] for key, values in self._options.items()})
         self._leanest = dataclasses.replace(base, **{key: values[-1] for key, values in self._options.items()})
 
-    def _modes(self, settings: Settings, base: Choices) -> list[str]:
+    def _modes(self, settings: Settings, base: RuntimeConfig) -> list[str]:
         if self._sizer.ranks == 1:
             return ["single"]
         if settings.parallel != "auto":
@@ -119,12 +119,12 @@ class Search:
             shortfall = max(shortfall + 1, needed - self._needed(choices, self._guess(choices)))
         return self._fit(self._with_allocator(leanest, budget - least), least, budget)
 
-    def below(self, choices: Choices) -> int:
+    def below(self, choices: RuntimeConfig) -> int:
         """A budget that leaves a pass a quarter less than it had with these."""
         demand = self._worst(choices)
         return self._needed(choices, demand) - demand.passing // 4
 
-    def least(self) -> tuple[int, Choices]:
+    def least(self) -> tuple[int, RuntimeConfig]:
         """Sharding and recomputing cost memory too, which a small model may not win back."""
         ends = itertools.product(
             self._options["parallel"], {self._options["recomputed_blocks"][end] for end in (0, -1)}
@@ -142,52 +142,54 @@ class Search:
         growth = max(max(s.tokens / expected.tokens, s.targets / expected.targets) for s in (*fullest, evaluated))
         if growth > 4:
             return None
-        demand = self._sizer.demand(choices, self._sizer.footprint(choices, (expected,)))
+        demand = self._sizer.demand(choices, self._sizer.activations(choices, (expected,)))
         ample = dataclasses.replace(demand, passing=round(2 * demand.passing * max(1, growth) ** 2))
         needed = self._needed(choices, ample)
         return self._fit(choices, needed, budget) if needed <= budget else None
 
-    def _fit(self, choices: Choices, needed: int, budget: int) -> Fit:
+    def _fit(self, choices: RuntimeConfig, needed: int, budget: int) -> Fit:
         shape = self._sizer.passes.expected(choices.micro_batch_tokens)
-        footprint = self._sizer.footprint(choices, (shape,))
+        activations = self._sizer.activations(choices, (shape,))
         evaluation = self._sizer.evaluation(choices, shape)
-        demand = self._sizer.demand(choices, footprint, evaluation)
+        demand = self._sizer.demand(choices, activations, evaluation)
         waste = 0 if choices.allocator == "release" else self._traits.holes
         # The first step's passes run before the optimizer has any state, so they add only what they take beyond it.
         beyond = 1 - demand.state["optimizer"] / max(1, (1 + waste) * demand.passing)
         share = max(beyond, self._sizer.passes.share_after_first_step(choices.micro_batch_tokens))
-        demand = self._sizer.demand(choices, footprint.times(share), evaluation)
+        demand = self._sizer.demand(choices, activations.times(share), evaluation)
         holes = waste * demand.passing
         wanted = max(demand.peak, demand.runtime + sum(demand.state.values()) + demand.passing + round(holes))
         ceiling = budget - watchdog.MARGIN * (choices.allocator == "keep")
         return Fit(choices, demand.by_kind(max(demand.peak, min(wanted, ceiling))), needed)
 
-    def _worst(self, choices: Choices) -> Demand:
+    def _worst(self, choices: RuntimeConfig) -> MemoryEstimate:
         shapes = self._sizer.passes.fullest(choices.micro_batch_tokens)
-        footprint = self._sizer.footprint(choices, shapes)
-        return self._sizer.demand(choices, footprint, self._sizer.evaluation(choices, shapes[0]))
+        activations = self._sizer.activations(choices, shapes)
+        return self._sizer.demand(choices, activations, self._sizer.evaluation(choices, shapes[0]))
 
-    def _needed(self, choices: Choices, demand: Demand) -> int:
+    def _needed(self, choices: RuntimeConfig, demand: MemoryEstimate) -> int:
         """Only glibc can be made to give its holes back. The margin covers the error of the prediction."""
         holes = 0.04 if choices.allocator != "system" else self._traits.holes
         return demand.most + round(holes * demand.passing) + watchdog.MARGIN
 
-    def _with_allocator(self, choices: Choices, room: int) -> Choices:
+    def _with_allocator(self, choices: RuntimeConfig, room: int) -> RuntimeConfig:
         is_tight = choices.allocator == "keep" and room < watchdog.MARGIN // 2
         return dataclasses.replace(choices, allocator="release") if is_tight else choices
 
-    def _cheapest(self, budget: int) -> Choices | None:
+    def _cheapest(self, budget: int) -> RuntimeConfig | None:
         return min(self._fitting(budget), key=lambda pair: pair[0], default=(0, None))[1]
 
-    def _fitting(self, budget: int) -> Iterator[tuple[float, Choices]]:
+    def _fitting(self, budget: int) -> Iterator[tuple[float, RuntimeConfig]]:
         """With their costs. For each choice of the others, the fewest recomputed blocks that fit, and a few more."""
         *keys, counts = *list(self._options)[:-1], self._options["recomputed_blocks"]
         for values in itertools.product(*(self._options[key] for key in keys)):
             choices = dataclasses.replace(self.fastest, **dict(zip(keys, values, strict=True)))
-            footprint = self._between(choices)
+            activations = self._between(choices)
 
-            def room(count: int, choices: Choices = choices, footprint: Footprint = footprint) -> tuple[int, Demand]:
-                demand = self._sizer.demand(dataclasses.replace(choices, recomputed_blocks=count), footprint)
+            def room(
+                count: int, choices: RuntimeConfig = choices, activations: ActivationMemory = activations
+            ) -> tuple[int, MemoryEstimate]:
+                demand = self._sizer.demand(dataclasses.replace(choices, recomputed_blocks=count), activations)
                 return budget - self._needed(choices, demand), demand
 
             fewest = bisect.bisect_left(counts, 0, key=lambda count: room(count)[0])
@@ -196,33 +198,33 @@ class Search:
                 candidate = dataclasses.replace(choices, recomputed_blocks=count)
                 yield self._cost(candidate) * self._allocator_cost(candidate, spare, demand), candidate
 
-    def _guess(self, choices: Choices) -> Demand:
+    def _guess(self, choices: RuntimeConfig) -> MemoryEstimate:
         return self._sizer.demand(choices, self._between(choices))
 
-    def _between(self, choices: Choices) -> Footprint:
+    def _between(self, choices: RuntimeConfig) -> ActivationMemory:
         """Interpolated between the traces of the fastest and the leanest choices."""
         low, high = (
-            self._sizer.footprint(end, self._sizer.passes.fullest(end.micro_batch_tokens))
+            self._sizer.activations(end, self._sizer.passes.fullest(end.micro_batch_tokens))
             for end in (self._leanest, self.fastest)
         )
         sizes = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
         return low.towards(high, *((own - least) / (most - least) if most > least else 1 for least, own, most in sizes))
 
-    def _tokens_and_logits(self, choices: Choices) -> tuple[int, int]:
+    def _tokens_and_logits(self, choices: RuntimeConfig) -> tuple[int, int]:
         shape = self._sizer.passes.fullest(choices.micro_batch_tokens)[0]
         return shape.tokens, min(shape.targets, choices.loss_chunk_tokens) if choices.fast_path else shape.lengths[0]
 
-    def _cost(self, choices: Choices) -> float:
+    def _cost(self, choices: RuntimeConfig) -> float:
         """The time for a token, in that of its bare arithmetic."""
-        sizer, sweep = self._sizer, self._traits.sweep_tokens
-        tokens = max(sizer.passes.mean_length, min(choices.micro_batch_tokens, sizer.passes.rank_tokens))
-        head = sizer.holdings.head.count / sizer.holdings.count if sizer.holdings.head else 0
+        estimator, sweep = self._sizer, self._traits.sweep_tokens
+        tokens = max(estimator.passes.mean_length, min(choices.micro_batch_tokens, estimator.passes.rank_tokens))
+        head = estimator.model_states.head.count / estimator.model_states.count if estimator.model_states.head else 0
         cost = 1 + sweep * ((1 - head) / tokens + head / min(tokens, choices.loss_chunk_tokens))
-        cost += _RECOMPUTING_COST * choices.recomputed_blocks / max(1, sizer.blocks)
+        cost += _RECOMPUTING_COST * choices.recomputed_blocks / max(1, estimator.blocks)
         cost *= self._traits.sharded_cost if choices.parallel == "fsdp" else 1
         return cost * (_COMPILED_COST if choices.compile else 1)
 
-    def _allocator_cost(self, choices: Choices, room: int, demand: Demand) -> float:
+    def _allocator_cost(self, choices: RuntimeConfig, room: int, demand: MemoryEstimate) -> float:
         if choices.allocator != "keep":
             return 1
         if self._with_allocator(choices, room).allocator == "release":

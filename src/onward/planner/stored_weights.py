@@ -8,12 +8,12 @@ from onward.errors import InputError
 from onward.models.dtypes import commonest_dtype
 from onward.recipe.build import frozen_dtype
 from onward.recipe.inputs import Inputs
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 
 
 def stored_dtype(inputs: Inputs) -> torch.dtype:
     """That of most weights. A config may be silent or wrong about it, but asking it spares a download."""
-    files, config = inputs.blueprint.files, inputs.blueprint.config
+    files, config = inputs.model_spec.files, inputs.model_spec.config
     found = None
     if not files.commit:  # never the Hub's cache: a plan must not depend on what has been downloaded
         with contextlib.suppress(InputError):  # loading reports damage
@@ -23,13 +23,13 @@ def stored_dtype(inputs: Inputs) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.float32
 
 
-def is_converted(inputs: Inputs, choices: Choices) -> bool:
+def is_converted(inputs: Inputs, choices: RuntimeConfig) -> bool:
     return inputs.settings.load_in_4bit or stored_dtype(inputs) != frozen_dtype(inputs.settings, choices)
 
 
-def is_read_unmapped(inputs: Inputs, choices: Choices) -> bool:
+def is_read_unmapped(inputs: Inputs, choices: RuntimeConfig) -> bool:
     """Frozen weights that are converted on a CPU, but for those in torch's own format, which is always mapped."""
-    files = inputs.blueprint.files
+    files = inputs.model_spec.files
     known = "*.index.json" if files.commit else "*"  # all that the Hub gives before the weights
     names = {path.name.removesuffix(".index.json") for path in files.folder.glob(known)}
     is_pickled = "pytorch_model.bin" in names and "model.safetensors" not in names

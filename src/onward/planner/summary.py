@@ -11,11 +11,11 @@ from typing import Any
 from onward.checkpoint.safetensors_io import SHARD_BYTES
 from onward.memory.flops import FlopCounter
 from onward.memory.storages import plain_tensors
-from onward.planner.batch_shapes import PassShape
-from onward.planner.fake_model import StandIn
-from onward.planner.peak_memory import Sizer
+from onward.planner.batch_shapes import MicroBatchShape
+from onward.planner.fake_model import FakeModel
+from onward.planner.peak_memory import MemoryEstimator
 from onward.recipe import sampling
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 
 _FILES_FOR_ALL = 4  # the manifest, the table of tensors, the log and the run's record
 # Sustained FLOP/s in fp32 and in 16 bits: round figures, to be scaled by what a real step shows.
@@ -24,7 +24,7 @@ _RATED = {"cpu": "a thread", "cuda": "a GPU, like an H100", "mps": "an Apple GPU
 
 
 @dataclass(frozen=True)
-class Outlook:
+class PlanSummary:
     steps: int
     tokens: int
     flops: float
@@ -35,39 +35,44 @@ class Outlook:
     checkpoint_files: int
 
 
-def outlook_of(sizer: Sizer, choices: Choices, threads: int) -> Outlook:
+def outlook_of(estimator: MemoryEstimator, choices: RuntimeConfig, threads: int) -> PlanSummary:
     """`threads` of each rank, on a CPU."""
-    inputs, ranks = sizer.inputs, sizer.ranks
+    inputs, ranks = estimator.inputs, estimator.ranks
     steps = sampling.total_steps(inputs)
     tokens = round(sum(times * int(part.source.lengths.sum()) for part, times in sampling.times_seen(inputs, steps)))
-    flops = tokens * flops_per_token(sizer, choices)
+    flops = tokens * flops_per_token(estimator, choices)
     each = _RATES[choices.device][choices.precision != "fp32"]
     rate = each * (threads if choices.device == "cpu" else 1)
-    size = _checkpoint_bytes(sizer)
+    size = _checkpoint_bytes(estimator)
     writers = ranks if choices.parallel == "fsdp" else 1
     # Each rank writes a file of state, and at least one of tensors.
     count = _FILES_FOR_ALL + 2 * ranks + writers * (math.ceil(size / writers / SHARD_BYTES) - 1)
     assumed_for = f"{each / 1e9:,.0f} GFLOP/s {_RATED[choices.device]}"
-    return Outlook(steps, tokens, flops, rate, assumed_for, flops / rate / ranks, size, count)
+    return PlanSummary(steps, tokens, flops, rate, assumed_for, flops / rate / ranks, size, count)
 
 
-def _checkpoint_bytes(sizer: Sizer) -> int:
+def _checkpoint_bytes(estimator: MemoryEstimator) -> int:
     """At a step's end. Frozen weights are left out under LoRA."""
-    held = sizer.holdings
-    return 4 * (held.trained_count if sizer.inputs.settings.lora_rank else held.count) + held.whole()["optimizer"]
+    held = estimator.model_states
+    return 4 * (held.trained_count if estimator.inputs.settings.lora_rank else held.count) + held.whole()["optimizer"]
 
 
-def flops_per_token(sizer: Sizer, choices: Choices) -> float:
-    settings, shape = sizer.inputs.settings, sizer.passes.ordinary()
-    directions = settings.directions if sizer.is_forward_only else 1
-    counted = sizer.attempt(choices, lambda standin: _count(standin, shape, choices.recomputed_blocks))
+def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float:
+    settings, shape = estimator.inputs.settings, estimator.passes.ordinary()
+    directions = settings.directions if estimator.is_forward_only else 1
+    counted = estimator.attempt(choices, lambda standin: _count(standin, shape, choices.recomputed_blocks))
     if counted is not None:
         return directions * counted / shape.tokens
     products = 2 if settings.lora_rank or settings.gradient_method == "zo" else 3
-    return directions * 2 * sizer.holdings.count * (products + choices.recomputed_blocks / max(1, sizer.blocks))
+    return (
+        directions
+        * 2
+        * estimator.model_states.count
+        * (products + choices.recomputed_blocks / max(1, estimator.blocks))
+    )
 
 
-def _count(standin: StandIn, shape: PassShape, recomputed: int) -> int:
+def _count(standin: FakeModel, shape: MicroBatchShape, recomputed: int) -> int:
     """One pass of the stand-in, and each of its blocks again for every block that it stands for."""
     counter, began = FlopCounter(), 0
     forward: Counter[int] = Counter()
@@ -87,7 +92,7 @@ def _count(standin: StandIn, shape: PassShape, recomputed: int) -> int:
             exits.enter_context(block.register_forward_pre_hook(enter))
             exits.enter_context(block.register_forward_hook(functools.partial(leave, place)))
         with standin.running(), counter:
-            standin.learner.method.accumulate(standin.batch(shape), 1.0, 1)
+            standin.train_state.method.accumulate(standin.batch(shape), 1.0, 1)
     whole = forward.copy()
     for earlier, later in itertools.pairwise(sorted(backward)):
         whole[later] += backward[earlier] - backward[later]

@@ -45,10 +45,10 @@ def profile_job(settings: Settings, steps: int) -> list[Profile]:
                 assert job is not None  # a new folder holds no complete run
                 tracer = trace_steps(job, steps)
                 trace, profile = summarise(job, tracer, folder, may_compile=settings.compile is not False)
-        world.first(lambda: _claim_files(folder, world.size))
+        world.on_rank0(lambda: _claim_files(folder, world.size))
         profiles = world.gather(profile)
         title = f"Memory of {settings.model}" + (f", rank {world.rank} of {world.size}" if world.size > 1 else "")
-        world.each_own(lambda: write_files(trace, folder, world.rank, title, beside_the_plan(profile, profiles)))
+        world.on_all(lambda: write_files(trace, folder, world.rank, title, beside_the_plan(profile, profiles)))
         return profiles if world.is_first else []
 
 
@@ -63,7 +63,7 @@ def _scratch_in(folder: Path, world: World) -> Iterator[str]:
         except OSError as error:
             raise InputError(f"{folder} cannot be written: {error.strerror}.", "Choose another output_dir.") from None
 
-    scratch = folder / world.first(make)
+    scratch = folder / world.on_rank0(make)
     try:
         yield str(scratch)
     finally:

@@ -9,7 +9,7 @@ import torch
 
 from onward import console, signals
 from onward.distributed.world import World
-from onward.engine.protocols import Batch, Loss, Method, Optimizer
+from onward.engine.protocols import Loss, Method, Optimizer, SupportsBatch
 from onward.errors import Stopped
 from onward.memory.tracer import MemoryTracer
 from onward.train.job import Job
@@ -17,10 +17,10 @@ from onward.train.job import Job
 
 def trace_steps(job: Job, steps: int) -> MemoryTracer:
     """The trainer's own passes and updates, without its evaluations and its closing save."""
-    tracer = MemoryTracer(_as_named_in_files(job.learner.objective), kinds=_kinds(job))
+    tracer = MemoryTracer(_as_named_in_files(job.train_state.objective), kinds=_kinds(job))
     trainer = dataclasses.replace(job.trainer, method=_Phased(job.trainer.method, tracer))
     steps = min(steps, trainer.schedule.total_steps)
-    with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.passes()) as passes:
+    with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.micro_batches()) as passes:
         for micro in passes:
             tracer.step = micro.step
             trainer.accumulate(micro)
@@ -35,7 +35,7 @@ def trace_steps(job: Job, steps: int) -> MemoryTracer:
 
 def _leave_if_stopped(world: World) -> None:
     """Before the loop notices, for it would save a checkpoint that nobody can use."""
-    if world.most(signals.received() is not None)[0]:
+    if world.all_max(signals.received() is not None)[0]:
         console.note("Stopped by a signal, with no profile written. Run the same command again.")
         raise Stopped(signals.received() or "a signal")
 
@@ -49,8 +49,8 @@ def _as_named_in_files(objective: Any) -> torch.nn.Module:
 
 
 def _kinds(job: Job) -> dict[str, Callable[[], Mapping[str, Any]]]:
-    masters = job.learner.weights.masters
-    optimizers = job.learner.optimizers.by_name.values()
+    masters = job.train_state.weights.masters
+    optimizers = job.train_state.optimizers.by_name.values()
     return {
         # In fp32 the model computes with the masters themselves.
         "weights" if job.plan.choices.precision == "fp32" else "masters": lambda: masters,
@@ -70,7 +70,7 @@ class _Phased:
     def pending(self) -> Mapping[str, Any]:
         return self.method.pending
 
-    def accumulate(self, batch: Batch, scale: float, step: int) -> Loss:
+    def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         with self.tracer.phase("forward"):
             return self.method.accumulate(batch, scale, step)
 

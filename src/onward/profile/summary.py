@@ -9,7 +9,7 @@ import torch
 from onward.console import format_bytes
 from onward.engine.environment import describe_environment, peak_resident_bytes
 from onward.memory.output import NAMES, file_of_rank
-from onward.memory.trace import Trace, in_words
+from onward.memory.trace import MemoryTrace, in_words
 from onward.memory.tracer import MemoryTracer, trace_of
 from onward.report.html.parts import BarChart, Facts, Section, Sentences, Table
 from onward.train.job import Job
@@ -56,7 +56,7 @@ class Profile:
         return Table(["Kind", "At the peak", "Predicted"], rows)
 
 
-def summarise(job: Job, tracer: MemoryTracer, folder: Path, *, may_compile: bool) -> tuple[Trace, Profile]:
+def summarise(job: Job, tracer: MemoryTracer, folder: Path, *, may_compile: bool) -> tuple[MemoryTrace, Profile]:
     resident = peak_resident_bytes()  # before the trace is put together, which takes memory too
     trace, choices, world = trace_of(tracer), job.plan.choices, job.trainer.loop.world
     notes = [

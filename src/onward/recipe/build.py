@@ -11,21 +11,21 @@ from onward.engine import rng
 from onward.engine.protocols import Method
 from onward.engine.seeds import derive_seed
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers, transformer_blocks
+from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
 from onward.recipe.methods import make_method
 from onward.recipe.optimizers import Optimizers
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.schema import Settings
 from onward.tasks import Task
 from onward.tasks.objective import Objective
 
 
 @dataclass(frozen=True)
-class Learner:
+class TrainState:
     objective: Objective
     weights: TrainedWeights
     optimizers: Optimizers
@@ -34,39 +34,39 @@ class Learner:
 
 
 def build(
-    blueprint: Blueprint, task: Task, choices: Choices, world: World, trained: Sequence[str] | None = None
-) -> Learner:
+    model_spec: ModelSpec, task: Task, choices: RuntimeConfig, world: World, trained: Sequence[str] | None = None
+) -> TrainState:
     """`trained` names the parameters that a stored run trains, whatever this version would choose."""
     settings = task.settings
     rng.seed_all(derive_seed(settings.seed, "weights"))
     with quiet_transformers():
         if choices.parallel == "fsdp":
-            return _build_sharded(blueprint, task, choices, world, trained)
-        model, new_weights = _load(blueprint, settings, choices)
+            return _build_sharded(model_spec, task, choices, world, trained)
+        model, new_weights = _load(model_spec, settings, choices)
         return assemble(model, new_weights, task, choices, world, choices.torch_device, trained)
 
 
-def frozen_dtype(settings: Settings, choices: Choices) -> torch.dtype:
+def frozen_dtype(settings: Settings, choices: RuntimeConfig) -> torch.dtype:
     """The dtype to load in. Under LoRA the loaded weights are frozen, and get no fp32 master."""
     return choices.dtype if settings.lora_rank else torch.float32
 
 
-def _load(blueprint: Blueprint, settings: Settings, choices: Choices) -> tuple[Any, list[str]]:
+def _load(model_spec: ModelSpec, settings: Settings, choices: RuntimeConfig) -> tuple[Any, list[str]]:
     if settings.from_scratch:
-        return blueprint.random(), []
+        return model_spec.random(), []
     in_4bit_on = choices.torch_device if settings.load_in_4bit else None
-    return blueprint.pretrained(frozen_dtype(settings, choices), in_4bit_on=in_4bit_on)
+    return model_spec.pretrained(frozen_dtype(settings, choices), in_4bit_on=in_4bit_on)
 
 
 def assemble(
     model: Any,
     new_weights: list[str],
     task: Task,
-    choices: Choices,
+    choices: RuntimeConfig,
     world: World,
     device: torch.device,
     trained: Sequence[str] | None = None,
-) -> Learner:
+) -> TrainState:
     """All but the loading, so that the planner can size the same objects on a model without memory."""
     named, objective = _adapt(model, new_weights, task, choices, trained)
     if not task.settings.load_in_4bit:  # which has placed it already
@@ -75,23 +75,23 @@ def assemble(
 
 
 def _build_sharded(
-    blueprint: Blueprint, task: Task, choices: Choices, world: World, trained: Sequence[str] | None
-) -> Learner:
+    model_spec: ModelSpec, task: Task, choices: RuntimeConfig, world: World, trained: Sequence[str] | None
+) -> TrainState:
     from onward.recipe import sharding  # FSDP takes a second to import
 
     settings = task.settings
-    hollow = world.each_own(lambda: sharding.load_hollow(blueprint, settings, frozen_dtype(settings, choices), world))
+    hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, frozen_dtype(settings, choices), world))
     named, objective = _adapt(hollow.model, hollow.new_weights, task, choices, trained)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
-    learner = _learner(named, objective, hollow.new_weights, choices, world)
+    train_state = _learner(named, objective, hollow.new_weights, choices, world)
     if isinstance(objective.scorer, StockLanguageModel):
         by_part = sharding.BackwardByPart(objective, world)
-        return replace(learner, method=make_method(by_part, learner.weights, settings, world))
-    return learner
+        return replace(train_state, method=make_method(by_part, train_state.weights, settings, world))
+    return train_state
 
 
 def _adapt(
-    model: Any, new_weights: list[str], task: Task, choices: Choices, trained: Sequence[str] | None
+    model: Any, new_weights: list[str], task: Task, choices: RuntimeConfig, trained: Sequence[str] | None
 ) -> tuple[Any, Objective]:
     """The module whose names the checkpoints use, and the objective."""
     freeze_other_modalities(model)
@@ -103,7 +103,7 @@ def _adapt(
     return named, Objective(_scorer(model, task, choices), task).train()
 
 
-def _scorer(model: Any, task: Task, choices: Choices) -> Scorer:
+def _scorer(model: Any, task: Task, choices: RuntimeConfig) -> Scorer:
     if not task.model_kind.generates:
         return Classifier(model)
     if not choices.fast_path:
@@ -111,7 +111,9 @@ def _scorer(model: Any, task: Task, choices: Choices) -> Scorer:
     return FastLanguageModel(model, choices.loss_chunk_tokens, compiled=choices.compile)
 
 
-def _learner(named: Any, objective: Objective, new_weights: list[str], choices: Choices, world: World) -> Learner:
+def _learner(
+    named: Any, objective: Objective, new_weights: list[str], choices: RuntimeConfig, world: World
+) -> TrainState:
     settings, blocks = objective.task.settings, transformer_blocks(objective.model)
     weights = TrainedWeights(named, choices.dtype, copy_frozen=not settings.lora_rank)
     # The first ones: by the time that they run again, the later blocks have given their memory back.
@@ -119,4 +121,4 @@ def _learner(named: Any, objective: Objective, new_weights: list[str], choices: 
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     hidden = {name for name, parameter in named.named_parameters() if parameter in in_blocks and parameter.dim() == 2}
     optimizers = Optimizers(weights.masters, hidden, settings)
-    return Learner(objective, weights, optimizers, make_method(objective, weights, settings, world), new_weights)
+    return TrainState(objective, weights, optimizers, make_method(objective, weights, settings, world), new_weights)

@@ -43,9 +43,9 @@ def load_inputs(
 ) -> Inputs:
     """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
     model = load_model_inputs(settings, commits)
-    config, tokenizer = model.blueprint.config, model.tokenizer
-    limit = _positions(config, model.blueprint.kind)
-    grow_to = None if settings.max_length else _room(limit, tokenizer, model.blueprint.kind)
+    config, tokenizer = model.model_spec.config, model.tokenizer
+    limit = _positions(config, model.model_spec.kind)
+    grow_to = None if settings.max_length else _room(limit, tokenizer, model.model_spec.kind)
     settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
@@ -64,7 +64,7 @@ def load_inputs(
     settings = settings.resolved(data.max_length)
     _check_token_types(config, data)
     if data.new_head:
-        model = dataclasses.replace(model, blueprint=dataclasses.replace(model.blueprint, new_head=True))
+        model = dataclasses.replace(model, model_spec=dataclasses.replace(model.model_spec, new_head=True))
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
     inputs = Inputs(**vars(model), settings=settings, data=data, task=TASKS[settings.task](settings))
@@ -112,7 +112,7 @@ def _check_token_types(config: Any, data: PreparedData) -> None:
 
 def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *, pretokenized: bool) -> list[str]:
     """Fit the config, in place, to the tokenizer and the classes. Returns what the user should be told of it."""
-    config, tokenizer, notes = model.blueprint.config, model.tokenizer, []
+    config, tokenizer, notes = model.model_spec.config, model.tokenizer, []
     text = config.get_text_config()
     if settings.from_scratch and tokenizer is not None:
         is_new = settings.tokenizer is not None and not pretokenized
@@ -124,7 +124,7 @@ def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *,
             text.bos_token_id, text.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
             # A padding index gets no gradient, which the end token must.
             text.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token_id != tokenizer.eos_token_id else None
-    if not model.blueprint.kind.generates:
+    if not model.model_spec.kind.generates:
         config.id2label, config.problem_type = dict(enumerate(labels)), "single_label_classification"
         config.label2id = {label: number for number, label in enumerate(labels)}
         if tokenizer is not None and tokenizer.pad_token is None:

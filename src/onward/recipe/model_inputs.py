@@ -8,21 +8,25 @@ from typing import Any
 
 from onward.data.tokenizer import BYTES, load_tokenizer, names_a_tokenizer
 from onward.models.files import ModelFiles, find_files
-from onward.models.loading import Blueprint, load_config, quiet_transformers, refuse_embedded_adapter
+from onward.models.loading import ModelSpec, load_config, quiet_transformers, refuse_embedded_adapter
 from onward.settings.schema import Settings
 from onward.tasks import TASKS
 
 
 @dataclass(frozen=True)
 class ModelInputs:
-    blueprint: Blueprint
+    model_spec: ModelSpec
     tokenizer: Any
     tokenizer_files: ModelFiles | None  # None for `bytes`
     template_files: ModelFiles | None  # where `chat_template` names another tokenizer
 
     @property
     def _files(self) -> dict[str, ModelFiles]:
-        named = {"model": self.blueprint.files, "tokenizer": self.tokenizer_files, "chat_template": self.template_files}
+        named = {
+            "model": self.model_spec.files,
+            "tokenizer": self.tokenizer_files,
+            "chat_template": self.template_files,
+        }
         return {key: files for key, files in named.items() if files}
 
     @property
@@ -38,7 +42,7 @@ class ModelInputs:
     def model_fingerprints(self, *, with_weights: bool) -> dict[str, str]:
         """Reads the weights' files through, and so downloads them."""
         return {
-            "model": self.blueprint.files.checksum(with_weights=with_weights),
+            "model": self.model_spec.files.checksum(with_weights=with_weights),
             "tokenizer": self.tokenizer_files.tokenizer_checksum() if self.tokenizer_files else BYTES,
         }
 
@@ -68,5 +72,5 @@ def load_model_inputs(settings: Settings, commits: Mapping[str, str] | None = No
             refuse_embedded_adapter(files)
         folder, template_folder = (one.folder if one else None for one in (tokenizer_files, template_files))
         tokenizer = load_tokenizer(settings, folder, template_folder)
-    blueprint = Blueprint(files, config, kind, settings.trust_remote_code)
-    return ModelInputs(blueprint, tokenizer, tokenizer_files, template_files)
+    model_spec = ModelSpec(files, config, kind, settings.trust_remote_code)
+    return ModelInputs(model_spec, tokenizer, tokenizer_files, template_files)

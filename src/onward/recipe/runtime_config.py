@@ -10,7 +10,7 @@ from onward.models.mixed_precision import DTYPES
 
 
 @dataclass(frozen=True)
-class Choices:
+class RuntimeConfig:
     """None of these changes the batch or the gradient, only their rounding and the dropout masks."""
 
     device: Literal["cpu", "cuda", "mps"]

@@ -2,20 +2,20 @@
 
 import math
 
-from onward.data.prepare import Part
-from onward.engine.microbatch import ByPaddedTokens, ByTokens, Split
-from onward.engine.sampler import Order
+from onward.data.prepare import DatasetPart
+from onward.engine.microbatch import BatchSplitter, ByPaddedTokens, ByTokens
+from onward.engine.sampler import Sampler
 from onward.recipe.inputs import Inputs
 from onward.schedules import Schedule, count_of_steps
 from onward.settings.schema import Settings
 
 
-def example_order(inputs: Inputs) -> Order:
+def example_sampler(inputs: Inputs) -> Sampler:
     parts = inputs.data.train
     weights = tuple(part.weight for part in parts if part.weight) if len(parts) > 1 else ()
     sizes = tuple(len(part.source) for part in parts)
     full_steps = bool(weights or inputs.settings.batch_tokens)
-    return Order(sizes, inputs.settings.seed, weights or None, full_steps=full_steps)
+    return Sampler(sizes, inputs.settings.seed, weights or None, full_steps=full_steps)
 
 
 def step_examples(settings: Settings) -> int:
@@ -23,13 +23,13 @@ def step_examples(settings: Settings) -> int:
     return settings.examples_per_step(settings.max_length)
 
 
-def pass_split(inputs: Inputs, most_tokens: int) -> Split:
-    return ByTokens(most_tokens) if inputs.blueprint.kind.generates else ByPaddedTokens(most_tokens)
+def micro_batch_splitter(inputs: Inputs, most_tokens: int) -> BatchSplitter:
+    return ByTokens(most_tokens) if inputs.model_spec.kind.generates else ByPaddedTokens(most_tokens)
 
 
 def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: int = 0) -> int:
     """From a step boundary on, so that the answer also holds after an accepted change of batch size or data."""
-    settings, order = inputs.settings, example_order(inputs)
+    settings, order = inputs.settings, example_sampler(inputs)
     if settings.max_steps:
         return settings.max_steps
     if settings.max_train_tokens and settings.batch_tokens:
@@ -41,15 +41,15 @@ def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: i
     return step + order.steps_between(position, end, step_examples(settings))
 
 
-def times_seen(inputs: Inputs, steps: int) -> list[tuple[Part, float]]:
+def times_seen(inputs: Inputs, steps: int) -> list[tuple[DatasetPart, float]]:
     """How often that many steps go through each entry of `data`."""
-    order, batch = example_order(inputs), step_examples(inputs.settings)
+    order, batch = example_sampler(inputs), step_examples(inputs.settings)
     epochs, rest = divmod(steps, order.steps_between(0, order.size, batch))
     examples = steps * batch if order.full_steps else epochs * order.size + rest * batch
     return list(zip(inputs.data.train, order.times_seen(examples), strict=True))
 
 
-def rate_schedule(settings: Settings, steps: int) -> Schedule:
+def lr_schedule(settings: Settings, steps: int) -> Schedule:
     warmup, decay = (count_of_steps(count or 0, steps) for count in (settings.warmup_steps, settings.decay_steps))
     if steps == 1 and settings.warmup_steps < 1:
         warmup = 0  # rounded up, it would give the only step a rate of 0

@@ -16,11 +16,11 @@ from onward.distributed.world import World
 from onward.engine.metrics import combined
 from onward.engine.protocols import Loss
 from onward.models.collate import PackedBatch
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 from onward.models.lora import whole_modules
 from onward.models.sharded_load import CannotStream, StreamedModel
 from onward.models.stock import StockLanguageModel
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.schema import Settings
 from onward.tasks.objective import Objective
 
@@ -33,17 +33,17 @@ class Hollow(NamedTuple):
     fill: Callable[[Iterable[nn.Parameter]], None]  # gives these weights this rank's rows
 
 
-def load_hollow(blueprint: Blueprint, settings: Settings, dtype: torch.dtype, world: World) -> Hollow:
+def load_hollow(model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, world: World) -> Hollow:
     rows_of = functools.partial(fsdp.own_rows, world)
     if settings.from_scratch:
         kept = OwnRows(rows_of)
         with kept.constructing():
-            return Hollow(blueprint.random(), [], kept.fill)
+            return Hollow(model_spec.random(), [], kept.fill)
     try:
-        streamed = StreamedModel(blueprint, dtype, rows_of)
+        streamed = StreamedModel(model_spec, dtype, rows_of)
     except CannotStream as reason:
-        console.warn(f"Every rank loads the whole of {blueprint.files.name} before it is sharded, because {reason}.")
-        return Hollow(*blueprint.pretrained(dtype), lambda _: None)
+        console.warn(f"Every rank loads the whole of {model_spec.files.name} before it is sharded, because {reason}.")
+        return Hollow(*model_spec.pretrained(dtype), lambda _: None)
     copied = (*whole_modules(settings, streamed.new_weights), *_ALWAYS_COPIED) if settings.lora_rank else ()
     for name, module in streamed.model.named_modules():
         if name.endswith(copied):  # peft is about to copy it
@@ -51,7 +51,9 @@ def load_hollow(blueprint: Blueprint, settings: Settings, dtype: torch.dtype, wo
     return Hollow(streamed.model, streamed.new_weights, streamed.fill)
 
 
-def shard(objective: Objective, blocks: Sequence[nn.Module], hollow: Hollow, choices: Choices, world: World) -> None:
+def shard(
+    objective: Objective, blocks: Sequence[nn.Module], hollow: Hollow, choices: RuntimeConfig, world: World
+) -> None:
     strict = getattr(hollow.model, "_keep_in_fp32_modules_strict", None) or ()
     delicate = [name for name, _ in hollow.model.named_parameters() if any(re.search(key, name) for key in strict)]
     if delicate and choices.dtype != torch.float32:
@@ -60,7 +62,7 @@ def shard(objective: Objective, blocks: Sequence[nn.Module], hollow: Hollow, cho
         )
     fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill)
     if isinstance(objective.scorer, StockLanguageModel):
-        objective.scorer.agree_on_calls = lambda calls: world.most(calls)[0]
+        objective.scorer.agree_on_calls = lambda calls: world.all_max(calls)[0]
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class BackwardByPart:
 
     def __call__(self, batch: PackedBatch, scale: float) -> Loss:
         parts = batch.parts(by_document=self.objective.task.adds_up_over_documents)
-        (calls,) = self.world.most(len(parts))
+        (calls,) = self.world.all_max(len(parts))
         for _ in range(calls - len(parts)):
             self.objective(parts[0], 0.0).scaled.backward()
         losses: list[Loss] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from onward.console import format_bytes
 from onward.report.charts import Charts
 from onward.report.facts import facts_of
-from onward.report.html.parts import BarChart, Facts, Part, Section, Sentences, Table, Text
+from onward.report.html.parts import BarChart, Facts, PagePart, Paragraph, Section, Sentences, Table
 from onward.report.parse.run_log import RunLog
 from onward.report.summary import Summary
 from onward.report.wording import PARTLY_CHECKED, unchecked_figures
@@ -47,20 +47,20 @@ def _findings(summaries: Sequence[Summary], names: list[str]) -> Sentences:
         lead = f"{name}: " if len(summaries) > 1 else ""
         for finding in summary.findings:
             items.append(
-                Text(lead + finding.message, "bad" if finding.alarm else "note", finding.kind.replace("_", " "))
+                Paragraph(lead + finding.message, "bad" if finding.alarm else "note", finding.kind.replace("_", " "))
             )
         if summary.run.unchecked:
-            items.append(Text(lead + unchecked_figures(summary.run.unchecked), "note", "unchecked"))
-        items += [Text(lead + warning, "note", "not read") for warning in summary.run.warnings]
+            items.append(Paragraph(lead + unchecked_figures(summary.run.unchecked), "note", "unchecked"))
+        items += [Paragraph(lead + warning, "note", "not read") for warning in summary.run.warnings]
     if not any(summary.has_alarms for summary in summaries):
         if all(summary.is_wholly_checked for summary in summaries):
-            items.insert(0, Text("Nothing in the log points to a fault.", "good", "no alarms"))
+            items.insert(0, Paragraph("Nothing in the log points to a fault.", "good", "no alarms"))
         else:
-            items.insert(0, Text(PARTLY_CHECKED, "note", "partly checked"))
+            items.insert(0, Paragraph(PARTLY_CHECKED, "note", "partly checked"))
     return Sentences(sorted(items, key=lambda item: item.tone == "note"))
 
 
-def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[Part]:
+def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[PagePart]:
     """Those that went wrong come first, then those that change. The ones that get no chart are named."""
     interest: dict[str, tuple[bool, bool]] = {}
     for run in runs:
@@ -69,7 +69,7 @@ def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[Part]:
             finite = curve.finite().values
             changes = len(finite) > 1 and bool(finite.min() < finite.max())
             interest[key] = max(interest.get(key, (False, False)), (len(finite) < len(curve), changes))
-    drawn: list[Part] = []
+    drawn: list[PagePart] = []
     rest = []
     for key in sorted(interest, key=interest.__getitem__, reverse=True):
         chart = next(charts.as_logged(key), None) if len(drawn) < _MOST_OTHER_CHARTS else None
@@ -80,7 +80,7 @@ def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[Part]:
     return [*drawn, Sentences([f"Not drawn: {', '.join(rest)}."])] if rest else drawn
 
 
-def _figures(summaries: Sequence[Summary], names: list[str]) -> Part:
+def _figures(summaries: Sequence[Summary], names: list[str]) -> PagePart:
     facts = [facts_of(summary) for summary in summaries]
     if len(facts) == 1:
         return Facts(facts[0])
@@ -120,14 +120,14 @@ def _peaks(summaries: Sequence[Summary], names: list[str]) -> Iterator[BarChart]
 
 def _grid(run: RunLog, name: str) -> Table:
     seeds = list(dict.fromkeys(case.seed for case in run.cases))
-    cells: dict[str, dict[str, Text]] = {}
+    cells: dict[str, dict[str, Paragraph]] = {}
     for case in run.cases:
         row = cells.setdefault(case.scenario, {})
         where = "" if case.first_divergent_step is None else f" from step {case.first_divergent_step:,}"
         # Where a scenario was tried several times with one seed, a failure is what counts.
         if not case.exact or case.seed not in row:
-            row[case.seed] = Text("exact", "good") if case.exact else Text(f"differs{where}", "bad")
-    rows: list[list[str | Text]] = [
+            row[case.seed] = Paragraph("exact", "good") if case.exact else Paragraph(f"differs{where}", "bad")
+    rows: list[list[str | Paragraph]] = [
         [scenario, *(row.get(seed, _ABSENT) for seed in seeds)] for scenario, row in cells.items()
     ]
     return Table(["Scenario", *(f"Seed {seed}" if seed else "Result" for seed in seeds)], rows, name)

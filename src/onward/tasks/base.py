@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import torch
 
-from onward.data.formats.records import Shape
-from onward.engine.examples import IGNORED, Example, Source
+from onward.data.formats.records import DatasetFormat
+from onward.engine.examples import IGNORED, Example, TokenizedDataset
 from onward.engine.metrics import Metric
 from onward.models.kinds import CAUSAL_LM, ModelKind
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 from onward.models.scores import Scores
 from onward.settings.schema import Settings
 
@@ -61,14 +61,14 @@ class Preparation(Protocol):
 class Phase:
     """A part of the work, for the planner, which makes room for the largest."""
 
-    examples: Source  # as long as any that it may meet
+    examples: TokenizedDataset  # as long as any that it may meet
     learns: bool  # with gradients
     examples_per_row: int = 1
-    other_models: tuple[Blueprint, ...] = ()  # frozen ones, which are held beside the trained one
+    other_models: tuple[ModelSpec, ...] = ()  # frozen ones, which are held beside the trained one
 
 
 class Task(ABC):
-    formats: ClassVar[Sequence[Shape]]  # of the rows that it takes
+    formats: ClassVar[Sequence[DatasetFormat]]  # of the rows that it takes
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
     adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own
@@ -102,7 +102,7 @@ class Task(ABC):
         """What outlives a step, by name: objects that are tracked as `Run.track` would, and alike on every rank."""
         return {}
 
-    def phases(self, rows: Source) -> Sequence[Phase]:
+    def phases(self, rows: TokenizedDataset) -> Sequence[Phase]:
         return [Phase(rows, learns=True)]
 
     def made_up(self, lengths: Sequence[int], supervised: float) -> list[Example]:

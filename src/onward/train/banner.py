@@ -4,17 +4,17 @@ from onward import console
 from onward.console import counted
 from onward.engine.environment import describe_environment
 from onward.planner.plan import Plan
-from onward.recipe.build import Learner
+from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, times_seen
 from onward.schedules import Schedule
 
 
-def announce(inputs: Inputs, plan: Plan, learner: Learner, schedule: Schedule, ranks: int) -> None:
+def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Schedule, ranks: int) -> None:
     settings, choices, reasons = inputs.settings, plan.choices, plan.reasons
     machine = describe_environment(choices.torch_device, ranks)
-    trained = sum(master.numel() for master in learner.weights.masters.values())
-    new = f"; new at random: {', '.join(learner.new_weights)}" if learner.new_weights else ""
+    trained = sum(master.numel() for master in train_state.weights.masters.values())
+    new = f"; new at random: {', '.join(train_state.new_weights)}" if train_state.new_weights else ""
     threads = f", {counted(machine['threads'], 'thread')}" if machine["threads"] else ""
     warmup = counted(schedule.warmup_steps, "step")
     lines = [

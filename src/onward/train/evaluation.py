@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from onward.engine.examples import Source
-from onward.engine.metrics import Mean, Partial, accumulate, as_numbers, value_of
-from onward.train.steps import Batcher, Share, first_of
+from onward.engine.examples import TokenizedDataset
+from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
+from onward.train.steps import Batcher, RankShare, first_of
 
 _EXAMPLES_AT_ONCE = 256  # for each rank, split into micro-batches together
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    sets: Mapping[str, Source]
+    sets: Mapping[str, TokenizedDataset]
     batcher: Batcher
 
     def keys(self) -> list[str]:
@@ -25,7 +25,7 @@ class Evaluation:
     @torch.no_grad()
     def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
         """`eval_loss` is over the targets of all sets. None if a stop cut it short."""
-        partials: dict[str, Partial] = {}
+        partials: dict[str, StoredMetric] = {}
         self.batcher.objective.train(False)
         try:
             for name, source in self.sets.items():
@@ -39,9 +39,11 @@ class Evaluation:
             self.batcher.objective.train(True)
         return {key: value_of(partials[key]) for key in self.keys() if key in partials}
 
-    def _measure(self, source: Source, should_stop: Callable[[], bool]) -> list[tuple[str, Partial]] | None:
+    def _measure(
+        self, source: TokenizedDataset, should_stop: Callable[[], bool]
+    ) -> list[tuple[str, StoredMetric]] | None:
         """The figures of every rank."""
-        world, partials = self.batcher.world, dict[str, Partial]()
+        world, partials = self.batcher.world, dict[str, StoredMetric]()
         stride = _EXAMPLES_AT_ONCE * world.size
         for start in range(0, len(source), stride):
             share = self._share(source, range(start, min(start + stride, len(source))))
@@ -55,7 +57,7 @@ class Evaluation:
                         accumulate(partials, figure, as_numbers(metric))
         return [item for of_rank in world.gather(partials) for item in of_rank.items()]
 
-    def _share(self, source: Source, indices: range) -> Share:
+    def _share(self, source: TokenizedDataset, indices: range) -> RankShare:
         if self.batcher.objective.task.prepares:
             return self.batcher.of_examples(self.batcher.prepared([source[index] for index in indices], None))
         return self.batcher.of_rows(source, indices)

@@ -11,12 +11,12 @@ from onward.checkpoint.manifest import Checkpoint
 from onward.checkpoint.model_folder import FINAL
 from onward.checkpoint.run_record import Origins, RunRecord, read_record
 from onward.checkpoint.safetensors_io import StoredTensor
-from onward.checkpoint.state_files import Snapshot
+from onward.checkpoint.state_files import CheckpointReader
 from onward.data.chat.template import end_of_turn_tokens
 from onward.models import companions, export
 from onward.models.dtypes import SavedDtypes
 from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
-from onward.models.loading import Blueprint, freeze_other_modalities, quiet_transformers
+from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import DTYPES
 from onward.recipe.model_inputs import ModelInputs
@@ -41,24 +41,29 @@ def write_model(
 
     `typed_model` is the base's name as the user gave it, where `settings.model` is not.
     """
-    blueprint, record = model.blueprint, read_record(checkpoint.path)
+    model_spec, record = model.model_spec, read_record(checkpoint.path)
     assert record is not None and record.origins is not None
     origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
-    base = blueprint.files.name if blueprint.files.commit else typed_model or settings.model
+    base = model_spec.files.name if model_spec.files.commit else typed_model or settings.model
     destination = destination or Path(settings.output_dir).expanduser() / FINAL
     tensors = _weights(checkpoint)
     with quiet_transformers():
         if is_adapter:
             with torch.device("meta"):
-                adapted = add_lora(blueprint.skeleton(), blueprint.kind, settings, origins.new_weights, origins.trained)
-            export.write_adapter_weights(folder, adapted, tensors, _dtypes(blueprint, settings, adapted).main)
-            config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, blueprint.files.commit)
+                adapted = add_lora(
+                    model_spec.skeleton(), model_spec.kind, settings, origins.new_weights, origins.trained
+                )
+            export.write_adapter_weights(folder, adapted, tensors, _dtypes(model_spec, settings, adapted).main)
+            config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, model_spec.files.commit)
         else:
-            whole = _merged(blueprint, settings, origins, tensors) if merge else blueprint.skeleton()
-            dtypes = _dtypes(blueprint, settings, whole)
+            whole = _merged(model_spec, settings, origins, tensors) if merge else model_spec.skeleton()
+            dtypes = _dtypes(model_spec, settings, whole)
             export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtypes)
-            config_name, config = CONFIG, export.model_config(whole, dtypes.main, with_code=blueprint.trust_remote_code)
-            companions.copy_code(folder, blueprint.files.code(CONFIG))
+            config_name, config = (
+                CONFIG,
+                export.model_config(whole, dtypes.main, with_code=model_spec.trust_remote_code),
+            )
+            companions.copy_code(folder, model_spec.files.code(CONFIG))
         _write_companions(folder, model, settings, origins)
         usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination)
         atomic_io.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
@@ -66,7 +71,7 @@ def write_model(
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    snapshot = Snapshot(checkpoint)
+    snapshot = CheckpointReader(checkpoint)
     tensors: dict[str, StoredTensor] = snapshot.state(MODEL, lazy=True)["values"]
     return tensors
 
@@ -75,27 +80,27 @@ def _precision(record: RunRecord) -> torch.dtype:
     return DTYPES[record.plan["rounding"]["precision"]]
 
 
-def _dtypes(blueprint: Blueprint, settings: Settings, model: Any) -> SavedDtypes:
+def _dtypes(model_spec: ModelSpec, settings: Settings, model: Any) -> SavedDtypes:
     if settings.save_dtype != "auto":
         return SavedDtypes(DTYPES[settings.save_dtype])
     if settings.from_scratch or settings.lora_rank:  # 16 bits would round away much of a merged adapter
         return SavedDtypes(torch.float32)
-    if not blueprint.files.headers:
-        console.warn(f"{blueprint.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
-    return SavedDtypes.as_stored(model, blueprint.files.headers)
+    if not model_spec.files.headers:
+        console.warn(f"{model_spec.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
+    return SavedDtypes.as_stored(model, model_spec.files.headers)
 
 
 def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
-    if model.blueprint.kind.generates:
+    if model.model_spec.kind.generates:
         companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
     else:
         atomic_io.write_file(
-            folder / "labels.json", [atomic_io.json_bytes({"id2label": model.blueprint.config.id2label})]
+            folder / "labels.json", [atomic_io.json_bytes({"id2label": model.model_spec.config.id2label})]
         )
     if model.tokenizer is None:
         return
     changes: dict[str, Any] = {}
-    if not model.blueprint.kind.generates:  # as in training, so that a pipeline gives the evaluation's labels too
+    if not model.model_spec.kind.generates:  # as in training, so that a pipeline gives the evaluation's labels too
         changes = {
             "padding_side": "right",
             "truncation_side": model.tokenizer.truncation_side,
@@ -107,7 +112,7 @@ def _write_companions(folder: Path, model: ModelInputs, settings: Settings, orig
 
 
 def _generation_settings(model: ModelInputs, settings: Settings, origins: Origins) -> Any:
-    generation = companions.generation_settings(model.blueprint, from_scratch=settings.from_scratch)
+    generation = companions.generation_settings(model.model_spec, from_scratch=settings.from_scratch)
     tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
     if tokenizer is not None:
         learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, settings.chat_template_kwargs)]
@@ -119,13 +124,13 @@ def _generation_settings(model: ModelInputs, settings: Settings, origins: Origin
     return generation
 
 
-def _merged(blueprint: Blueprint, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
+def _merged(model_spec: ModelSpec, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
     """Under QLoRA the adapter has learnt beside the rounded weights, so it is merged into those."""
-    base, _ = blueprint.pretrained(torch.float32, in_4bit_on=torch.device("cpu") if settings.load_in_4bit else None)
+    base, _ = model_spec.pretrained(torch.float32, in_4bit_on=torch.device("cpu") if settings.load_in_4bit else None)
     if settings.load_in_4bit:
         base = base.dequantize()
     freeze_other_modalities(base)
-    adapted = add_lora(base, blueprint.kind, settings, origins.new_weights, origins.trained)
+    adapted = add_lora(base, model_spec.kind, settings, origins.new_weights, origins.trained)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             tensors[name].read_into(parameter)

@@ -24,7 +24,7 @@ from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
 from onward.planner.stored_weights import is_read_unmapped
 from onward.recipe import sampling
-from onward.recipe.build import Learner, build
+from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
 from onward.settings.schema import Settings
@@ -51,13 +51,13 @@ class Job:
 
     inputs: Inputs
     plan: Plan
-    learner: Learner
+    train_state: TrainState
     stream: TaskStream
     trainer: Trainer
 
     def finish(self) -> None:
         """Writes `final/` from the last checkpoint. The job cannot train on afterwards."""
-        for optimizer in self.learner.optimizers.by_name.values():
+        for optimizer in self.train_state.optimizers.by_name.values():
             optimizer.state.clear()  # room for the export
         trim()
         write_final(self.trainer.loop, self.inputs)
@@ -98,7 +98,7 @@ def open_job(
             point, fingerprints = _fingerprints(inputs, point, world)
         point, settings = resume_checks.admit(point, typed, inputs.settings, fingerprints), inputs.settings
         if is_complete(point, settings, fingerprints, world):
-            world.first(lambda: send_missing_entries(point, settings))
+            world.on_rank0(lambda: send_missing_entries(point, settings))
             yield None
             return
 
@@ -106,7 +106,7 @@ def open_job(
         loop = Loop(directory, point, settings, settings.seed, started, hooks)
         plan = plan or _plan(inputs, point, world)
         choices = plan.choices
-        world.each(signals.leave_if_stopped)
+        world.gather_from_all(signals.leave_if_stopped)
         held.enter_context(leaving_report(loop))
         held.enter_context(loop)
         held.enter_context(torch_switches(choices))
@@ -116,25 +116,27 @@ def open_job(
         with using_allocator("release" if choices.device == "cpu" else "system"):
             # 4. The model, its optimizer and its gradient method.
             with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
-                learner = build(inputs.blueprint, inputs.task, choices, world, _trained_before(point))
-            split = hooks.split(sampling.pass_split(inputs, choices.micro_batch_tokens))
-            batcher = Batcher(learner.objective, split, choices.torch_device, world)
+                train_state = build(inputs.model_spec, inputs.task, choices, world, _trained_before(point))
+            split = hooks.split(sampling.micro_batch_splitter(inputs, choices.micro_batch_tokens))
+            batcher = Batcher(train_state.objective, split, choices.torch_device, world)
             stream = TaskStream(
-                inputs.data.source, sampling.example_order(inputs), sampling.step_examples(settings), batcher
+                inputs.data.source, sampling.example_sampler(inputs), sampling.step_examples(settings), batcher
             )
             evaluation = Evaluation(inputs.data.evaluation, batcher)
             _check_metric(settings, evaluation)
 
             # 5. Their state, which tracking restores.
             scaler = LossScaler(enabled=choices.precision == "fp16")
-            _track(loop, point, learner, scaler, stream)
-            tokens_seen = loop.journal.totals.get("total_tokens", 0)
+            _track(loop, point, train_state, scaler, stream)
+            tokens_seen = loop.metrics_logger.totals.get("total_tokens", 0)
             steps = sampling.total_steps(inputs, loop.clock.step, loop.cursor.position, tokens_seen)
-            schedule = sampling.rate_schedule(settings, steps)
-            announce(inputs, plan, learner, schedule, world.size)
+            schedule = sampling.lr_schedule(settings, steps)
+            announce(inputs, plan, train_state, schedule, world.size)
 
             # 6. The launch begins.
-            origins = resume_checks.origins_of(inputs, typed, learner.new_weights, list(learner.weights.masters))
+            origins = resume_checks.origins_of(
+                inputs, typed, train_state.new_weights, list(train_state.weights.masters)
+            )
             job = JobDescription(settings.model_dump(mode="json"), fingerprints, plan.to_json(), origins)
 
             def observers(run_id: str) -> Sequence[Observer]:
@@ -146,8 +148,8 @@ def open_job(
             )
             trainer = Trainer(
                 loop=loop,
-                method=learner.method,
-                optimizer=learner.optimizers,
+                method=train_state.method,
+                optimizer=train_state.optimizers,
                 schedule=schedule,
                 scaler=scaler,
                 max_grad_norm=settings.max_grad_norm,
@@ -157,28 +159,30 @@ def open_job(
                 earlier_total_steps=point.stored.total_steps if point.stored else None,
             )
         held.enter_context(using_allocator(choices.allocator))
-        yield Job(inputs, plan, learner, stream, trainer)
+        yield Job(inputs, plan, train_state, stream, trainer)
 
 
 def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, world: World) -> Inputs:
-    world.each(signals.leave_if_stopped)
+    world.gather_from_all(signals.leave_if_stopped)
     kept = resume_checks.inherit(typed, point.stored)
-    inputs = world.each_own(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
-    world.each(lambda: refuse_own_outputs(point.folder, resume_checks.paths_read(inputs)))
+    inputs = world.on_all(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
+    world.gather_from_all(lambda: refuse_own_outputs(point.folder, resume_checks.paths_read(inputs)))
     check_agreement(world, inputs)
     return inputs
 
 
 def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[ResumePoint, dict[str, Any]]:
-    found = world.first(
+    found = world.on_rank0(
         lambda: resume_checks.with_branch_point(point, inputs.settings, resume_checks.fingerprints_of(inputs))
     )
-    return world.first(lambda: resume_checks.restated(point, inputs, found)), found
+    return world.on_rank0(lambda: resume_checks.restated(point, inputs, found)), found
 
 
 def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
     stored = point.stored.plan if point.stored and not point.changes_the_step else None
-    return world.first(lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings)))
+    return world.on_rank0(
+        lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings))
+    )
 
 
 def _trained_before(point: ResumePoint) -> list[str] | None:
@@ -187,16 +191,21 @@ def _trained_before(point: ResumePoint) -> list[str] | None:
     return point.stored.origins.trained
 
 
-def _track(loop: Loop, point: ResumePoint, learner: Learner, scaler: LossScaler, stream: TaskStream) -> None:
-    task, outdated = learner.objective.task, {name for key in point.changes for name in _OUTDATED_BY.get(key, ())}
-    state = {MODEL: learner.weights.stored, **learner.optimizers.by_name, "scaler": scaler, **learner.method.pending}
+def _track(loop: Loop, point: ResumePoint, train_state: TrainState, scaler: LossScaler, stream: TaskStream) -> None:
+    task, outdated = train_state.objective.task, {name for key in point.changes for name in _OUTDATED_BY.get(key, ())}
+    state = {
+        MODEL: train_state.weights.stored,
+        **train_state.optimizers.by_name,
+        "scaler": scaler,
+        **train_state.method.pending,
+    }
     state |= {"prepared": stream.prepared} if task.prepares else {}
     loop.track(state | dict(task.state), outdated | ({"prepared"} if point.changes_the_step else set()))
     if point.changes_the_step:  # a half-done step then starts again
-        learner.method.clear()
+        train_state.method.clear()
         scaler.forget_step()
-    learner.weights.refresh()
-    learner.optimizers.reconfigure()
+    train_state.weights.refresh()
+    train_state.optimizers.reconfigure()
 
 
 def _check_metric(settings: Settings, evaluation: Evaluation) -> None:

@@ -21,7 +21,7 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
     settings, origins, is_adapter = record.settings, usage.origins, usage.is_adapter
     header = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": usage.inputs.blueprint.kind.pipeline_tag,
+        "pipeline_tag": usage.inputs.model_spec.kind.pipeline_tag,
         "tags": ["onward"],
         **({"base_model": origins.model} if origins.commits.get("model") and not usage.settings.from_scratch else {}),
     }

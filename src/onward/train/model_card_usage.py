@@ -39,23 +39,23 @@ class Usage:
 
     @property
     def _generates(self) -> bool:
-        return self.inputs.blueprint.kind.generates
+        return self.inputs.model_spec.kind.generates
 
     @property
     def _model_class(self) -> str:
-        return self.inputs.blueprint.kind.auto_class_name
+        return self.inputs.model_spec.kind.auto_class_name
 
     @property
     def _tokenizer_class(self) -> str:
         """Beside a config of some types, AutoTokenizer would rebuild another model's tokenizer by that type's rules."""
         own, files = type(self.inputs.tokenizer), self.inputs.tokenizer_files
-        is_borrowed = files is not None and files.folder != self.inputs.blueprint.files.folder
+        is_borrowed = files is not None and files.folder != self.inputs.model_spec.files.folder
         return own.__name__ if is_borrowed and own.__module__.startswith("transformers.") else "AutoTokenizer"
 
     @property
     def _trust(self) -> list[str]:
         files = self.inputs.tokenizer_files
-        has_code = self.inputs.blueprint.files.named_classes(CONFIG) or (
+        has_code = self.inputs.model_spec.files.named_classes(CONFIG) or (
             files and files.named_classes(TOKENIZER_CONFIG)
         )
         return ["trust_remote_code=True"] if self.settings.trust_remote_code and has_code else []
@@ -68,12 +68,12 @@ class Usage:
             names.append("GenerationConfig" if self._generates else "AutoConfig")
             names += ["BitsAndBytesConfig"] if self.settings.load_in_4bit else []
             lines.append("import peft")
-            if not self.inputs.blueprint.files.commit:
+            if not self.inputs.model_spec.files.commit:
                 lines.append("import os")
         return [*sorted(lines), f"from transformers import {', '.join(sorted(names))}"]
 
     def _model_options(self) -> list[str]:
-        options = _keywords(self.inputs.blueprint.attention_options)
+        options = _keywords(self.inputs.model_spec.attention_options)
         if self.is_adapter or not self._generates:  # as the evaluation computed
             options.append(f"dtype={self.precision}")
         return [*options, *self._trust]
@@ -88,16 +88,16 @@ class Usage:
 
     def _load_adapter(self) -> list[str]:
         """Not by AutoPeftModel, which adds random rows to the embeddings where the tokenizer has more tokens."""
-        blueprint = self.inputs.blueprint
+        model_spec = self.inputs.model_spec
         lines, options = [self._find_base()], self._model_options()
-        source = ["base", f"revision={blueprint.files.commit!r}"] if blueprint.files.commit else ["base"]
+        source = ["base", f"revision={model_spec.files.commit!r}"] if model_spec.files.commit else ["base"]
         if not self._generates:
             lines += [
                 f"config = AutoConfig.from_pretrained({', '.join([*source, *self._trust])})",
                 f"config.id2label = dict(enumerate({self.origins.labels!r}))",
                 "config.label2id = {label: number for number, label in config.id2label.items()}",
-                f"config.problem_type = {blueprint.config.problem_type!r}",
-                f"config.get_text_config().pad_token_id = {blueprint.config.get_text_config().pad_token_id!r}",
+                f"config.problem_type = {model_spec.config.problem_type!r}",
+                f"config.get_text_config().pad_token_id = {model_spec.config.get_text_config().pad_token_id!r}",
             ]
             options += ["config=config", "ignore_mismatched_sizes=True"]
         if self.settings.load_in_4bit:
@@ -116,7 +116,7 @@ class Usage:
         return [*lines, f"model = peft.PeftModel.from_pretrained(model, folder{as_trained})"]
 
     def _find_base(self) -> str:
-        files = self.inputs.blueprint.files
+        files = self.inputs.model_spec.files
         if files.commit:
             return f"base = {self.base!r}"
         typed, relative = Path(self.base), Path(os.path.relpath(files.folder.resolve(), self.folder.resolve()))
@@ -128,7 +128,7 @@ class Usage:
         )
 
     def _generate(self) -> list[str]:
-        limit = position_limit(self.inputs.blueprint.config)
+        limit = position_limit(self.inputs.model_spec.config)
         length = f"max_length={limit}" if limit and limit <= 2 * _REPLY_TOKENS else f"max_new_tokens={_REPLY_TOKENS}"
         shown = "reply" if self.inputs.tokenizer is None else "tokenizer.decode(reply, skip_special_tokens=True)"
         return [

@@ -53,7 +53,7 @@ def check_agreement(world: World, inputs: Inputs) -> None:
         return
     may_differ = keys_tagged("path") | keys_tagged("machine")
     mine = inputs.settings.model_dump(mode="json", exclude=set(may_differ)) | inputs.data.fingerprints
-    mine |= {"model": inputs.blueprint.files.checksum(with_weights=False), "tokens": inputs.data.source.fingerprint}
+    mine |= {"model": inputs.model_spec.files.checksum(with_weights=False), "tokens": inputs.data.source.fingerprint}
     first, *others = world.gather(mine)
     for rank, theirs in enumerate(others, start=1):
         for key, change in differences(first, theirs).items():

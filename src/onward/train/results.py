@@ -32,7 +32,7 @@ def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[st
         return False
     if previous.settings["save_dtype"] != settings.save_dtype:
         return False
-    if faults := world.first(lambda: faults_of_results(point.folder, previous)):
+    if faults := world.on_rank0(lambda: faults_of_results(point.folder, previous)):
         console.warn(f"The run had ended, but {'; '.join(faults)}. Its results are written again.")
         return False
     console.note(f"The run in {point.folder} is complete, at step {previous.step}. Nothing to do.")
@@ -62,7 +62,7 @@ def write_final(loop: Loop, inputs: Inputs) -> None:
                 write_model(staging, last, inputs, inputs.settings, destination=folder / FINAL)
         return launch.record.final
 
-    launch.update(final=loop.world.first(write))
+    launch.update(final=loop.world.on_rank0(write))
     console.note(f"Complete at step {loop.clock.step}. The model is in {folder / FINAL}.")
 
 

@@ -62,7 +62,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
     if template and Path(template).expanduser().exists():
         template = str(Path(template).expanduser().absolute())
     return Origins(
-        model=inputs.blueprint.files.name,
+        model=inputs.model_spec.files.name,
         tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
         chat_template=template,
         system_prompt=inputs.data.system_prompt,

@@ -10,10 +10,10 @@ import torch
 
 from onward.distributed.world import World
 from onward.engine import rng
-from onward.engine.dataloader import Cursor, LoadedPass, Pass, remaining_passes
-from onward.engine.examples import Example, Source, count_targets
-from onward.engine.microbatch import Passes, Split
-from onward.engine.sampler import Order
+from onward.engine.dataloader import Cursor, LoadedMicroBatch, PlannedMicroBatch, remaining_micro_batches
+from onward.engine.examples import Example, TokenizedDataset, count_targets
+from onward.engine.microbatch import BatchSplitter, MicroBatchPlan
+from onward.engine.sampler import Sampler
 from onward.models.collate import Batch
 from onward.tasks.objective import Objective, add_counts
 
@@ -23,29 +23,31 @@ class Batcher:
     """Divides examples between micro-batches and ranks. Every rank calls it alike, and gets its own share."""
 
     objective: Objective
-    split: Split
+    split: BatchSplitter
     device: torch.device
     world: World
 
-    def of_rows(self, source: Source, indices: Sequence[int]) -> "Share":
+    def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
         """Rows that need no preparing, of which a rank loads only its own."""
         passes = self.split(source.lengths[list(indices)].tolist(), self.world.size)
         return self._share(passes, lambda place: source[indices[place]], [])
 
-    def of_examples(self, examples: Sequence[Example]) -> "Share":
+    def of_examples(self, examples: Sequence[Example]) -> "RankShare":
         learnt = [example for example in examples if count_targets(example)]
         passes = self.split([len(example.input_ids) for example in learnt], self.world.size) if learnt else []
         return self._share(passes, learnt.__getitem__, [example for example in examples if not count_targets(example)])
 
-    def _share(self, passes: Passes, load: Callable[[int], Example], uncomputed: Sequence[Example]) -> "Share":
+    def _share(
+        self, passes: MicroBatchPlan, load: Callable[[int], Example], uncomputed: Sequence[Example]
+    ) -> "RankShare":
         rank = self.world.rank
         own = {place: load(place) for groups in passes for place in groups[rank]}
         counts = self.world.gather(self.objective.count(list(own.values())))
         unseen = self.objective.count(uncomputed)
         divisors = add_counts([*counts, unseen])
-        return Share(self.objective, passes, lambda place: own.get(place) or load(place), divisors, unseen)
+        return RankShare(self.objective, passes, lambda place: own.get(place) or load(place), divisors, unseen)
 
-    def batches(self, share: "Share") -> Iterator[tuple[Batch, list[int]]]:
+    def batches(self, share: "RankShare") -> Iterator[tuple[Batch, list[int]]]:
         """With the places of their examples. A rank that has run out repeats one to stay in step, and names none."""
         for groups in share.passes:
             own = groups[self.world.rank]
@@ -62,11 +64,11 @@ class Batcher:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """One rank's view of a step, or of a part of an evaluation."""
 
     objective: Objective
-    passes: Passes
+    passes: MicroBatchPlan
     load: Callable[[int], Example]  # an example by its place
     divisors: dict[str, float]  # over all ranks
     uncomputed: dict[str, float]  # what examples without targets have added to them
@@ -124,7 +126,7 @@ class PreparedStep:
         self.step, self.examples = state["step"], [Example(**example) for example in state["examples"]]
 
 
-class Work(NamedTuple):
+class MicroBatchWork(NamedTuple):
     """A micro-batch of one rank."""
 
     batch: Batch | None  # None in a step with nothing to learn from, which still updates
@@ -137,13 +139,13 @@ class Work(NamedTuple):
 class TaskStream:
     """Nothing is loaded ahead: a step is prepared with the weights that the step before has left."""
 
-    source: Source
-    order: Order
+    source: TokenizedDataset
+    order: Sampler
     batch_size: int
     batcher: Batcher
     prepared: PreparedStep = field(default_factory=PreparedStep)
 
-    def passes(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedPass, None, None]:
+    def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         for step in steps:
             span = cursor.position, self.order.step_end(cursor.position, self.batch_size)
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(*span))
@@ -151,15 +153,15 @@ class TaskStream:
             cursor.targets = first_of(share.divisors)
             count = sum(len(group) for groups in share.passes for group in groups)
             draws = [(epochs[0], place) for place in range(count)]
-            plans = list(remaining_passes(share.passes, cursor.done, draws, span, world))
-            for plan in plans or [Pass(((epochs[0], 0),), True, (), True, *span)]:
+            plans = list(remaining_micro_batches(share.passes, cursor.done, draws, span, world))
+            for plan in plans or [PlannedMicroBatch(((epochs[0], 0),), True, (), True, *span)]:
                 places = [place for _, place in plan.draws]
                 weight = 0.0 if plan.idle else share.weight(places)
                 if plan.last:
                     self.prepared.step, self.prepared.examples = 0, ()
                     weight += first_of(share.uncomputed) * world.is_first
-                work = Work(share.collate(places) if plans else None, cursor.targets, weight, plan.idle)
-                yield LoadedPass(plan, work, weight)
+                work = MicroBatchWork(share.collate(places) if plans else None, cursor.targets, weight, plan.idle)
+                yield LoadedMicroBatch(plan, work, weight)
 
     def probe(self) -> Batch | None:
         """One example, as the task would learn from it now."""
@@ -169,7 +171,7 @@ class TaskStream:
         learnt = [example for example in examples if count_targets(example)]
         return self.batcher.objective.collate(learnt[:1]) if learnt else None
 
-    def share_of(self, step: int, indices: Sequence[int]) -> Share:
+    def share_of(self, step: int, indices: Sequence[int]) -> RankShare:
         if not self.batcher.objective.task.prepares:
             return self.batcher.of_rows(self.source, indices)
         if self.prepared.step != step:

@@ -49,7 +49,7 @@ def export_checkpoint(
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} {_IF_MOVED}") from None
     stored = record.fingerprints
-    if not inputs.blueprint.files.commit:
+    if not inputs.model_spec.files.commit:
         present = inputs.model_fingerprints(with_weights=not settings.from_scratch)
         stored = restated_fingerprints(record, present, inputs.folders, checkpoint.path)
     _check_tokenizer(inputs, settings, stored)
@@ -105,7 +105,7 @@ def _check_model(
     inputs: ModelInputs, settings: Settings, stored: Mapping[str, str], *, merge: bool, is_named: bool
 ) -> None:
     """Only a merge needs the base's weights. But their fingerprint is also the config's, which every export needs."""
-    files, with_weights = inputs.blueprint.files, not settings.from_scratch
+    files, with_weights = inputs.model_spec.files, not settings.from_scratch
     if (files.commit and not merge) or stored.get("model") in (None, files.checksum(with_weights=with_weights)):
         return
     cause = f"{settings.model} is not the model that the run started from: its config, code or weights differ."

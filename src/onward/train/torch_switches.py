@@ -10,7 +10,7 @@ import torch.utils.deterministic
 from onward import console
 from onward.engine import rng
 from onward.planner.hardware import usable_threads
-from onward.recipe.runtime_config import Choices
+from onward.recipe.runtime_config import RuntimeConfig
 
 
 def prepare_cuda(*, deterministic: bool) -> None:
@@ -32,7 +32,7 @@ def threads_within_quota() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def torch_switches(choices: Choices) -> Iterator[None]:
+def torch_switches(choices: RuntimeConfig) -> Iterator[None]:
     settings = torch.utils.deterministic
     strict, only_warns = (
         torch.are_deterministic_algorithms_enabled(),

@@ -10,12 +10,12 @@ from onward import console
 from onward.engine.dataloader import MicroBatch
 from onward.engine.loop import Loop
 from onward.engine.metrics import Mean, Metric
-from onward.engine.protocols import Batch, Method, Optimizer
+from onward.engine.protocols import Method, Optimizer, SupportsBatch
 from onward.schedules import Schedule
 from onward.train import health
 from onward.train.evaluation import Evaluation
 from onward.train.grad_scaler import FAULTS_IN_A_ROW, LossScaler
-from onward.train.steps import Work
+from onward.train.steps import MicroBatchWork
 
 
 @dataclass
@@ -28,20 +28,20 @@ class Trainer:
     max_grad_norm: float
     evaluation: Evaluation
     device: torch.device
-    probe: Callable[[], Batch | None]  # to try the weights of the last update
+    probe: Callable[[], SupportsBatch | None]  # to try the weights of the last update
     earlier_total_steps: int | None  # of the launch that saved the checkpoint
 
     def train(self) -> None:
         if not self.loop.clock.passes:  # before the first step, or where a stop cut an evaluation short
             self.evaluate_if_due(was_last_step=self.loop.clock.step == self.earlier_total_steps)
-        for micro in self.loop.passes(self.check_health, self.forget_step):
+        for micro in self.loop.micro_batches(self.check_health, self.forget_step):
             self.accumulate(micro)
             if micro.last:
                 self.update(micro.step)
                 self.evaluate_if_due()
 
     def accumulate(self, micro: MicroBatch) -> None:
-        work: Work = micro.batch
+        work: MicroBatchWork = micro.batch
         metrics: dict[str, Metric] = {"loss": Mean(0.0, work.weight)}
         if work.batch is not None:
             scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
@@ -78,7 +78,7 @@ class Trainer:
 
     def check_health(self) -> None:
         """Ends a run that gives no working model, before a save can rotate its good checkpoints away."""
-        boundary, entries, faults = self.loop.boundary(), self.loop.journal.entries, self.scaler.faults
+        boundary, entries, faults = self.loop.boundary(), self.loop.metrics_logger.entries, self.scaler.faults
         step, folder = boundary.step, self.loop.directory.path
         has_ended = step >= boundary.total_steps
         # A single fault at the very end may lie in that step's examples, which the probe below tells.
@@ -105,7 +105,7 @@ class Trainer:
         return all(self.loop.world.gather(math.isfinite(float(loss) + norm)))
 
     def evaluate_if_due(self, *, was_last_step: bool = False) -> None:
-        boundary, entries = self.loop.boundary(), self.loop.journal.entries
+        boundary, entries = self.loop.boundary(), self.loop.metrics_logger.entries
         due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
         done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
         if self.evaluation.sets and (due or was_last_step) and not done:

@@ -40,7 +40,7 @@ def _say(role: str, content: str | None, **more: Any) -> Message:
     return {"role": role, "content": content, **more}
 
 
-class Dialect:
+class TemplateDialect:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, with_tools: bool, kwargs: Mapping[str, Any]) -> None:
         if reserved := sorted(_RESERVED & set(kwargs)):
             raise BadRow(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onward.data.chat.dialect import INLINE, Dialect
+from onward.data.chat.dialect import INLINE, TemplateDialect
 from onward.data.chat.messages import Message, Turn
 from onward.data.rows import BadRow
 from onward.data.values import unpacked
@@ -16,7 +16,7 @@ INSTRUCTING_ROLES = ("system", "developer")
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 
 
-def fitted(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
+def fitted(turns: Sequence[Turn], dialect: TemplateDialect, remark: Remark) -> list[Turn]:
     if dialect.needs_responses:
         turns = _with_results_inside(turns)
     turns = _with_written_instructions(turns, dialect, remark)
@@ -52,7 +52,7 @@ def _structured(result: str) -> Any:
     return result
 
 
-def _with_written_instructions(turns: Sequence[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
+def _with_written_instructions(turns: Sequence[Turn], dialect: TemplateDialect, remark: Remark) -> list[Turn]:
     """A system or developer turn that the template would drop or reject joins the nearest turn that it writes."""
     kept: list[Turn] = []
     waiting: list[Turn] = []
@@ -87,7 +87,7 @@ def _joined(host: Turn, turns: Sequence[Turn]) -> Turn:
     return Turn(host.message | {"content": content}, host.learn)
 
 
-def _fitted(message: Message, first: bool, dialect: Dialect) -> Message:
+def _fitted(message: Message, first: bool, dialect: TemplateDialect) -> Message:
     content = message["content"] or ""
     if first and dialect.writes_bos:
         content = content.removeprefix(dialect.bos)
@@ -113,7 +113,7 @@ def _without_end(content: str, tokens: Sequence[str]) -> str:
     return content
 
 
-def _place_reasoning(reply: Message, dialect: Dialect) -> None:
+def _place_reasoning(reply: Message, dialect: TemplateDialect) -> None:
     key, reasoning = dialect.reasoning_key, reply.get("reasoning_content")
     if key is None:
         return

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 
-from onward.data.chat.dialect import USE_CHATML, Dialect, Tools
+from onward.data.chat.dialect import USE_CHATML, TemplateDialect, Tools
 from onward.data.chat.fitting import INSTRUCTING_ROLES
 from onward.data.chat.marks import MARK, around, mark, throughout
 from onward.data.chat.messages import Message
@@ -11,7 +11,7 @@ from onward.data.rows import BadRow
 
 
 def refuse_omissions(
-    messages: Sequence[Message], tools: Tools, dialect: Dialect, learnt: Collection[int], prompt_differs: bool
+    messages: Sequence[Message], tools: Tools, dialect: TemplateDialect, learnt: Collection[int], prompt_differs: bool
 ) -> None:
     """`learnt` numbers the replies that must be whole. Others may lose their reasoning, as they do at inference."""
     marking = _Marking(dialect)
@@ -28,7 +28,7 @@ def refuse_omissions(
 
 
 class _Marking:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: TemplateDialect) -> None:
         self._dialect = dialect
         self._numbers = itertools.count()
         self.needed: dict[str, str] = {}  # what each mark stands for

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onward.data.chat.dialect import USE_CHATML, Dialect, Tools
+from onward.data.chat.dialect import USE_CHATML, TemplateDialect, Tools
 from onward.data.chat.marks import MARK, mark, throughout, whole_tags_shared, without_marks
 from onward.data.chat.messages import Message
 from onward.data.encoder import Span
@@ -28,7 +28,9 @@ class Reply(NamedTuple):
     lacks_prefill: bool  # the generation prompt ends with something that the template leaves out of the reply
 
 
-def find_reply(messages: Sequence[Message], number: int, tools: Tools, dialect: Dialect, goes_on: bool) -> Reply:
+def find_reply(
+    messages: Sequence[Message], number: int, tools: Tools, dialect: TemplateDialect, goes_on: bool
+) -> Reply:
     """`goes_on`: the assistant's turn continues in the next message, so the model must not stop after this one."""
     history, message = messages[:number], messages[number]
     whole = dialect.render([*history, message], tools)
@@ -57,7 +59,7 @@ def find_reply(messages: Sequence[Message], number: int, tools: Tools, dialect: 
     return Reply(number, text, start, gaps, closing, as_rendered, lacks_prefill)
 
 
-def _with_stop(text: str, message: Message, dialect: Dialect) -> tuple[str, str]:
+def _with_stop(text: str, message: Message, dialect: TemplateDialect) -> tuple[str, str]:
     """For a reply that the template ends with no token at which generation could stop."""
     stop = dialect.call_stop if "tool_calls" in message else dialect.reply_stop
     if not stop:
@@ -72,7 +74,7 @@ def _with_stop(text: str, message: Message, dialect: Dialect) -> tuple[str, str]
 
 
 def _after_prompt(
-    history: Sequence[Message], message: Message, tools: Tools, dialect: Dialect, prompt: str, whole: str
+    history: Sequence[Message], message: Message, tools: Tools, dialect: TemplateDialect, prompt: str, whole: str
 ) -> tuple[str, int, bool]:
     """Where the prompt is not the start of the whole, the two are joined at the last earlier text that both show.
 
@@ -103,7 +105,9 @@ def _after_prompt(
     return kept + following, len(kept) + shared, True
 
 
-def _own_results(history: Sequence[Message], message: Message, tools: Tools, dialect: Dialect, whole: str) -> Span:
+def _own_results(
+    history: Sequence[Message], message: Message, tools: Tools, dialect: TemplateDialect, whole: str
+) -> Span:
     """Written twice, a reply's `tool_responses` show both their length and where they end."""
     doubled = dialect.render([*history, message | {"tool_responses": message["tool_responses"] * 2}], tools)
     if len(doubled) <= len(whole):

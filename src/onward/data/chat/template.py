@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from onward.data.chat.dialect import USE_CHATML, Dialect, Rejected, Tools
+from onward.data.chat.dialect import USE_CHATML, Rejected, TemplateDialect, Tools
 from onward.data.chat.fitting import INSTRUCTING_ROLES, Remark, fitted
 from onward.data.chat.fixed_date import FIXED_DATE, still_varies, with_fixed_date
 from onward.data.chat.marks import around, mark, spans_between, without_marks
@@ -63,8 +63,8 @@ class ChatTemplate:
                 raise BadRow(f"the chat template rejects this chat ({reason})", USE_CHATML) from None
             raise SkipRow(f"the chat template rejects it ({reason})") from None
 
-    def _new_dialect(self, with_tools: bool, kwargs: str) -> Dialect:
-        dialect = Dialect(self._tokenizer, with_tools, json.loads(kwargs))
+    def _new_dialect(self, with_tools: bool, kwargs: str) -> TemplateDialect:
+        dialect = TemplateDialect(self._tokenizer, with_tools, json.loads(kwargs))
         advice = [self._advice_on_dates(), _advice_on_stopping(dialect)]
         self.advice += [line for line in advice if line and line not in self.advice]
         return dialect
@@ -77,7 +77,7 @@ class ChatTemplate:
         return ""
 
 
-def _advice_on_stopping(dialect: Dialect) -> str:
+def _advice_on_stopping(dialect: TemplateDialect) -> str:
     marker, stop = dialect.end_marker, dialect.reply_stop.strip()
     if not marker:
         return f"the chat template ends a reply with no token, so {stop} is learnt after each"
@@ -92,7 +92,9 @@ def _advice_on_stopping(dialect: Dialect) -> str:
 
 
 class _Chat:
-    def __init__(self, turns: Sequence[Turn], tools: Tools, dialect: Dialect, train_on: str, remark: Remark) -> None:
+    def __init__(
+        self, turns: Sequence[Turn], tools: Tools, dialect: TemplateDialect, train_on: str, remark: Remark
+    ) -> None:
         self.messages = [turn.message for turn in turns]
         self._turns, self._tools, self._dialect, self._remark = turns, tools, dialect, remark
         self._train_on, self._learns_all = train_on, train_on == "all"
@@ -260,6 +262,6 @@ def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, 
     # A row may name Llama 3's built-in tools, and its calls then end with another token.
     for with_tools, more in ((False, {}), (True, {}), (True, {"builtin_tools": ["probe"]})):
         with contextlib.suppress(BadRow, InputError):
-            stops |= Dialect(tokenizer, with_tools, {**more, **(kwargs or {})}).all_stops
+            stops |= TemplateDialect(tokenizer, with_tools, {**more, **(kwargs or {})}).all_stops
     vocabulary = tokenizer.get_vocab()
     return sorted(vocabulary[stop] for stop in stops if stop in vocabulary)

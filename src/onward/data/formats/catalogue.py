@@ -14,7 +14,7 @@ from onward.data.formats.exchanges import (
     written_chat,
 )
 from onward.data.formats.preferences import ONLY_CHOSEN, learn_chosen, ranked_pair
-from onward.data.formats.records import Chat, Context, Marked, Record, Shape, Values
+from onward.data.formats.records import Chat, Context, DatasetFormat, Marked, Record, Values
 from onward.data.formats.token_ids import TOKEN_IDS, TORCHTUNE_TOKENS
 from onward.data.rows import BadRow, LongText, SkipRow
 from onward.data.values import as_list, as_number, as_text, json_in_cell
@@ -104,7 +104,7 @@ _BESIDE_REPLY = {
     "rejected": _REJECTED,
 }
 
-PAIR = Shape(
+PAIR = DatasetFormat(
     "preference pair",
     "supervised",
     learn_chosen,
@@ -118,14 +118,14 @@ PAIR = Shape(
     },
     outranks=("chat", "Alpaca", "prompt and completion", "text"),
 )
-CHAT = Shape(
+CHAT = DatasetFormat(
     "chat",
     "supervised",
     _chat,
     required={"messages": _MESSAGES},
     optional={"instruction": _INSTRUCTION, "completions": ("completions",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
 )
-ALPACA = Shape(
+ALPACA = DatasetFormat(
     "Alpaca",
     "supervised",
     _alpaca,
@@ -133,7 +133,7 @@ ALPACA = Shape(
     optional={"input": ("input",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
     outranks=("text",),  # Stanford Alpaca's `text` repeats the other fields
 )
-PROMPT = Shape(
+PROMPT = DatasetFormat(
     "prompt and completion",
     "supervised",
     _prompt_and_completion,
@@ -144,9 +144,9 @@ PROMPT = Shape(
     optional={"instruction": _INSTRUCTION, "input": ("input",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
 )
 # A transcript's `segments`, with their times, repeat its text.
-TEXT = Shape("text", "text", _text, required={"text": ("text",)}, optional={}, outranks=("segments",))
-SEGMENTS = Shape("segments", "supervised", _segments, required={"segments": ("segments",)}, optional={})
+TEXT = DatasetFormat("text", "text", _text, required={"text": ("text",)}, optional={}, outranks=("segments",))
+SEGMENTS = DatasetFormat("segments", "supervised", _segments, required={"segments": ("segments",)}, optional={})
 
-SHAPES = (TOKEN_IDS, TORCHTUNE_TOKENS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
+FORMATS = (TOKEN_IDS, TORCHTUNE_TOKENS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
 # The formats that have prompts, and so can take a system turn.
 WITH_PROMPTS = (PAIR, CHAT, ALPACA, PROMPT)

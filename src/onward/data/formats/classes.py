@@ -4,7 +4,7 @@ import re
 import reprlib
 from typing import Any
 
-from onward.data.formats.records import Classified, Context, Record, Shape, Values
+from onward.data.formats.records import Classified, Context, DatasetFormat, Record, Values
 from onward.data.formats.token_ids import MASK, per_token, real_tokens
 from onward.data.rows import BadRow, SkipRow
 from onward.data.values import as_ids, as_text
@@ -71,7 +71,7 @@ _PAIRS = (
 )
 
 CLASS_SHAPES = (
-    Shape(
+    DatasetFormat(
         "token ids with a class",
         "classes",
         _labelled_ids,
@@ -80,7 +80,7 @@ CLASS_SHAPES = (
         outranks=("text with a class", "two texts with a class"),
         pretokenized=True,
     ),
-    Shape(
+    DatasetFormat(
         "text with a class",
         "classes",
         _labelled_text,
@@ -88,7 +88,7 @@ CLASS_SHAPES = (
         optional={},
     ),
     *(
-        Shape(
+        DatasetFormat(
             "two texts with a class",
             "classes",
             _labelled_pair,

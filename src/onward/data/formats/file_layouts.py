@@ -5,9 +5,9 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from onward.data.formats.layout import Fields, Layout, Named
+from onward.data.formats.layout import Fields, Named, RowLayout
 from onward.data.formats.recognise import KNOWN_FIELDS, LISTED_FIELDS, UnknownFormat, no_field, recognise
-from onward.data.formats.records import Context, Record, Shape
+from onward.data.formats.records import Context, DatasetFormat, Record
 from onward.data.rows import BadRow, LongText, folded
 from onward.data.values import has_content, is_empty
 
@@ -23,7 +23,7 @@ class FieldAccount:
         self._formats: dict[str, dict[str, bool]] = {}
         self._only_blank = True
 
-    def add(self, layout: Layout, row: Fields, marks: Collection[str] = ()) -> None:
+    def add(self, layout: RowLayout, row: Fields, marks: Collection[str] = ()) -> None:
         if self._only_blank:
             self._formats.clear()
         elif layout.blank:
@@ -52,13 +52,17 @@ def _described(name: str, fields: Mapping[str, bool]) -> str:
 
 class FileLayouts:
     def __init__(
-        self, named: Named, formats: Sequence[Shape], rows: Callable[[], Iterator[Fields]], account: FieldAccount
+        self,
+        named: Named,
+        formats: Sequence[DatasetFormat],
+        rows: Callable[[], Iterator[Fields]],
+        account: FieldAccount,
     ) -> None:
         """`rows` reads the file from its start."""
         self._named, self._formats, self._rows, self._account = named, formats, rows, account
         given = [name for names in named.values() for name in names]
         self._known = KNOWN_FIELDS.union(map(folded, given), map(folded, ",".join(given).split(",")))
-        self._layouts: dict[tuple[str, ...], tuple[list[str], dict[tuple[bool, ...], Layout]]] = {}
+        self._layouts: dict[tuple[str, ...], tuple[list[str], dict[tuple[bool, ...], RowLayout]]] = {}
         self._headers: list[tuple[str, ...]] = []
         self._first_required: list[str] = []
         self._standing_in: set[str] = set()
@@ -70,7 +74,7 @@ class FileLayouts:
         self._false_labels: set[str] = set()
         self._other_labels: dict[str, Any] = {}
 
-    def layout(self, row: Fields) -> Layout:
+    def layout(self, row: Fields) -> RowLayout:
         names = tuple(row)
         if names not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
@@ -83,7 +87,7 @@ class FileLayouts:
             self._account.add(layouts[empty], row)
         return layouts[empty]
 
-    def _recognise(self, row: Fields) -> Layout:
+    def _recognise(self, row: Fields) -> RowLayout:
         try:
             layout = recognise(row, self._named, self._formats, self._passed_over)
         except UnknownFormat:
@@ -104,7 +108,7 @@ class FileLayouts:
             )
         return layout
 
-    def _with_fields_left_out(self, row: Fields) -> Layout | None:
+    def _with_fields_left_out(self, row: Fields) -> RowLayout | None:
         """Some exports leave out a row's empty fields. Such a row is read as it would be in a table."""
         later = (tuple(other) for other in itertools.islice(self._rows(), _ROWS_FOR_A_HEADER))
         tried = set()
@@ -119,7 +123,7 @@ class FileLayouts:
             raise no_field(missing[0], row)
         return None
 
-    def convert(self, layout: Layout, row: Fields, context: Context) -> Record:
+    def convert(self, layout: RowLayout, row: Fields, context: Context) -> Record:
         if layout.prompt_fields and layout.prompt_fields[0] not in self._prompts and not layout.blank:
             self._check_prompts(layout, row)
         verdicts = self._verdicts(layout, row) if layout.marks else {}
@@ -143,7 +147,7 @@ class FileLayouts:
                 return True
         return False
 
-    def _check_prompts(self, layout: Layout, row: Fields) -> None:
+    def _check_prompts(self, layout: RowLayout, row: Fields) -> None:
         names = layout.prompt_fields
         fields = {*map(folded, names), *(() if "prompt" in self._named else ("instruction", "input"))}
         if not any(has_content(row.get(name)) for name in names) and not self._any_row_fills(fields):
@@ -153,7 +157,7 @@ class FileLayouts:
             )
         self._prompts.add(names[0])
 
-    def _is_answer(self, name: str, layout: Layout, row: Fields) -> bool:
+    def _is_answer(self, name: str, layout: RowLayout, row: Fields) -> bool:
         """A label that equals the reply in every row, such as yes or no, is the answer and not a judgement of it."""
         if name not in self._answers:
             reply = (layout.fields.get("completion") or layout.required)[-1]
@@ -163,7 +167,7 @@ class FileLayouts:
             )
         return self._answers[name]
 
-    def _verdicts(self, layout: Layout, row: Fields) -> dict[str, bool]:
+    def _verdicts(self, layout: RowLayout, row: Fields) -> dict[str, bool]:
         verdicts = {}
         for name in layout.marks:
             verdict = None if self._is_answer(name, layout, row) else layout.verdict(name, row)

@@ -9,7 +9,7 @@ from onward.data.chat.messages import role_of
 from onward.data.formats.catalogue import ALPACA, CHAT, COMPLETIONS, PAIR, PROMPT, TEXT, WITH_PROMPTS
 from onward.data.formats.exchanges import CHAT_ROLES
 from onward.data.formats.preferences import ONLY_CHOSEN
-from onward.data.formats.records import Context, Record, Shape
+from onward.data.formats.records import Context, DatasetFormat, Record
 from onward.data.rows import BadRow, SkipRow, folded
 from onward.data.values import as_list, as_number, as_text, has_content, is_empty, json_in_cell
 
@@ -42,11 +42,16 @@ _ONE_FIELD_ROLES = ("system", "tools", "history", "reasoning")
 WATCHED_FIELDS = _MEDIA | _WEIGHTS | _SWITCHES | _LABELS | _CHOICES | _BETTER_REPLIES | _WORKINGS
 
 
-class Layout:
+class RowLayout:
     """A format, for the rows that have the same fields and leave the same of them empty."""
 
     def __init__(
-        self, shape: Shape, fields: Named, names: Collection[str], filled: Collection[str], named: Collection[str]
+        self,
+        shape: DatasetFormat,
+        fields: Named,
+        names: Collection[str],
+        filled: Collection[str],
+        named: Collection[str],
     ) -> None:
         self.shape, self.fields = shape, fields
         self.required = [name for group in fields.values() for name in group]

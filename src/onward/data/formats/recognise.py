@@ -5,17 +5,17 @@ import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onward.data.formats.catalogue import PAIR, PROMPT, SHAPES
-from onward.data.formats.layout import WATCHED_FIELDS, Layout, Named
-from onward.data.formats.records import Shape, takes_classes
+from onward.data.formats.catalogue import FORMATS, PAIR, PROMPT
+from onward.data.formats.layout import WATCHED_FIELDS, Named, RowLayout
+from onward.data.formats.records import DatasetFormat, takes_classes
 from onward.data.rows import BadRow, LongText, folded
 from onward.data.values import is_empty
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 
-USUAL_FIELDS = frozenset(name for shape in SHAPES for names in shape.required.values() for name in names)
-KNOWN_FIELDS = USUAL_FIELDS.union(WATCHED_FIELDS, *(names for shape in SHAPES for names in shape.optional.values()))
+USUAL_FIELDS = frozenset(name for shape in FORMATS for names in shape.required.values() for name in names)
+KNOWN_FIELDS = USUAL_FIELDS.union(WATCHED_FIELDS, *(names for shape in FORMATS for names in shape.optional.values()))
 LISTED_FIELDS = 30
 _CONTENT_ROLES = ("text", "prompt", "completion", "messages")
 
@@ -27,7 +27,7 @@ class UnknownFormat(BadRow):
 class _Reading(NamedTuple):
     """A format, with the fields that could fill its required roles."""
 
-    shape: Shape
+    shape: DatasetFormat
     fields: Named
 
     @property
@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
         return [name for names in self.fields.values() for name in names]
 
 
-def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[Shape]) -> Named:
+def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[DatasetFormat]) -> Named:
     """An entry's keys win over the top-level ones, and set aside those that belong to another shape."""
     own, common = (
         {role: name for role in (*_CONTENT_ROLES, "label") if (name := getattr(keys, f"{role}_field"))}
@@ -51,8 +51,8 @@ def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[Shape])
 
 
 def recognise(
-    row: Mapping[str, Any], named: Named, formats: Sequence[Shape], passed_over: Collection[str] = ()
-) -> Layout:
+    row: Mapping[str, Any], named: Named, formats: Sequence[DatasetFormat], passed_over: Collection[str] = ()
+) -> RowLayout:
     """`passed_over` are fields that other rows have beside a likelier one, so they do not stand in for it."""
     if isinstance(row.get("text"), LongText):
         if takes_classes(formats):
@@ -75,15 +75,15 @@ def recognise(
         listed = " or ".join(f"{one.shape.name} ({', '.join(one.names)})" for one in readings)
         raise BadRow(f"the fields are ambiguous: they could be {listed}. {_listing(row)}", _advice(formats))
     best = max(readings, key=lambda one: len(filled.intersection(one.names)))
-    return Layout(best.shape, best.fields, row, filled, named)
+    return RowLayout(best.shape, best.fields, row, filled, named)
 
 
-def _shapes_for(named: Mapping[str, object], formats: Sequence[Shape]) -> list[Shape]:
+def _shapes_for(named: Mapping[str, object], formats: Sequence[DatasetFormat]) -> list[DatasetFormat]:
     names_prompt = named.keys() == {"prompt"} or named.keys() == {"messages"}
     return [shape for shape in formats if named.keys() <= shape.required.keys() or (shape is PAIR and names_prompt)]
 
 
-def _readings(shape: Shape, free: list[str], filled: set[str], given: Named) -> list[_Reading]:
+def _readings(shape: DatasetFormat, free: list[str], filled: set[str], given: Named) -> list[_Reading]:
     """Every way to fill the format's roles; only one, where each role has the first of its usual names."""
     open_roles = {role: usual for role, usual in shape.required.items() if role not in given}
     candidates = []
@@ -119,7 +119,7 @@ def _spellings(role: str, names: tuple[str, ...], row: Mapping[str, Any]) -> tup
     return tuple(_spelling(name, row) for name in names)
 
 
-def _missing(row: Mapping[str, Any], formats: Sequence[Shape]) -> str:
+def _missing(row: Mapping[str, Any], formats: Sequence[DatasetFormat]) -> str:
     names = set(map(folded, row))
     if not takes_classes(formats) and {"completions", "labels"} <= names:
         return "the row has a label for each step of a reply, which is for reward models and not for task: lm"
@@ -163,7 +163,7 @@ def _is_turn(item: Mapping[str, Any]) -> bool:
     return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
-def _advice(formats: Sequence[Shape]) -> str:
+def _advice(formats: Sequence[DatasetFormat]) -> str:
     if takes_classes(formats):
         return "Name the fields with text_field and label_field."
     return "Name the fields with text_field, or prompt_field and completion_field, or messages_field."

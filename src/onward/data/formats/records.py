@@ -11,7 +11,7 @@ from onward.data.chat.template import ChatTemplate
 from onward.data.encoder import Span
 from onward.data.rows import LongText
 
-Kind = Literal["text", "supervised", "classes"]
+FormatKind = Literal["text", "supervised", "classes"]
 Values = Mapping[str, Any]  # a row's, by role; "text" is a list, since several fields may be joined
 
 
@@ -64,11 +64,11 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Shape:
+class DatasetFormat:
     """A kind of row. `required` and `optional` give the usual field names for each role, the likeliest first."""
 
     name: str
-    kind: Kind
+    kind: FormatKind
     convert: Callable[[Mapping[str, Any], Context], Record]
     required: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]]
@@ -76,5 +76,5 @@ class Shape:
     pretokenized: bool = False
 
 
-def takes_classes(formats: Sequence[Shape]) -> bool:
+def takes_classes(formats: Sequence[DatasetFormat]) -> bool:
     return formats[0].kind == "classes"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.data.formats.records import Context, Shape, TokenRow, Tokens, Values
+from onward.data.formats.records import Context, DatasetFormat, TokenRow, Tokens, Values
 from onward.data.rows import BadRow
 from onward.data.values import as_ids, as_list, as_number, is_missing, unpacked
 from onward.engine.examples import IGNORED
@@ -187,7 +187,7 @@ _MARKS = {
     "seq_start_id": ("seq_start_id",),
 }
 
-TOKEN_IDS = Shape(
+TOKEN_IDS = DatasetFormat(
     "token ids",
     "supervised",
     _token_row,
@@ -196,7 +196,7 @@ TOKEN_IDS = Shape(
     outranks=("chat", "Alpaca", "prompt and completion", "text", "torchtune's tokens"),
     pretokenized=True,
 )
-TORCHTUNE_TOKENS = Shape(
+TORCHTUNE_TOKENS = DatasetFormat(
     "torchtune's tokens",
     "supervised",
     _torchtune_row,

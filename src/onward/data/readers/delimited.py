@@ -12,7 +12,7 @@ from onward.data.readers.impostors import check_is_text
 from onward.data.readers.opening import check_has_no_gap, open_text
 from onward.data.rows import MAX_ROW_CHARACTERS, BadRow, Reading, Row, too_large
 from onward.errors import InputError
-from onward.tables import Dialect, Record, TableError, read_records
+from onward.tables import Dialect, TableError, TableRecord, read_records
 from onward.text_files import BYTE_ORDER_MARK
 
 _SAMPLE_CHARACTERS = 2**18
@@ -61,7 +61,7 @@ def _lines(path: Path) -> Iterator[str]:
             yield line.removeprefix(BYTE_ORDER_MARK)
 
 
-def _records(path: Path, dialect: Dialect) -> Iterator[Record]:
+def _records(path: Path, dialect: Dialect) -> Iterator[TableRecord]:
     try:
         for record in read_records(_lines(path), replace(dialect, strict=True), cell_limit=MAX_ROW_CHARACTERS):
             if record.last_line > record.line and sum(map(len, record.cells)) > MAX_ROW_CHARACTERS:
@@ -72,7 +72,7 @@ def _records(path: Path, dialect: Dialect) -> Iterator[Record]:
         raise (too_large() if error.is_past_limit else quotes).at(path, f"line {error.line}") from None
 
 
-def _filled(records: Iterable[Record], reading: Reading) -> Iterator[Record]:
+def _filled(records: Iterable[TableRecord], reading: Reading) -> Iterator[TableRecord]:
     for record in records:
         cells = record.cells
         if not any(map(str.strip, cells)):
@@ -83,11 +83,11 @@ def _filled(records: Iterable[Record], reading: Reading) -> Iterator[Record]:
 
 
 def _below_headers(
-    records: Iterable[Record], path: Path, head: Head, reading: Reading
-) -> Iterator[tuple[Record, list[str]]]:
+    records: Iterable[TableRecord], path: Path, head: Head, reading: Reading
+) -> Iterator[tuple[TableRecord, list[str]]]:
     """Each row with the names of its columns. Exports that were joined each bring their titles and their header."""
     names = head.names
-    waiting: deque[Record] = deque()  # they may yet turn out to be titles
+    waiting: deque[TableRecord] = deque()  # they may yet turn out to be titles
     for record in records:
         position = f"line {record.line}"
         if record.line <= head.line:
@@ -148,7 +148,7 @@ def _has_width(cells: list[str], head: Head) -> bool:
     return len(cells) == len(head.names) or not any(map(str.strip, cells)) or head.is_title(cells)
 
 
-def _unambiguous(records: Iterable[Record], path: Path, head: Head) -> Iterator[Record]:
+def _unambiguous(records: Iterable[TableRecord], path: Path, head: Head) -> Iterator[TableRecord]:
     """Two stray quotes in a table without quoting make one cell of all the rows between them."""
     settled = len(head.names) == 1
     for record in records:
@@ -163,7 +163,7 @@ def _unambiguous(records: Iterable[Record], path: Path, head: Head) -> Iterator[
         yield record
 
 
-def _reads_as_rows(record: Record, head: Head) -> bool:
+def _reads_as_rows(record: TableRecord, head: Head) -> bool:
     """Prose has a space after its commas, and code has its tabs at the start of a line and its semicolons last."""
     separator = head.dialect.separator
     lines = [line for line in separator.join(record.cells).split("\n") if line.strip()]

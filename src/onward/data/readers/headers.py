@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from onward.data.rows import MAX_ROW_CHARACTERS, BadRow, Reading, folded
-from onward.tables import SEPARATORS, Dialect, Record, TableError, detect_separator, read_records
+from onward.tables import SEPARATORS, Dialect, TableError, TableRecord, detect_separator, read_records
 
 _SAMPLE_ROWS = 50
 _DETECTOR_CHARACTERS = 2**15
@@ -97,8 +97,8 @@ def _dialect(start: str, separator: str) -> Dialect:
     return Dialect(separator, spaced=spaced)
 
 
-def _sample(start: str, separator: str) -> list[Record]:
-    sample: list[Record] = []
+def _sample(start: str, separator: str) -> list[TableRecord]:
+    sample: list[TableRecord] = []
     records = read_records(io.StringIO(start), _dialect(start, separator), cell_limit=MAX_ROW_CHARACTERS)
     with contextlib.suppress(TableError):
         filled = (one for one in records if _filled_count(one.cells) and not one.cells[0].startswith("sep="))
@@ -110,17 +110,17 @@ def _filled_count(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _width(records: list[Record]) -> int:
+def _width(records: list[TableRecord]) -> int:
     widths = Counter(len(record.cells) for record in records)
     return max(widths, key=lambda one: (widths[one], one), default=1)
 
 
-def _is_regular(records: list[Record]) -> bool:
+def _is_regular(records: list[TableRecord]) -> bool:
     width = _width(records)
     return sum(len(record.cells) == width for record in records) > 0.8 * len(records)
 
 
-def _merit(records: list[Record], index: int, reading: Reading) -> tuple[bool, int, int, int]:
+def _merit(records: list[TableRecord], index: int, reading: Reading) -> tuple[bool, int, int, int]:
     """Under the wrong separator, a line of prose may show a field's name too, but it does not head a table."""
     line, _, cells = records[index]
     heads_table = index == 0 or (_width(records[index:]) == len(cells) and _is_regular(records[index:]))

@@ -11,7 +11,7 @@ from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
 from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.loading import Blueprint
+from onward.models.loading import ModelSpec
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.stock import StockLanguageModel
@@ -66,18 +66,18 @@ def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
     return batches
 
 
-def relative_error(blueprint: Blueprint, longest_document: int = 0) -> float:
+def relative_error(model_spec: ModelSpec, longest_document: int = 0) -> float:
     """The largest of the losses' and the gradients': uncompiled, in fp32 on the CPU, and without dropout."""
     short, *longer = micro_batches(longest_document)
-    window = getattr(blueprint.config.get_text_config(), "sliding_window", None) or 0
+    window = getattr(model_spec.config.get_text_config(), "sliding_window", None) or 0
     if window < longest_document:  # it cuts the job's documents, so it must cut the check's
         window = _LONG_WINDOW
-    errors = [_error(blueprint, short, _SHORT_WINDOW), *(_error(blueprint, lengths, window) for lengths in longer)]
+    errors = [_error(model_spec, short, _SHORT_WINDOW), *(_error(model_spec, lengths, window) for lengths in longer)]
     return float(np.max(errors))  # which, unlike max, never passes over a NaN
 
 
-def _error(blueprint: Blueprint, lengths: tuple[int, ...], window: int) -> float:
-    small = dataclasses.replace(blueprint, config=shrunken(blueprint.config, window))
+def _error(model_spec: ModelSpec, lengths: tuple[int, ...], window: int) -> float:
+    small = dataclasses.replace(model_spec, config=shrunken(model_spec.config, window))
     with rng.preserved(host_only=True), torch.enable_grad():
         rng.seed_host(0)
         model = small.random(attn_implementation="eager")

@@ -38,7 +38,7 @@ class FastLanguageModel(Scorer):
                 input_ids=batch.input_ids[None],
                 position_ids=batch.position_ids[None],
                 use_cache=False,
-                layout=Layout(batch.document_lengths, batch.parents, batch.input_ids.device),
+                layout=Layout(batch.segment_lengths, batch.parents, batch.input_ids.device),
             ).last_hidden_state
         return hidden.squeeze(0).index_select(0, batch.predictors)
 

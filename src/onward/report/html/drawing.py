@@ -17,7 +17,7 @@ _LOG_FROM_RATIO = 30
 
 
 @dataclass(frozen=True)
-class Shape:
+class SvgShape:
     label: str
     colour: int
     style: str
@@ -30,7 +30,7 @@ class Drawing:
     y_label: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    shapes: list[Shape]
+    shapes: list[SvgShape]
     marks: list[Mark]
 
 
@@ -98,7 +98,7 @@ def _coordinates(across: _Scale, up: _Scale, x: Floats, y: Floats) -> list[str]:
     return [f"{left:.2f},{100 - height:.2f}" for left, height in zip(across.place(x), up.place(y), strict=True)]
 
 
-def _drawing(y_label: str, across: _Scale, up: _Scale, shapes: list[Shape], marks: list[Mark]) -> Drawing:
+def _drawing(y_label: str, across: _Scale, up: _Scale, shapes: list[SvgShape], marks: list[Mark]) -> Drawing:
     placed = [
         Mark(
             round(float(across.place(np.array(mark.x))), 2),
@@ -124,7 +124,7 @@ def draw_lines(chart: LineChart) -> Drawing:
             dots = "".join(f"M{pair}h0" for pair in coordinates) if len(x) <= _MOST_DOTS else ""
             colour = index if line.colour is None else line.colour
             shapes.append(
-                Shape(line.label, colour, "dashed" if line.dashed else "line", "M" + " ".join(coordinates), dots)
+                SvgShape(line.label, colour, "dashed" if line.dashed else "line", "M" + " ".join(coordinates), dots)
             )
     return _drawing(chart.y_label, across, up, shapes, list(chart.marks))
 
@@ -139,7 +139,7 @@ def draw_areas(chart: AreaChart) -> Drawing:
     for index, (label, layer) in enumerate(zip(chart.layers, layers, strict=True) if len(x) else ()):
         above = below + layer[kept]
         outline = _coordinates(across, up, x, above) + _coordinates(across, up, x, below)[::-1]
-        shapes.append(Shape(label, index, "area", f"M{' '.join(outline)}Z"))
+        shapes.append(SvgShape(label, index, "area", f"M{' '.join(outline)}Z"))
         below = above
     peaks = [Mark(x[total.argmax()], total.max(), chart.peak_label or f"peak {figure(total.max())}")] if len(x) else []
     return _drawing(chart.y_label, across, up, shapes, peaks)

@@ -12,7 +12,7 @@ Tone = Literal["", "good", "bad", "note"]
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     """A sentence or a table's cell that is more than a plain string."""
 
     text: str
@@ -22,7 +22,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Sentences:
-    items: Sequence[str | Text]
+    items: Sequence[str | Paragraph]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Facts:
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Text]]
+    rows: Sequence[Sequence[str | Paragraph]]
     title: str = ""
 
 
@@ -88,10 +88,10 @@ class BarChart:
     write: Callable[[float], str] = figure
 
 
-Part = Sentences | Facts | Table | LineChart | AreaChart | BarChart
+PagePart = Sentences | Facts | Table | LineChart | AreaChart | BarChart
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[Part]
+    parts: Sequence[PagePart]

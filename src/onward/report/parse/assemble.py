@@ -11,7 +11,7 @@ from onward.report.parse import field_choices, limits, others, stages, trainers,
 from onward.report.parse.columns import Column, Rows
 from onward.report.parse.names import MEMORY_FIELDS, is_measure
 from onward.report.parse.run_log import Curve, Floats, Indices, Restart, RunLog, own_key
-from onward.report.parse.steps import Axis, axis_of, last_at_each_step, merged, restart_rows, superseded
+from onward.report.parse.steps import StepAxis, axis_of, last_at_each_step, merged, restart_rows, superseded
 
 # Fields that help to read a log, and are not curves themselves.
 _SCAFFOLDING = {*others.LAYOUT_FIELDS, "timestamp", "step_seconds", "closing_loss", "closing_seconds"}
@@ -125,7 +125,7 @@ def _restarts(points: Column, steps: Floats, fields: dict[str, Column]) -> Indic
     return rows
 
 
-def _leave_out_what_needs_steps(fields: dict[str, Column], axis: Axis) -> None:
+def _leave_out_what_needs_steps(fields: dict[str, Column], axis: StepAxis) -> None:
     """A record or an epoch holds an unknown number of steps, so the cost of one step adds up to nothing."""
     if axis.unit == "step":
         return
@@ -137,7 +137,7 @@ def _leave_out_what_needs_steps(fields: dict[str, Column], axis: Axis) -> None:
             del fields["step_seconds"]
 
 
-def _derive_running_totals(fields: dict[str, Column], axis: Axis, restart_places: Indices) -> None:
+def _derive_running_totals(fields: dict[str, Column], axis: StepAxis, restart_places: Indices) -> None:
     if "tokens" in fields and not units.is_running_total(fields["tokens"].values):
         del fields["tokens"]  # those of one batch
     for key in ("seconds", "device_seconds"):
@@ -152,7 +152,7 @@ def _derive_running_totals(fields: dict[str, Column], axis: Axis, restart_places
         fields["seconds"] = replace(dates, values=units.seconds_from_dates(dates, restart_places))
 
 
-def _with_a_step(fields: dict[str, Column], axis: Axis) -> dict[str, Column]:
+def _with_a_step(fields: dict[str, Column], axis: StepAxis) -> dict[str, Column]:
     """Leaves out what a log mentions in passing, such as the rate in a list of settings."""
     placed = {}
     for key, column in fields.items():

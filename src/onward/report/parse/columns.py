@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.report.parse import limits
 from onward.report.parse.cells import is_time_with_unit, number, without_thousands_points
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import (
     LABEL_FIELDS,
     OTHER,
@@ -78,7 +78,7 @@ def joined(columns: Sequence[Column]) -> Column:
 class Rows:
     """Rows with the same names are converted together, which is several times quicker than one by one."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LogFile) -> None:
         self.source = source
         self.labels: dict[str, int] = {}  # the values of a label column are places in this
         self._waiting: defaultdict[tuple[str, ...], list[tuple[int, Sequence[Any]]]] = defaultdict(list)

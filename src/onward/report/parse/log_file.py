@@ -21,7 +21,7 @@ _LINES_TO_COMPARE = 200
 _LONGEST_TO_COMPARE = 20_000
 
 
-class Source:
+class LogFile:
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name

@@ -8,7 +8,7 @@ from onward.report.parse.columns import Column
 from onward.report.parse.field_choices import fills_gaps_with_nan
 from onward.report.parse.names import MEMORY_FIELDS, OTHER, ROUTINE, UNREADABLE, plain
 from onward.report.parse.run_log import Curve, own_key
-from onward.report.parse.steps import Axis, Fields, merged
+from onward.report.parse.steps import FieldColumns, StepAxis, merged
 
 FIELDS = frozenset({OTHER.field, ROUTINE.field, UNREADABLE.field})
 LAYOUT_FIELDS = frozenset({"step", "total_steps", "counter", "counter_total", "run", "split"})
@@ -16,7 +16,7 @@ LAYOUT_FIELDS = frozenset({"step", "total_steps", "counter", "counter_total", "r
 _UNDERSTOOD = frozenset({ROUTINE.field, "epoch", "epoch_loss", "timestamp", *MEMORY_FIELDS})
 
 
-def left_over(candidates: Fields, chosen: Mapping[str, Column], axis: Axis) -> Iterator[Column]:
+def left_over(candidates: FieldColumns, chosen: Mapping[str, Column], axis: StepAxis) -> Iterator[Column]:
     taken = {(column.meaning.field, column.stem) for column in chosen.values()}
     for field, columns in candidates.items():
         for column in columns:
@@ -25,7 +25,7 @@ def left_over(candidates: Fields, chosen: Mapping[str, Column], axis: Axis) -> I
 
 
 def as_logged(
-    columns: Iterator[Column], axis: Axis, points: Column, format: str
+    columns: Iterator[Column], axis: StepAxis, points: Column, format: str
 ) -> tuple[dict[str, Curve], tuple[str, ...]]:
     """The curves, and the keys of the figures that are not understood."""
     curves: dict[str, Curve] = {}

@@ -12,11 +12,11 @@ import numpy as np
 from onward.errors import InputError
 from onward.report.parse import limits
 from onward.report.parse.formats import audits, events, json_logs, mlflow, printed, run_folder, tables, traces
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
 
 # Tried in this order, the strictest first. To read another format, add its reader here.
-TEXT_READERS: dict[Callable[[Source], list[RunLog] | None], str] = {
+TEXT_READERS: dict[Callable[[LogFile], list[RunLog] | None], str] = {
     json_logs.read_lines: "JSON records, one a line (LLaMA-Factory, ms-swift, Lingua)",
     json_logs.read_document: "trainer_state.json (Trainer, TRL, Axolotl), and other JSON lists of records",
     audits.read: "the output of onward audit",
@@ -64,7 +64,7 @@ def _read_file(path: Path, name: str, later_events: Sequence[Path] = ()) -> list
         raise limits.NotALog(f"{path} is not a regular file.", "Save the log to a file first.")
     if path.stat().st_size > limits.FILE_BYTES:
         raise limits.PastLimit(path, f"is over {limits.FILE_BYTES >> 30} GiB")
-    source = Source(path, name)
+    source = LogFile(path, name)
     if mlflow.is_database(path):
         return mlflow.read_database(path)
     runs = events.read(source, later_events)

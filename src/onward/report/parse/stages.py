@@ -8,7 +8,7 @@ import numpy as np
 from onward.report.parse import field_choices
 from onward.report.parse.columns import Column, joined
 from onward.report.parse.run_log import Curve, Floats
-from onward.report.parse.steps import Axis, Fields, axis_of, epochs_at, restart_rows
+from onward.report.parse.steps import FieldColumns, StepAxis, axis_of, epochs_at, restart_rows
 
 # Several programs may append to such a file, each with its own name for the loss.
 _APPENDED_FORMATS = ("printed", "json_lines")
@@ -66,7 +66,7 @@ def _is_redone(old: Curve, new: Curve) -> bool:
     return bool(is_the_same and new.steps.max() > old.steps.max())
 
 
-def _first_row(fields: Fields, axis: Axis, points: Column, row: int) -> int:
+def _first_row(fields: FieldColumns, axis: StepAxis, points: Column, row: int) -> int:
     """A run may print its epoch and an evaluation before its first loss."""
     last, first = points.places[row - 1 : row + 1].tolist()
     between = axis.steps.between(last + 1, first)

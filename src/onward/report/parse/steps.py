@@ -9,14 +9,14 @@ from onward.report.parse.columns import Column, joined
 from onward.report.parse.names import OTHER, Meaning, may_be_a_step
 from onward.report.parse.run_log import Curve, Floats, Indices, Mask, StepUnit
 
-Fields = Mapping[str, list[Column]]
+FieldColumns = Mapping[str, list[Column]]
 
 _LARGEST_STEP = 2.0**53
 _LARGEST_GUESSED_STEP = 1e9  # a larger count is a date, or tokens
 
 
 @dataclass(frozen=True)
-class Axis:
+class StepAxis:
     unit: StepUnit
     steps: Column
     total_steps: int | None = None
@@ -32,26 +32,26 @@ class Axis:
         return np.where(np.isfinite(steps), steps, before)
 
 
-def axis_of(fields: Fields, points: Column) -> Axis:
+def axis_of(fields: FieldColumns, points: Column) -> StepAxis:
     """The step if the points have one, else the epoch, else the record's place."""
     named, epochs = fields.get("step", []), epochs_at(fields, points.places)
     if steps := _coalesced(named, points) or _steps_from_headings(fields, points):
-        return _through_epochs(Axis("step", steps, _total(fields, "total_steps")), fields, points)
+        return _through_epochs(StepAxis("step", steps, _total(fields, "total_steps")), fields, points)
     unknown = [column for column in fields.get(OTHER.field, []) if may_be_a_step(column.name)]
     for column in [*fields.get("counter", []), *unknown]:
         steps = _coalesced([*named, replace(column, meaning=Meaning("step", rank=99))], points)
         if steps and _counts_up(steps.at(points.places), epochs):
             what = repr(column.name) if column.meaning == OTHER else "A number with no name"
             total = _total(fields, "counter_total") or _total(fields, "total_steps")
-            axis = Axis("step", steps, total, column.name, (f"{what} counts up, and is read as the step.",))
+            axis = StepAxis("step", steps, total, column.name, (f"{what} counts up, and is read as the step.",))
             return _through_epochs(axis, fields, points)
     by_epoch = _coalesced(fields.get("epoch", []), points) or _epochs_from_headings(fields, points)
     if by_epoch and _tell_points_apart(by_epoch, points):
-        return Axis("epoch", by_epoch)
-    return Axis("record", Column("record", Meaning("step"), points.places, np.arange(1.0, len(points) + 1)))
+        return StepAxis("epoch", by_epoch)
+    return StepAxis("record", Column("record", Meaning("step"), points.places, np.arange(1.0, len(points) + 1)))
 
 
-def _total(fields: Fields, field: str) -> int | None:
+def _total(fields: FieldColumns, field: str) -> int | None:
     if field not in fields:
         return None
     last = max(fields[field], key=len).values[-1]
@@ -78,7 +78,7 @@ def _counts_up(values: Floats, epochs: Floats) -> bool:
     return bool(5 * falls <= min(rises, len(np.unique(values))))
 
 
-def epochs_at(fields: Fields, places: Indices) -> Floats:
+def epochs_at(fields: FieldColumns, places: Indices) -> Floats:
     """The latest epoch that the log has named at each place, which may be on a line of its own. NaN if none ever is."""
     # `epochs: 3` on a line of its own is a setting.
     columns = [column for column in fields.get("epoch", []) if len(column) > 1 or not column.name.endswith("s")]
@@ -91,7 +91,7 @@ def epochs_at(fields: Fields, places: Indices) -> Floats:
     return values[np.searchsorted(epochs.places, places, side="right")]
 
 
-def _steps_from_headings(fields: Fields, points: Column) -> Column | None:
+def _steps_from_headings(fields: FieldColumns, points: Column) -> Column | None:
     """OLMo prints `[step=10/200]` above the lines of that step. None unless each point has a heading of its own."""
     if "step" not in fields:
         return None
@@ -105,7 +105,7 @@ def _steps_from_headings(fields: Fields, points: Column) -> Column | None:
     return replace(headings, places=places, values=values).where(np.abs(values) < _LARGEST_STEP)
 
 
-def _epochs_from_headings(fields: Fields, points: Column) -> Column | None:
+def _epochs_from_headings(fields: FieldColumns, points: Column) -> Column | None:
     """Keras prints `Epoch 3/10` above the line with the loss."""
     if not any(column.places[0] < points.places[0] for column in fields.get("epoch", [])):
         return None
@@ -113,7 +113,7 @@ def _epochs_from_headings(fields: Fields, points: Column) -> Column | None:
     return Column("epoch", Meaning("epoch"), points.places, epochs) if np.isfinite(epochs).all() else None
 
 
-def _through_epochs(axis: Axis, fields: Fields, points: Column) -> Axis:
+def _through_epochs(axis: StepAxis, fields: FieldColumns, points: Column) -> StepAxis:
     """Counts on where the log's own step starts again in every epoch."""
     places = points.places[np.isfinite(axis.steps.at(points.places))]
     steps, epochs = axis.steps.at(places), epochs_at(fields, places)

@@ -2,14 +2,14 @@
 
 import re
 
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import AuditCase, RunLog
 
 FORMAT = "audit"
 _PAIR = re.compile(r"\b(seed|scenario|exact|first_divergent_step)=([^\s,;|\"]+)")
 
 
-def read(source: Source) -> list[RunLog] | None:
+def read(source: LogFile) -> list[RunLog] | None:
     if not any(map(_case, source.head)):
         return None
     return [RunLog(source.name, FORMAT, cases=tuple(case for line in source.lines() if (case := _case(line))))]

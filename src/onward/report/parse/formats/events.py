@@ -6,7 +6,7 @@ from pathlib import Path
 from onward.errors import import_extra
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.columns import Rows
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
 
 
@@ -15,7 +15,7 @@ def is_event_file(path: Path) -> bool:
         return b"\x1a\rbrain.Event:" in file.read(64)
 
 
-def read(source: Source, later_files: Sequence[Path] = ()) -> list[RunLog]:
+def read(source: LogFile, later_files: Sequence[Path] = ()) -> list[RunLog]:
     """Every start of a run writes a new file in the same folder. `later_files` are those after the first."""
     if not is_event_file(source.path):
         return []

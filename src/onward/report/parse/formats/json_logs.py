@@ -15,7 +15,7 @@ from onward.report.parse.assemble import runs_from
 from onward.report.parse.cells import is_number, number
 from onward.report.parse.columns import Rows
 from onward.report.parse.formats.tables import one_scalar
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import field_of, is_measure
 from onward.report.parse.run_log import Curve, RunLog
 
@@ -24,7 +24,7 @@ _STATE_DETAILS = ("max_steps", "num_train_epochs", "train_batch_size", "logging_
 _LINES_BEFORE_GIVING_UP = 10_000  # so that a data set beside the logs is not read to its end
 
 
-def read_lines(source: Source) -> list[RunLog] | None:
+def read_lines(source: LogFile) -> list[RunLog] | None:
     if not _has_a_record_a_line(source):
         return None
     rows, broken = Rows(source), []
@@ -47,12 +47,12 @@ def read_lines(source: Source) -> list[RunLog] | None:
     return runs_from(rows, "json_lines")
 
 
-def _has_a_record_a_line(source: Source) -> bool:
+def _has_a_record_a_line(source: LogFile) -> bool:
     records = sum(line.lstrip().startswith('{"') and line.rstrip().endswith("}") for line in source.head)
     return records > 1 and 2 * records > sum(any(map(str.isalnum, line)) for line in source.head)
 
 
-def read_document(source: Source) -> list[RunLog] | None:
+def read_document(source: LogFile) -> list[RunLog] | None:
     if not _DOCUMENT_START.match(source.start) and not _is_state(source):
         return None
     try:
@@ -79,11 +79,11 @@ def read_document(source: Source) -> list[RunLog] | None:
     return []
 
 
-def _is_state(source: Source) -> bool:
+def _is_state(source: LogFile) -> bool:
     return '"log_history":' in source.start
 
 
-def parse_document(source: Source) -> tuple[Any, bool]:
+def parse_document(source: LogFile) -> tuple[Any, bool]:
     """The document, and whether it was whole."""
     if source.path.stat().st_size > limits.JSON_DOCUMENT_BYTES:
         raise limits.PastLimit(source.path, f"is one JSON document of over {limits.JSON_DOCUMENT_BYTES >> 20} MiB")
@@ -101,7 +101,7 @@ def parse_document(source: Source) -> tuple[Any, bool]:
     return from_json(text, allow_partial=True), False
 
 
-def _refuse_if_too_deep(source: Source, error: ValueError) -> None:
+def _refuse_if_too_deep(source: LogFile, error: ValueError) -> None:
     if str(error).startswith("recursion limit"):
         raise limits.PastLimit(source.path, f"nests JSON over {limits.JSON_DEPTH} levels deep") from None
 
@@ -117,7 +117,7 @@ def _records_of(document: Any) -> list[Any]:
     return [dict(zip(aligned, cells, strict=True)) for cells in zip(*aligned.values(), strict=True)] or [document]
 
 
-def _rows_of(source: Source, records: Iterable[Any]) -> Rows:
+def _rows_of(source: LogFile, records: Iterable[Any]) -> Rows:
     rows = Rows(source)
     for place, record in enumerate(records, 1):
         if isinstance(record, dict):
@@ -125,7 +125,7 @@ def _rows_of(source: Source, records: Iterable[Any]) -> Rows:
     return rows
 
 
-def _history_rows(source: Source, history: list[Any]) -> Rows:
+def _history_rows(source: LogFile, history: list[Any]) -> Rows:
     """In a Trainer state, a loss of null stands for one that was not finite."""
     for entry in history:
         if isinstance(entry, dict) and None in entry.values():

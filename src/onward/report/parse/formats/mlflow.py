@@ -14,11 +14,11 @@ from pathlib import Path
 from onward.report.parse import limits
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.columns import Rows
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
 
 FORMAT = "mlflow"
-Metric = tuple[int, int, str, float]  # milliseconds since 1970, step, name, value
+MlflowMetric = tuple[int, int, str, float]  # milliseconds since 1970, step, name, value
 
 # A folder's meta.yaml has the number, and the database has the word.
 _STATUSES = {"1": "running", "3": "complete", "4": "failed", "5": "stopped"}
@@ -35,14 +35,14 @@ def read_folder(folder: Path) -> list[RunLog]:
     # A logged model's folder repeats its run's metrics.
     if meta.get("lifecycle_stage") == "deleted" or folder.parent.name == "models":
         return []
-    source = Source(folder, meta.get("run_name") or folder.resolve().name)
-    settings = {name: Source(path, name).start.strip() for name, path in _files(folder / "params")}
+    source = LogFile(folder, meta.get("run_name") or folder.resolve().name)
+    settings = {name: LogFile(path, name).start.strip() for name, path in _files(folder / "params")}
     metrics = [metric for name, path in _files(folder / "metrics") for metric in _metrics(name, path, source)]
     return _runs(source, metrics, meta["status"], settings)
 
 
 def _meta(folder: Path) -> dict[str, str]:
-    return {key: value for key, _, value in _META_FIELD.findall(Source(folder / "meta.yaml", "").start)}
+    return {key: value for key, _, value in _META_FIELD.findall(LogFile(folder / "meta.yaml", "").start)}
 
 
 def _files(folder: Path) -> Iterator[tuple[str, Path]]:
@@ -54,8 +54,8 @@ def _files(folder: Path) -> Iterator[tuple[str, Path]]:
             yield path.relative_to(folder).as_posix(), path
 
 
-def _metrics(name: str, path: Path, run: Source) -> Iterator[Metric]:
-    file, broken = Source(path, name), []
+def _metrics(name: str, path: Path, run: LogFile) -> Iterator[MlflowMetric]:
+    file, broken = LogFile(path, name), []
     for line, text in enumerate(file.lines(), 1):
         if text.strip():
             try:
@@ -104,7 +104,7 @@ def _database_runs(database: sqlite3.Connection, path: Path) -> Iterator[RunLog]
         )
         metrics = [(time, step, key, _value(value, is_nan)) for time, step, key, value, is_nan in rows]
         settings = dict(database.execute("SELECT key, value FROM params WHERE run_uuid = ?", [run]))
-        yield from _runs(Source(path, str(name or run)), metrics, status, settings)
+        yield from _runs(LogFile(path, str(name or run)), metrics, status, settings)
 
 
 def _value(stored: float, is_nan: bool) -> float:
@@ -114,7 +114,7 @@ def _value(stored: float, is_nan: bool) -> float:
     return stored * math.inf if abs(stored) == sys.float_info.max else stored
 
 
-def _runs(source: Source, metrics: Iterable[Metric], status: str, settings: dict[str, str]) -> list[RunLog]:
+def _runs(source: LogFile, metrics: Iterable[MlflowMetric], status: str, settings: dict[str, str]) -> list[RunLog]:
     metrics = sorted(metrics, key=itemgetter(0, 1))
     # The readings of the machine count steps of their own.
     of_machine = {name for _, _, name, _ in metrics if name.startswith("system/")}

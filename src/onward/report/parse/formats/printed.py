@@ -13,7 +13,7 @@ from typing import Any
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.columns import Rows
 from onward.report.parse.formats.printed_figures import Figure, figures_in
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import LABEL_FIELDS, TIME_FIELDS, field_of, is_measure
 from onward.report.parse.run_log import RunLog
 
@@ -34,7 +34,7 @@ class _Layout:
     digits: Callable[[str], Any] | None  # those in the names, as of `pass@8`
 
 
-def read(source: Source) -> list[RunLog]:
+def read(source: LogFile) -> list[RunLog]:
     rows, line = Rows(source), 0
     layout_of = functools.lru_cache(maxsize=2**14)(_layout)
     for block in source.blocks():

@@ -12,7 +12,7 @@ import numpy as np
 from onward.errors import InputError
 from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
 from onward.report.parse.formats.json_logs import count_in, parse_document
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import Curve, Restart, RunLog, own_key
 from onward.report.parse.steps import merged
 
@@ -44,17 +44,17 @@ def is_run_folder(folder: Path) -> bool:
     """Other tools write a run.json too."""
     path = folder / "run.json"
     return path.is_file() and bool(
-        re.match(r'\s*\{(?=.*"format_version")(?=.*"status")', Source(path, "").start, re.DOTALL)
+        re.match(r'\s*\{(?=.*"format_version")(?=.*"status")', LogFile(path, "").start, re.DOTALL)
     )
 
 
 def read(folder: Path, name: str) -> RunLog:
-    record = _mapping(parse_document(Source(folder / "run.json", name))[0])
+    record = _mapping(parse_document(LogFile(folder / "run.json", name))[0])
     if (count_in(record, "format_version") or 0) > FORMAT_VERSION:
         raise InputError(
             f"{folder} was written by a newer onward (format {record['format_version']}).", "Upgrade onward."
         )
-    state, table = Source(folder / TRAINER_STATE, name), Source(folder / TRAINING_LOG, name)
+    state, table = LogFile(folder / TRAINER_STATE, name), LogFile(folder / TRAINING_LOG, name)
     curves, aliases, unchecked = _curves(_table_rows(table), table), {}, []
     logged = _curves(_entries(state), state)
     for logged_as, curve in logged.items():
@@ -106,14 +106,14 @@ def _accuracies_to_fractions(curves: dict[str, Curve]) -> Iterator[str]:
             yield f"{key!r} has no unit, and is read as per cent."
 
 
-def _entries(state: Source) -> Iterator[Mapping[str, Any]]:
+def _entries(state: LogFile) -> Iterator[Mapping[str, Any]]:
     if state.path.exists():
         document, whole = parse_document(state)
         history = _list(_mapping(document).get("log_history"))
         yield from map(_mapping, history if whole else history[:-1])
 
 
-def _table_rows(table: Source) -> Iterator[Mapping[str, Any]]:
+def _table_rows(table: LogFile) -> Iterator[Mapping[str, Any]]:
     if table.path.exists():
         lines = table.lines()
         keys = [_TABLE_KEYS.get(heading) for heading in next(lines, "").split(",")]
@@ -121,7 +121,7 @@ def _table_rows(table: Source) -> Iterator[Mapping[str, Any]]:
             yield {key: cell for key, cell in zip(keys, line.split(","), strict=False) if key and cell}
 
 
-def _curves(entries: Iterable[Mapping[str, Any]], source: Source) -> dict[str, Curve]:
+def _curves(entries: Iterable[Mapping[str, Any]], source: LogFile) -> dict[str, Curve]:
     points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
     broken = []
     for place, entry in enumerate(entries, 1):

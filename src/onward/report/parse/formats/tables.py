@@ -10,7 +10,7 @@ from onward.report.parse import limits
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.cells import is_number
 from onward.report.parse.columns import Rows
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import field_of, is_measure
 from onward.report.parse.run_log import RunLog
 from onward.tables import SEPARATORS, Dialect, TableError, read_records, split_line
@@ -22,8 +22,8 @@ _NAME_COLUMNS = ("tag", "key", "metric", "name")
 
 
 @dataclass(frozen=True)
-class Table:
-    source: Source
+class LogTable:
+    source: LogFile
     separator: str
     header: tuple[str, ...]
     header_line: str
@@ -57,7 +57,7 @@ class Table:
             )
 
 
-def find_table(source: Source, is_header: Callable[[tuple[str, ...]], bool]) -> Table | None:
+def find_table(source: LogFile, is_header: Callable[[tuple[str, ...]], bool]) -> LogTable | None:
     """The first line that passes for a header and has numbers below it, whatever title stands above."""
     lines = [line for line in source.head if not _RULE.fullmatch(line)]
     for index, line in enumerate(lines):
@@ -68,7 +68,7 @@ def find_table(source: Source, is_header: Callable[[tuple[str, ...]], bool]) -> 
                 below = [_split(other, separator) for other in lines[index + 1 : index + 6]]
                 fitting = sum(_fits(cells, header, separator) for cells in below)
                 if 2 * fitting > len(below) or (not below and separator != " " and len(header) > 1):
-                    return Table(source, separator, header, line)
+                    return LogTable(source, separator, header, line)
     return None
 
 
@@ -96,7 +96,7 @@ def _fits(cells: list[str], header: tuple[str, ...], separator: str) -> bool:
     return numbers > 0 and len(cells) > 1 and not any(cell.strip() for cell in cells[len(header) :])
 
 
-def read(source: Source) -> list[RunLog] | None:
+def read(source: LogFile) -> list[RunLog] | None:
     table = find_table(source, _is_log_header)
     if table is None:
         return None
@@ -117,7 +117,7 @@ def _is_log_header(header: tuple[str, ...]) -> bool:
     return any(map(is_measure, fields)) or ("step" in fields and exported)
 
 
-def _runs_side_by_side(table: Table) -> list[RunLog]:
+def _runs_side_by_side(table: LogTable) -> list[RunLog]:
     shared: dict[int, str] = {}
     own: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for index, heading in enumerate(table.header):
@@ -137,7 +137,7 @@ def _runs_side_by_side(table: Table) -> list[RunLog]:
     return [log for run, (rows, *_) in zip(own, runs, strict=True) for log in runs_from(rows, "wandb_export", run)]
 
 
-def _values_one_a_row(table: Table, lowered: list[str]) -> list[RunLog]:
+def _values_one_a_row(table: LogTable, lowered: list[str]) -> list[RunLog]:
     value = lowered.index("value")
     named_in = next((lowered.index(name) for name in _NAME_COLUMNS if name in lowered), None)
     if named_in is None:
@@ -149,7 +149,7 @@ def _values_one_a_row(table: Table, lowered: list[str]) -> list[RunLog]:
     return runs_from(rows, "table")
 
 
-def one_scalar(source: Source, header: tuple[str, ...], records: Iterable[tuple[int, list[str]]]) -> list[RunLog]:
+def one_scalar(source: LogFile, header: tuple[str, ...], records: Iterable[tuple[int, list[str]]]) -> list[RunLog]:
     """TensorBoard's download of one chart. Only the file's name can say what `Value` is."""
     tag = source.path.stem.partition("-tag-")[2]
     name = tag or "loss"

@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.report.parse.cells import is_number, number
 from onward.report.parse.formats.tables import find_table
-from onward.report.parse.log_file import Source
+from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import Curve, Floats, RunLog
 from onward.report.parse.units import memory_unit
 
@@ -18,7 +18,7 @@ _PADDING = ' \t,;|"'
 _FEWEST_SAMPLES = 3
 
 
-def read_values(source: Source) -> list[RunLog] | None:
+def read_values(source: LogFile) -> list[RunLog] | None:
     head = [text for line in source.head if (text := line.strip(_PADDING))]
     first = next((index for index, text in enumerate(head) if is_number(text)), len(head))
     if not _are_values(head[first:]) or first > 3 * (len(head) - first):
@@ -59,7 +59,7 @@ def _without_line_numbers(values: Floats) -> Floats:
     return values
 
 
-def read_table(source: Source) -> list[RunLog] | None:
+def read_table(source: LogFile) -> list[RunLog] | None:
     table = find_table(source, lambda header: _TOTAL in header)
     if table is None:
         return None
