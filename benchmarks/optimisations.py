@@ -14,12 +14,10 @@ import time
 from typing import Any
 from unittest import mock
 
-import torch
-
 from onward.distributed.world import World
 from onward.memory.allocator import Allocator, bound_kernel_caches, set_allocator
 from onward.memory.tracer import MemoryTracer
-from onward.models.fast import cpu_kernels, cpu_matmul, kernels, layers
+from onward.models.fast import cpu_kernels, cpu_matmul, kernels
 from onward.planner.hardware import choose_precision
 from onward.planner.search import first_choices
 from onward.recipe import optimizers, sampling
@@ -45,7 +43,6 @@ def variants() -> dict[str, Variant]:
         "stock rotary embedding": Variant((cpu_kernels, "_rotate", kernels.rotate)),
         "stock gated activation": Variant((cpu_kernels, "_gated", kernels.gated)),
         UNCHANGED[1]: Variant(),
-        "linear layers' gradients through autograd": Variant((layers, "_project", torch.nn.Linear.forward)),
         "clipping in a sweep of its own": Variant((optimizers, "_takes_divisor", lambda gradient: False)),
         f"products by {'oneDNN' if swapped else 'MKL'}": Variant(
             (cpu_matmul, "_onednn_is_faster_in_fp32", lambda: swapped)

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import onward
 from onward.engine.examples import Example
-from onward.models.fast import architectures, attention, parity_check
+from onward.models.fast import architectures, attention, cpu_matmul, parity_check
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec
@@ -187,6 +187,12 @@ def test_a_packed_document_does_not_feel_its_neighbour(dtype):
     alone, _ = fast_gradient(random_model("llama"), [second], dtype)
     assert results[0][0] == results[1][0] == pytest.approx(alone, rel=1e-6 if dtype == torch.float32 else 1e-2)
     assert relative_error(results[0][1], results[1][1]) == 0
+
+
+def test_products_by_onednn_give_the_stock_gradient(monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_onednn_is_faster_in_fp32", torch.backends.mkldnn.is_available)
+    _, expected = stock_gradient(random_model("llama"), random_rows())
+    assert relative_error(fast_gradient(random_model("llama"), random_rows())[1], expected) < 1e-4
 
 
 def test_an_overflow_at_the_padding_token_does_not_reach_its_row():

@@ -1,10 +1,13 @@
 """The matrix products with weights, through the library that is fastest on the processor."""
 
 import functools
+from typing import Any
 
 import torch
+from torch import nn
 
 from onward.engine.environment import processor_name
+from onward.models.patches import Patches
 
 
 @functools.cache
@@ -31,3 +34,32 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
         total.addmm_(left, right)
     else:
         total.add_(product(left, right))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        return product(rows, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        (rows,), (rows_need_one, weight_needs_one) = ctx.saved_tensors, ctx.needs_input_grad
+        for_rows = product(gradient, ctx.weight) if rows_need_one else None
+        return for_rows, product(gradient.T, rows) if weight_needs_one else None
+
+
+def _project(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    if not (_prefers_onednn(inputs) and torch.is_grad_enabled()):
+        return nn.Linear.forward(layer, inputs)
+    outputs: torch.Tensor = _Linear.apply(inputs.flatten(0, -2), layer.weight).view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
+def use_onednn_where_faster(decoder: nn.Module, patches: Patches) -> None:
+    if not _onednn_is_faster_in_fp32():
+        return
+    for module in decoder.modules():
+        if type(module) is nn.Linear:
+            patches.add(module, "forward", functools.partial(_project, module))

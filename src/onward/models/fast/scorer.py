@@ -10,9 +10,10 @@ from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
 from onward.models.fast.compiled import compiled_kernels, compiled_softmax
 from onward.models.fast.cpu_kernels import written_kernels
+from onward.models.fast.cpu_matmul import use_onednn_where_faster
+from onward.models.fast.embedding import add_embedding_gradients_in_place
 from onward.models.fast.head import ChunkedHead
 from onward.models.fast.kernels import replace_regions
-from onward.models.fast.layers import add_gradients_in_place
 from onward.models.fast.layout import Layout
 from onward.models.loading import text_decoder
 from onward.models.scores import Logits, Request, Scorer, Scores
@@ -28,7 +29,8 @@ class FastLanguageModel(Scorer):
         if compiled:
             kernels, self.head = compiled_kernels(kernels), dataclasses.replace(self.head, softmax=compiled_softmax())
         self.patches.add(self._decoder.config, "_attn_implementation_internal", attention.NAME)
-        add_gradients_in_place(self._decoder, self.patches)
+        add_embedding_gradients_in_place(self._decoder, self.patches)
+        use_onednn_where_faster(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:

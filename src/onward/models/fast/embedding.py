@@ -1,4 +1,4 @@
-"""Layers that add their weights' gradients straight into the fp32 sums."""
+"""An embedding that adds its gradient straight into the fp32 sum."""
 
 import functools
 from typing import Any
@@ -8,13 +8,12 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onward.models.fast.cpu_matmul import add_product, product
 from onward.models.mixed_precision import gradient_sum_of
 from onward.models.patches import Patches
 
 
 class _Embedding(torch.autograd.Function):
-    """Autograd would make a dense gradient as large as the table, for the few rows that a pass touches."""
+    """Autograd would make a dense gradient as large as the table, for the few rows that a micro-batch touches."""
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, padding_index: int | None) -> torch.Tensor:
@@ -48,33 +47,7 @@ def _embed(forward: Any, ids: torch.Tensor) -> Any:
         return forward(ids)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.weight = weight
-        ctx.save_for_backward(rows if weight.requires_grad else None)
-        return product(rows, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        (rows,), total = ctx.saved_tensors, gradient_sum_of(ctx.weight)
-        for_rows = product(gradient, ctx.weight) if ctx.needs_input_grad[0] else None
-        if total is not None:
-            add_product(total, gradient.T, rows)
-        return for_rows, product(gradient.T, rows) if ctx.needs_input_grad[1] and total is None else None
-
-
-def _project(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """In 16 bits there is nothing to gain: a product cannot be added into an fp32 sum as it is formed."""
-    if inputs.dtype != torch.float32 or not torch.is_grad_enabled():
-        return functional.linear(inputs, layer.weight, layer.bias)
-    outputs: torch.Tensor = _Linear.apply(inputs.flatten(0, -2), layer.weight).view(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs + layer.bias
-
-
-def add_gradients_in_place(decoder: nn.Module, patches: Patches) -> None:
+def add_embedding_gradients_in_place(decoder: nn.Module, patches: Patches) -> None:
     for module in decoder.modules():
-        if type(module) is nn.Linear:
-            patches.add(module, "forward", functools.partial(_project, module))
         if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.max_norm is None:
             patches.add(module, "forward", functools.partial(_embed, module.forward))
