@@ -53,6 +53,7 @@ def predicted_and_real(inputs, fast_path=True, **changes):
     [
         ("llama", {"precision": "bf16"}, {"loss_chunk_tokens": 32}),
         ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
+        ("llama", {"lora_rank": 4}, {"recomputed_blocks": 6}),
         ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
         ("mixtral", {}, {"fast_path": False}),
         ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onward.memory.storage_tracker import AllocationSite, StorageTracker
 from onward.memory.storages import plain_tensors
+from onward.models.fast.layout import Layout
 from onward.planner.activations import ActivationMemory
 from onward.planner.batch_shapes import MicroBatchShape
 from onward.planner.fake_model import FakeModel
@@ -78,6 +79,12 @@ class _Stages:
         self.block_input = self.block_rise = self.outside_peak = self.tail = 0
         self.after_the_loss: int | None = None
         self._stage, self._began_at, self._last_exit = "outside", 0, 0
+        self._layout: Layout | None = None  # held through the backward pass, as a recomputed block holds it
+
+    def _live_without_masks(self) -> int:
+        """The first block that needs a mask makes it, but all share it, and recomputing that block does not free it."""
+        masks = self._layout.masks.values() if self._layout else ()
+        return self._tally.live - sum(mask.nbytes for mask in masks)
 
     def begin(self, stage: str) -> None:
         peak, live = self._tally.take_peak(), self._tally.live
@@ -98,14 +105,16 @@ class _Stages:
         if place == 0:
             hidden = next(plain_tensors((args, kwargs)))
             self.block_input += hidden.nbytes
-            self._last_exit = self._tally.live
+            self._layout = kwargs.get("layout")
+            self._last_exit = self._live_without_masks()
             self._when_reached(hidden, "tail")
 
     def leave_block(self, place: int, module: Any, args: Any, output: Any) -> None:
         self.begin("outside")
         # From exit to exit, since a block's input is freed only after it has returned.
-        self.kept[place] += max(0, self._tally.live - self._last_exit)
-        self._last_exit = self._tally.live
+        live = self._live_without_masks()
+        self.kept[place] += max(0, live - self._last_exit)
+        self._last_exit = live
         self._when_reached(next(plain_tensors(output)), "backward")
 
     def _when_reached(self, tensor: torch.Tensor, stage: str) -> None:

@@ -215,13 +215,19 @@ def _products(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout,
 
 
 def _mask(layout: Layout, queries: int, keys: int, shared: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-    """A view of one mask for the longest segment, whose last rows and columns serve every shorter block."""
-    identity = (shared, window, dtype)
+    """A view of a mask that all blocks share, whose last rows and columns serve every smaller shape.
+
+    Short segments share a square one. Long segments come a block of queries at a time, and share a flat one.
+    """
+    if keys > WHOLE_LENGTH:
+        rows, columns = BLOCK_LENGTH, layout.most_padded_keys
+    else:
+        rows = columns = min(WHOLE_LENGTH, layout.most_padded_keys)
+    identity = (rows, columns, shared, window, dtype)
     if identity not in layout.masks:
-        longest = max(layout.key_lengths) + BLOCK_LENGTH
-        places = torch.arange(longest, device=layout.device)
-        distance = places[-WHOLE_LENGTH:, None] - places
-        hidden = (distance < 0) | (distance >= (window or longest))
-        mask = torch.zeros(hidden.shape, dtype=dtype, device=layout.device).masked_fill_(hidden, -torch.inf)
+        visible = torch.ones(rows, columns, dtype=torch.bool, device=layout.device).tril(columns - rows)
+        if window:
+            visible = visible.triu(columns - rows - window + 1)
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         layout.masks[identity] = mask[:, None].expand(-1, shared, -1).flatten(0, 1)
     return layout.masks[identity][-queries * shared :, -keys:]

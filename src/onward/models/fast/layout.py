@@ -65,6 +65,16 @@ class Layout:
         return tuple(sum(self.lengths[segment] for segment in path) for path in paths_of(self.parents))
 
     @functools.cached_property
+    def _padded_shapes(self) -> list[tuple[int, int]]:
+        """Each segment's numbers of queries and of keys, with the padding of its group."""
+        pairs = zip(self.lengths, self.key_lengths, strict=True)
+        return [(_rounded_up(length), key_length - length + _rounded_up(length)) for length, key_length in pairs]
+
+    @functools.cached_property
+    def most_padded_keys(self) -> int:
+        return max(keys for _, keys in self._padded_shapes)
+
+    @functools.cached_property
     def key_tokens(self) -> torch.Tensor | None:
         """The tokens whose keys the segments see, end to end. None where each sees only its own."""
         if self.key_lengths == self.lengths:
@@ -91,9 +101,8 @@ class Layout:
 
     def _group(self, key_heads: int) -> Grouping:
         members: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for segment, (length, key_length) in enumerate(zip(self.lengths, self.key_lengths, strict=True)):
-            padded = _rounded_up(length)
-            members[padded, key_length - length + padded].append(segment)
+        for segment, shape in enumerate(self._padded_shapes):
+            members[shape].append(segment)
         groups = [Group(len(segments) * key_heads, *shape) for shape, segments in members.items()]
         segments = list(members.values())
         queries = self._reordering(self.lengths, segments, [group.queries for group in groups], key_heads)
