@@ -41,12 +41,19 @@ def write():
 def prepare(write):
     """Prepares `data`, which may be a list of rows, with one token a byte unless another tokenizer is given."""
 
-    def prepare(data, using="bytes", *, vocab_size=50_000, rows=None, **keys):
+    def prepare(data, using="bytes", *, vocab_size=50_000, rows=None, keep_columns=False, **keys):
         if isinstance(data, list):
             data = write("rows.jsonl", data)
         settings = load_settings(overrides={"model": "tiny", "data": data, "max_length": 1024, **keys})
         tokenizer = byte_tokenizer() if using == "bytes" else using
-        return prepare_data(settings, tokenizer, TASKS[settings.task].formats, vocab_size=vocab_size, rows=rows)
+        return prepare_data(
+            settings,
+            tokenizer,
+            TASKS[settings.task].formats,
+            vocab_size=vocab_size,
+            rows=rows,
+            keep_columns=keep_columns,
+        )
 
     return prepare
 

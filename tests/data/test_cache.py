@@ -12,7 +12,7 @@ import pytest
 
 from onward import signals
 from onward.data import entries
-from onward.data.cache import cache_folder, cached_tokens
+from onward.data.cache import CachedTokens, Chunk, cache_folder, open_cache_entry
 from onward.data.counts import Tally
 from onward.errors import Stopped, TemporaryError
 
@@ -21,22 +21,24 @@ TEXT = [{"text": "some text"}, {"text": "more"}]
 PAIRS = [{"prompt": "some text", "completion": "more", "other": "else"}]
 STALLED_BUILD = f"""
 import sys, numpy
-from onward.data.cache import cached_tokens
+from onward.data.cache import Chunk, open_cache_entry
 from onward.data.counts import Tally
 
-def build(writer):
-    writer.write(numpy.array([7, 8]), [2])
+with open_cache_entry("{KEY}", 10) as writer:
+    writer.write(Chunk(numpy.array([7, 8]), [2]))
     print("building", flush=True)
     sys.stdin.readline()
-    return Tally()
-
-cached_tokens("{KEY}", 10, build)
+    writer.commit(Tally())
 """
 
 
-def build_three(writer):
-    writer.write(np.array([1, 2, 3]), [3])
-    return Tally()
+def cached_or_three(key):
+    """The entry for the key. If there is none, it is built of three tokens."""
+    with open_cache_entry(key, 10) as opened:
+        if isinstance(opened, CachedTokens):
+            return opened
+        opened.write(Chunk(np.array([1, 2, 3]), [3]))
+        return opened.commit(Tally())
 
 
 def entry_names():
@@ -45,8 +47,8 @@ def entry_names():
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], entries.build
-    monkeypatch.setattr(entries, "build", lambda *arguments: calls.append(1) or build(*arguments))
+    calls, build = [], entries.RowTokenizer
+    monkeypatch.setattr(entries, "RowTokenizer", lambda *arguments: calls.append(1) or build(*arguments))
     return calls
 
 
@@ -60,7 +62,7 @@ def builder():
         yield child
 
 
-def test_a_second_start_tokenizes_nothing_and_says_the_same(prepare, write, builds):
+def test_a_second_launch_tokenizes_nothing_and_says_the_same(prepare, write, builds):
     rows = [*TEXT, {"text": ""}]
     first = prepare(write("a/data.jsonl", rows))
     second = prepare(write("b/data.jsonl", rows))
@@ -100,26 +102,26 @@ def test_a_damaged_entry_is_built_again_with_a_warning(name, damage, prepare, le
 
 def test_one_process_builds_and_the_other_waits(builder, monkeypatch):
     monkeypatch.setattr(signals, "leave_if_stopped", builder.stdin.close)  # reached only while waiting
-    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [7, 8]
+    assert cached_or_three(KEY).tokens.tolist() == [7, 8]
 
 
 def test_a_stop_signal_ends_the_wait(builder):
     with signals.catching(), pytest.raises(Stopped):
         os.kill(os.getpid(), signal.SIGTERM)
-        cached_tokens(KEY, 10, build_three)
+        cached_or_three(KEY)
 
 
 def test_a_killed_build_does_no_harm_and_is_cleared_away(builder):
-    cached_tokens(OTHER_KEY, 10, build_three)
+    cached_or_three(OTHER_KEY)
     assert len(entry_names()) == 2, "a build in progress is left alone"
     builder.kill()
     builder.wait()
-    cached_tokens("c" * 32, 10, build_three)
+    cached_or_three("c" * 32)
     assert entry_names() == [OTHER_KEY, "c" * 32]
-    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert cached_or_three(KEY).tokens.tolist() == [1, 2, 3]
 
 
-def test_starts_at_the_same_time_build_once(prepare, write, builds):
+def test_launches_at_the_same_time_build_once(prepare, write, builds):
     path = write("a.jsonl", TEXT * 500)
     with ThreadPoolExecutor(3) as pool:
         assert len({data.source.fingerprint for data in pool.map(prepare, [path] * 3)}) == 1
@@ -128,16 +130,16 @@ def test_starts_at_the_same_time_build_once(prepare, write, builds):
 
 def test_a_stopped_or_refused_build_leaves_nothing(prepare, refusal, monkeypatch):
     refusal([*TEXT, {"other": 1}])
-    build = entries.build
-    monkeypatch.setattr(entries, "build", lambda *given: os.kill(os.getpid(), signal.SIGTERM) or build(*given))
+    build = entries.RowTokenizer
+    monkeypatch.setattr(entries, "RowTokenizer", lambda *given: os.kill(os.getpid(), signal.SIGTERM) or build(*given))
     with signals.catching(), pytest.raises(Stopped):
         prepare(TEXT)
     assert entry_names() == []
 
 
 def test_a_file_that_changes_during_the_build_is_refused(refusal, write, monkeypatch):
-    build = entries.build
-    monkeypatch.setattr(entries, "build", lambda *given: write("rows.jsonl", TEXT * 2) and build(*given))
+    build = entries.RowTokenizer
+    monkeypatch.setattr(entries, "RowTokenizer", lambda *given: write("rows.jsonl", TEXT * 2) and build(*given))
     assert "changed while it was being read" in refusal(TEXT)
 
 
@@ -159,24 +161,24 @@ def open_to_others():
 def test_the_cache_is_its_owners_alone_whatever_the_umask():
     before = os.umask(0)
     try:
-        cached_tokens(KEY, 10, build_three)
+        cached_or_three(KEY)
     finally:
         os.umask(before)
     assert open_to_others() == []
 
 
 def test_a_cache_that_others_can_read_is_tightened():
-    cached_tokens(KEY, 10, build_three)
+    cached_or_three(KEY)
     for path in (cache_folder(), *cache_folder().rglob("*")):
         path.chmod(0o755)
-    cached_tokens(KEY, 10, build_three)
+    cached_or_three(KEY)
     assert open_to_others() == []
 
 
 def test_other_things_in_the_folder_are_left_alone(write):
     names = [f"{KEY}/tokens.bin", f"{OTHER_KEY}/notes.txt", "building-site/tokens.bin", "building-site/builder.json"]
     paths = [Path(write(cache_folder() / name, "mine")) for name in names]
-    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert cached_or_three(KEY).tokens.tolist() == [1, 2, 3]
     assert [path.read_text() for path in paths] == ["mine"] * 4
 
 
@@ -184,16 +186,16 @@ def test_a_build_on_another_machine_is_left_alone(builder, monkeypatch):
     builder.kill()
     builder.wait()
     monkeypatch.setattr("socket.gethostname", lambda: "another")
-    cached_tokens(OTHER_KEY, 10, build_three)
+    cached_or_three(OTHER_KEY)
     assert len(entry_names()) == 2
 
 
 def test_with_locks_that_hold_on_one_machine_two_builds_do_not_mix(builder, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    first = cached_tokens(KEY, 10, build_three)
+    first = cached_or_three(KEY)
     builder.stdin.close()
     assert builder.wait() == 0
-    assert first.tokens.tolist() == cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert first.tokens.tolist() == cached_or_three(KEY).tokens.tolist() == [1, 2, 3]
     assert entry_names() == [KEY]
 
 
@@ -203,17 +205,15 @@ def test_a_file_system_without_locks_holds_a_cache(number, monkeypatch, capsys):
         raise OSError(number, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+    assert cached_or_three(KEY).tokens.tolist() == [1, 2, 3]
     assert "has no locks" in capsys.readouterr().err
 
 
 def test_a_build_is_verified_before_it_is_used():
-    def spoilt(writer):
-        tally = build_three(writer)
+    with open_cache_entry(KEY, 10) as writer:
+        writer.write(Chunk(np.array([1, 2, 3]), [3]))
         [tokens] = cache_folder().glob("*/tokens.bin")
         tokens.write_bytes(bytes(6))
-        return tally
-
-    with pytest.raises(TemporaryError, match="does not read back"):
-        cached_tokens(KEY, 10, spoilt)
-    assert cached_tokens(KEY, 10, build_three).tokens.tolist() == [1, 2, 3]
+        with pytest.raises(TemporaryError, match="does not read back"):
+            writer.commit(Tally())
+    assert cached_or_three(KEY).tokens.tolist() == [1, 2, 3]

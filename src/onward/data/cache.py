@@ -7,14 +7,15 @@ after that, so nothing rests on the lock, which only saves several processes fro
 import contextlib
 import errno
 import itertools
+import json
 import os
 import socket
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -29,7 +30,7 @@ from onward.errors import InputError, TemporaryError
 
 _MANIFEST = "manifest.json"
 _BUILDER = "builder.json"
-_ENTRY_FILES = ("tokens.bin", "ends.bin", "labels.bin", _MANIFEST)
+_ENTRY_FILES = ("tokens.bin", "ends.bin", "labels.bin", "columns.bin", "column_ends.bin", _MANIFEST)
 _BUILDING = "building-"
 _LOCKS = "locks"
 _POLL_SECONDS = 0.2
@@ -37,19 +38,20 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524)  # the last is the 
 
 
 class _Manifest(BaseModel):
-    token_type: str
+    token_dtype: str
+    has_columns: bool
     checksums: dict[str, str]
     tally: Tally
 
 
-class _Builder(BaseModel):
-    """The record by which an unfinished folder is known to be onward's, and whose it is."""
+class _BuildOwner(BaseModel):
+    """Shows that onward made an unfinished folder, and which process is building in it."""
 
     machine: str
     process: int
 
     def is_gone(self) -> bool:
-        """Of a process on another machine nothing is known."""
+        """A process on another machine cannot be checked, so it counts as alive."""
         return self.machine == _this_machine() and not psutil.pid_exists(self.process)
 
 
@@ -61,19 +63,40 @@ def _this_machine() -> str:
     return " ".join(parts)
 
 
+class Chunk(NamedTuple):
+    """Tokens to add to an entry. Its last document may go on in the next chunk."""
+
+    tokens: NDArray[Any]
+    ends: ArrayLike  # counted from the start of these tokens
+    labels: ArrayLike = ()
+    columns: Sequence[bytes] = ()  # a JSON object for each example, in an entry that keeps them
+
+
 @dataclass(frozen=True)
 class CachedTokens:
     """Documents end to end. `labels` has one for each token, or one for each document, or is empty for plain text."""
 
+    tally: Tally
+    fingerprint: str
     tokens: NDArray[Any]
     ends: NDArray[np.int64]
     labels: NDArray[np.int32]
-    tally: Tally
-    fingerprint: str
+    columns: NDArray[np.uint8] | None = None  # JSON objects end to end, if the rows' other columns are kept
+    column_ends: NDArray[np.int64] | None = None
+
+    def extras(self, index: int) -> dict[str, Any]:
+        """The other columns of the row that gave this example, or nothing if they are not kept."""
+        if self.columns is None or self.column_ends is None:
+            return {}
+        start = self.column_ends[index - 1] if index else 0
+        return dict(json.loads(self.columns[start : self.column_ends[index]].tobytes()))
 
 
-def _types(token_type: str) -> dict[str, str]:
-    return {"tokens": token_type, "ends": "<i8", "labels": "<i4"}
+def _array_dtypes(token_dtype: str, has_columns: bool) -> dict[str, str]:
+    dtypes = {"tokens": token_dtype, "ends": "<i8", "labels": "<i4"}
+    if has_columns:
+        dtypes |= {"columns": "u1", "column_ends": "<i8"}
+    return dtypes
 
 
 def _append(path: Path, content: bytes) -> None:
@@ -82,27 +105,53 @@ def _append(path: Path, content: bytes) -> None:
 
 
 class Writer:
-    def __init__(self, folder: Path, token_type: str) -> None:
-        self._folder = folder
-        self._types = _types(token_type)
-        self._checksums = {name: new_checksum() for name in self._types}
+    """Builds one entry in an unfinished folder."""
+
+    def __init__(self, folder: Path, key: str, vocab_size: int, has_columns: bool) -> None:
+        self._folder, self._key, self._has_columns = folder, key, has_columns
+        self._dtypes = _array_dtypes("<u2" if vocab_size <= 2**16 else "<u4", has_columns)
+        self._checksums = {name: new_checksum() for name in self._dtypes}
+        self._column_bytes = 0
         self.token_count = 0
 
-    def write(self, tokens: NDArray[Any], ends: ArrayLike, labels: ArrayLike = ()) -> None:
-        """`ends` count from the start of these tokens; the last document may go on in the next call."""
-        arrays = {"tokens": tokens, "ends": np.asarray(ends, dtype=np.int64) + self.token_count, "labels": labels}
-        for name, values in arrays.items():
-            content = np.asarray(values, dtype=self._types[name]).tobytes()
+    def write(self, chunk: Chunk) -> None:
+        column_lengths = np.array([len(one) for one in chunk.columns], dtype=np.int64)
+        arrays = {
+            "tokens": chunk.tokens,
+            "ends": self.token_count + np.asarray(chunk.ends, dtype=np.int64),
+            "labels": chunk.labels,
+            "columns": np.frombuffer(b"".join(chunk.columns), dtype=np.uint8),
+            "column_ends": self._column_bytes + np.cumsum(column_lengths),
+        }
+        for name, dtype in self._dtypes.items():
+            content = np.asarray(arrays[name], dtype=dtype).tobytes()
             _append(self._folder / f"{name}.bin", content)
             self._checksums[name].update(content)
-        self.token_count += len(tokens)
+        self.token_count += len(chunk.tokens)
+        self._column_bytes += int(column_lengths.sum())
 
-    def commit(self, tally: Tally) -> None:
-        """Without fsync: what a power cut spoils fails its checksum, and is built again."""
-        self.write(np.empty(0), ())
-        checksums = {name: checksum.hexdigest() for name, checksum in self._checksums.items()}
-        manifest = _Manifest(token_type=self._types["tokens"], checksums=checksums, tally=tally)
+    def commit(self, tally: Tally) -> CachedTokens:
+        """Publish the entry. It needs no fsync: what a power cut spoils fails its checksum, and is built again."""
+        self.write(Chunk(np.empty(0), ()))  # so that the files exist even if no row gave a token
+        manifest = _Manifest(
+            token_dtype=self._dtypes["tokens"],
+            has_columns=self._has_columns,
+            checksums={name: checksum.hexdigest() for name, checksum in self._checksums.items()},
+            tally=tally,
+        )
         _append(self._folder / _MANIFEST, manifest.model_dump_json().encode())
+        root = self._folder.parent
+        # A lock may hold on one machine only, so another machine may have finished first.
+        if found := _find(root, self._key, set()):
+            return found
+        folder = _publish(self._folder, root, self._key)
+        try:
+            return _open(folder)
+        except ValueError:
+            raise TemporaryError(
+                f"The token cache in {folder} does not read back as it was written.",
+                "Run the same command again. If that fails too, set ONWARD_CACHE to a folder on another disk.",
+            ) from None
 
 
 def cache_folder() -> Path:
@@ -110,26 +159,28 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ONWARD_CACHE") or Path(user_cache, "onward")).expanduser() / "tokens"
 
 
-def cached_tokens(key: str, vocab_size: int, build: Callable[[Writer], Tally]) -> CachedTokens:
-    """The entry for `key`. Of several processes that find none, one builds it and the others wait."""
+@contextlib.contextmanager
+def open_cache_entry(key: str, vocab_size: int, *, has_columns: bool = False) -> Iterator[CachedTokens | Writer]:
+    """The finished entry for `key`, or else a writer to build it with, while other processes wait."""
     root = cache_folder()
     _keep_private(root)
-    tried: set[Path] = set()
-    found = _find(root, key, tried)
-    if found:
-        return found
+    damaged: set[Path] = set()
+    if found := _find(root, key, damaged):
+        yield found
+        return
     try:
         root.parent.parent.mkdir(parents=True, exist_ok=True)
         for folder in (root.parent, root, root / _LOCKS):
             folder.mkdir(mode=0o700, exist_ok=True)
         _remove_abandoned(root)
-        with _taking_turns(root, key):
-            found = _find(root, key, tried)
-            if found:
-                return found
-            for folder in sorted(tried):
+        with _locked(root, key):
+            if found := _find(root, key, damaged):
+                yield found
+                return
+            for folder in sorted(damaged):
                 console.warn(f"The token cache in {folder} is damaged, and may be deleted. Building it again.")
-            return _build(root, key, "<u2" if vocab_size <= 2**16 else "<u4", build)
+            with _unfinished_folder(root) as folder:
+                yield Writer(folder, key, vocab_size, has_columns)
     except OSError as error:
         raise InputError(
             f"Cannot write the token cache in {root}: {error.strerror or error}.",
@@ -137,63 +188,52 @@ def cached_tokens(key: str, vocab_size: int, build: Callable[[Writer], Tally]) -
         ) from None
 
 
-def _places(root: Path, key: str) -> Iterator[Path]:
+def _candidate_folders(root: Path, key: str) -> Iterator[Path]:
     """A damaged entry may be mapped on another machine, so a new one is put beside it and not in its place."""
     yield root / key
     for number in itertools.count(2):
         yield root / f"{key}.{number}"
 
 
-def _find(root: Path, key: str, tried: set[Path]) -> CachedTokens | None:
-    for folder in itertools.takewhile(os.path.lexists, _places(root, key)):
-        if folder not in tried and os.path.exists(folder / _MANIFEST):
+def _find(root: Path, key: str, damaged: set[Path]) -> CachedTokens | None:
+    for folder in itertools.takewhile(os.path.lexists, _candidate_folders(root, key)):
+        if folder not in damaged and os.path.exists(folder / _MANIFEST):
             try:
                 return _open(folder)
             except (OSError, ValueError):
-                tried.add(folder)
+                damaged.add(folder)
     return None
 
 
-def _build(root: Path, key: str, token_type: str, build: Callable[[Writer], Tally]) -> CachedTokens:
-    unfinished = Path(tempfile.mkdtemp(prefix=_BUILDING, dir=root))
+@contextlib.contextmanager
+def _unfinished_folder(root: Path) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix=_BUILDING, dir=root))
     try:
-        builder = _Builder(machine=_this_machine(), process=os.getpid())
-        _append(unfinished / _BUILDER, builder.model_dump_json().encode())
-        writer = Writer(unfinished, token_type)
-        writer.commit(build(writer))
-        # A lock may hold on one machine only, so another may have finished first.
-        found = _find(root, key, set())
-        if found:
-            return found
-        folder = _publish(unfinished, root, key)
+        owner = _BuildOwner(machine=_this_machine(), process=os.getpid())
+        _append(folder / _BUILDER, owner.model_dump_json().encode())
+        yield folder
     finally:
-        _remove_unfinished(unfinished)
-    try:
-        return _open(folder)
-    except ValueError:
-        raise TemporaryError(
-            f"The token cache in {folder} does not read back as it was written.",
-            "Run the same command again. If that fails too, set ONWARD_CACHE to a folder on another disk.",
-        ) from None
+        _remove_unfinished(folder)
 
 
 def _publish(unfinished: Path, root: Path, key: str) -> Path:
-    """File by file, since some file systems cannot rename a folder. Whoever makes the folder owns it."""
-    for folder in _places(root, key):
+    """Move the files one by one, since some file systems cannot rename a folder. Whoever makes the folder owns it."""
+    for folder in _candidate_folders(root, key):
         with contextlib.suppress(FileExistsError):
             folder.mkdir(mode=0o700)
             break
     for name in _ENTRY_FILES:
-        (unfinished / name).rename(folder / name)
+        if (unfinished / name).exists():  # most entries keep no columns
+            (unfinished / name).rename(folder / name)
     return folder
 
 
 def _open(folder: Path) -> CachedTokens:
     manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
-    if manifest.token_type not in ("<u2", "<u4"):
-        raise ValueError("unknown type of token")
+    if manifest.token_dtype not in ("<u2", "<u4"):
+        raise ValueError("unknown dtype of tokens")
     arrays: dict[str, Any] = {}
-    for name, dtype in _types(manifest.token_type).items():
+    for name, dtype in _array_dtypes(manifest.token_dtype, manifest.has_columns).items():
         path = folder / f"{name}.bin"
         if checksum_of_files([path]) != manifest.checksums.get(name):
             raise ValueError(f"{path} fails its checksum")
@@ -203,7 +243,7 @@ def _open(folder: Path) -> CachedTokens:
 
 
 @contextlib.contextmanager
-def _taking_turns(root: Path, key: str) -> Iterator[None]:
+def _locked(root: Path, key: str) -> Iterator[None]:
     # A lock's file cannot be deleted safely, so entries share a fixed set of them. A soft lock would outlive a kill.
     lock = FileLock(root / _LOCKS / key[:2], mode=0o600, fallback_to_soft=False)
     announced = False
@@ -228,10 +268,10 @@ def _taking_turns(root: Path, key: str) -> Iterator[None]:
 
 
 def _remove_abandoned(root: Path) -> None:
-    """What a killed build left."""
+    """Remove the unfinished folders of builds that were killed."""
     for folder in root.glob(f"{_BUILDING}*"):
         with contextlib.suppress(OSError, ValueError):
-            if _Builder.model_validate_json((folder / _BUILDER).read_bytes()).is_gone():
+            if _BuildOwner.model_validate_json((folder / _BUILDER).read_bytes()).is_gone():
                 _remove_unfinished(folder)
 
 
@@ -243,7 +283,7 @@ def _remove_unfinished(folder: Path) -> None:
 
 
 def _keep_private(root: Path) -> None:
-    """The tokens are the data's text. Other things in the folder keep their modes, and then the folder does too."""
+    """Close the cache to other users, since tokens give away the text. What is not onward's keeps its mode."""
     with contextlib.suppress(OSError):  # it may be absent or read-only, or on a file system without modes
         if not root.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
             return

@@ -30,7 +30,7 @@ class Tally(BaseModel):
     several_documents: bool = False  # in some example
     forms: list[str] = []  # among: text, prompt, chat, ids, class, pair
     rendered: str = ""  # a checksum of the chats' text, where more than the rows and the template decide it
-    shapes: list[str] = []
+    formats: list[str] = []  # a line for each dataset format that occurs, with its fields
     advice: list[str] = []
     skipped: dict[str, RowIssue] = {}
     truncated: dict[str, RowIssue] = {}

@@ -65,12 +65,14 @@ class Documents(Cut):
         super().__init__(cached, cached.ends)
 
     def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
         start, end = self._bounds(index)
         labels = self.cached.labels[start:end].astype(np.int64)
         starts = np.flatnonzero(labels == NEXT_DOCUMENT)
         labels[starts] = IGNORED
         lengths = np.diff(starts, prepend=0, append=end - start)
-        return Example(self.cached.tokens[start:end].astype(np.int64), labels, tuple(lengths.tolist()))
+        tokens = self.cached.tokens[start:end].astype(np.int64)
+        return Example(tokens, labels, tuple(lengths.tolist()), extras=self.cached.extras(index))
 
 
 def class_record(number: int, token_types: NDArray[np.int64] | None) -> NDArray[np.int64]:
@@ -94,9 +96,8 @@ class ClassifiedDocuments(Cut):
         start, end = self._bounds(index)
         tokens, label = self.cached.tokens[start:end].astype(np.int64), self.classes[[index]]
         types = self.cached.labels[self._records[index] + 1 : self._records[index + 1]].astype(np.int64)
-        if len(types):
-            return Example(tokens, label, (end - start,), token_type_ids=-1 - types)
-        return Example(tokens, label, (end - start,))
+        token_types = -1 - types if len(types) else None
+        return Example(tokens, label, (end - start,), token_type_ids=token_types, extras=self.cached.extras(index))
 
 
 class PackedText(Cut):

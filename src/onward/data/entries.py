@@ -1,27 +1,34 @@
-"""One entry of `data` or `eval_data`: its tokens, from the cache or into it, and its account."""
+"""The entries of `data` and `eval_data`: each one's tokens, from the cache or into it, and its counts."""
 
 import json
+import re
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from onward import console
 from onward.console import counted
-from onward.data.cache import CachedTokens, cached_tokens
+from onward.data.cache import CachedTokens, open_cache_entry
 from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
-from onward.data.formats.records import FormatKind
-from onward.data.origins import Origin
+from onward.data.encoder import Encoder
+from onward.data.formats.recognise import Named, named_fields
+from onward.data.formats.records import DatasetFormat, FormatKind
+from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.readers import READERS
 from onward.data.readers.plain import read_plain_text
 from onward.data.records import EntrySpec, RecordReader
 from onward.data.rows import place
-from onward.data.tokenize import build
+from onward.data.tokenize import RowTokenizer
 from onward.errors import InputError
+from onward.settings.schema import Settings
+from onward.settings.values import DataEntry
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
 TOKEN_RULES = 4
 _LISTED_FILES = 4
+_PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class Entry:
     def notes(self, counts: Counts) -> list[str]:
         tally = self.cached.tally
         rows, examples = counted(tally.rows, "row"), counted(counts.examples, "example")
-        lines = [f"{rows} of {' and '.join(tally.shapes)}: {examples}, {counts.tokens:,} tokens"]
+        lines = [f"{rows} of {' and '.join(tally.formats)}: {examples}, {counts.tokens:,} tokens"]
         if len(names := [origin.name for origin in self.spec.origins]) > 1:  # a folder may also hold the test split
             listed = names if len(names) <= _LISTED_FILES else [*names[: _LISTED_FILES - 1], "...", names[-1]]
             lines.append(f"{len(names):,} files: {', '.join(listed)}")
@@ -103,7 +110,105 @@ class Entry:
         return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
 
 
-def load_entry(
+@dataclass(frozen=True)
+class EntryLoader:
+    """Loads all entries together, since they share `max_length` and `max_samples`."""
+
+    settings: Settings
+    formats: Sequence[DatasetFormat]
+    encoder: Encoder | None
+    vocab_size: int
+    rows: GivenRows
+    commits: Mapping[str, str]
+    system_prompt: str | None
+    limit: int  # where a row is cut
+    keep_columns: bool
+    _origins: dict[tuple[int, bool], tuple[list[Origin], list[Path]]] = field(default_factory=dict)
+
+    def load(self, max_length: int) -> tuple[list[Entry], list[Entry], int]:
+        """The entries of data and of eval_data, and a max_length that holds their longest row.
+
+        Rows are cut at the limit, so they are tokenized once, and give the same tokens as at the length returned.
+        """
+        while True:
+            training, held_out = self._training(max_length), self._held_out(max_length)
+            longest = max(entry.cached.tally.longest for entry in (*training, *held_out))
+            if longest <= max_length:
+                return training, held_out, max_length
+            max_length = self._length_for(longest)  # plain text, and so its share of max_samples, follows it
+
+    def _length_for(self, longest: int) -> int:
+        tokens = self.settings.batch_tokens
+        if not tokens:
+            return longest
+        for length in range(longest, min(self.limit, tokens) + 1):
+            if tokens % length == 0:
+                return length
+        raise InputError(
+            f"A held-out row has {longest:,} tokens, and no max_length that holds it divides batch_tokens {tokens}.",
+            f"Use a multiple of {longest} for batch_tokens, or set max_length to cut the row.",
+        )
+
+    def _training(self, window: int) -> list[Entry]:
+        """`max_samples` is shared evenly, and what a short entry leaves goes to those after it."""
+        entries: list[Entry] = []
+        given, left = self.settings.data, self.settings.max_samples
+        for number, one in enumerate(given):
+            share = None if left is None else left // (len(given) - number)
+            entry = self._load(number, window, share, held_out=False)
+            entries.append(entry)
+            if left is not None:
+                left -= entry.samples
+            if self.settings.batch_tokens and entry.kind != "text":
+                raise InputError(
+                    f"batch_tokens is for plain text, and {one.path} holds {entry.cached.tally.formats[0]}.",
+                    "Use batch_size: examples in one step.",
+                )
+        return entries
+
+    def _held_out(self, window: int) -> list[Entry]:
+        return [self._load(number, window, None, held_out=True) for number in range(len(self.settings.eval_data))]
+
+    def _load(self, number: int, window: int, max_rows: int | None, *, held_out: bool) -> Entry:
+        settings = self.settings
+        group = settings.eval_data if held_out else settings.data
+        named = named_fields(group[number], settings, self.formats)
+        found, other_files = self._find(number, held_out=held_out)
+        origins = found if held_out else self._not_held_out(found, named)
+        spec = EntrySpec(
+            origins,
+            self.formats,
+            named,
+            settings,
+            self.encoder,
+            self.vocab_size,
+            self.limit,
+            max_rows,
+            self.system_prompt,
+            self.keep_columns,
+        )
+        return _load_entry(_names(group)[number], group[number].path, spec, other_files, window=window, found=found)
+
+    def _not_held_out(self, origins: list[Origin], named: Named) -> list[Origin]:
+        """By checksum, which also finds a link or a copy. If none is left, the rows are left out one by one later."""
+        held_out = {
+            origin.checksum
+            for number, given in enumerate(self.settings.eval_data)
+            if named_fields(given, self.settings, self.formats) == named
+            for origin in self._find(number, held_out=True)[0]
+        }
+        return [origin for origin in origins if origin.checksum not in held_out] or origins
+
+    def _find(self, number: int, *, held_out: bool) -> tuple[list[Origin], list[Path]]:
+        if (number, held_out) not in self._origins:
+            given = (self.settings.eval_data if held_out else self.settings.data)[number]
+            commit, output_dir = self.commits.get(given.path), Path(self.settings.output_dir)
+            found = find_origins(given, self.rows, held_out=held_out, commit=commit, output_dir=output_dir)
+            self._origins[number, held_out] = found
+        return self._origins[number, held_out]
+
+
+def _load_entry(
     name: str, path: str, spec: EntrySpec, other_files: Sequence[Path], *, window: int, found: Sequence[Origin]
 ) -> Entry:
     kind = RecordReader(spec).first_kind()
@@ -111,7 +216,7 @@ def load_entry(
         raise InputError(f"{path} has no rows, so there is nothing to supervise.", "Give a file with data in it.")
     if kind == "text" and window < MIN_PACKED_LENGTH:
         raise InputError(f"max_length {window} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
-    cached = cached_tokens(_key(spec, kind), spec.vocab_size, partial(build, spec, kind, name))
+    cached = _tokens(name, spec, kind)
     entry = Entry(name, spec, kind, cached, other_files, window, found)
     if not len(cached.ends):
         reasons = "".join(f"\n  {line}" for line in entry.findings("skipped", cached.tally.skipped))
@@ -119,7 +224,21 @@ def load_entry(
     return entry
 
 
-def _key(spec: EntrySpec, kind: FormatKind) -> str:
+def _tokens(name: str, spec: EntrySpec, kind: FormatKind) -> CachedTokens:
+    has_columns = spec.keep_columns and kind != "text"
+    with open_cache_entry(_key(spec, kind, has_columns), spec.vocab_size, has_columns=has_columns) as opened:
+        if isinstance(opened, CachedTokens):
+            return opened
+        tokenizer, reported = RowTokenizer(spec), time.monotonic()
+        for chunk in tokenizer.chunks(kind):
+            opened.write(chunk)
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                console.note(f"Tokenizing {name}: {opened.token_count:,} tokens so far.")
+        return opened.commit(tokenizer.tally)
+
+
+def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
     # Plain text is cut when it is read, so one entry serves every max_length.
     settings = spec.settings
     cutting = None if kind == "text" else (spec.max_length, settings.train_on)
@@ -138,6 +257,7 @@ def _key(spec: EntrySpec, kind: FormatKind) -> str:
         cutting,
         prompting,
         spec.max_rows,
+        has_columns,
     ]
     return combined(json.dumps(parts, sort_keys=True))
 
@@ -150,3 +270,19 @@ def _remedy(reasons: str) -> str:
     if "images" in reasons:
         return "Give rows of text alone."
     return "Give rows with text to learn, and check that the field keys name the right fields."
+
+
+def _names(entries: Sequence[DataEntry]) -> list[str]:
+    """Distinct, and fit to be part of a log's key."""
+    chosen = [entry.name for entry in entries if entry.name]
+    if repeated := [name for name in chosen if chosen.count(name) > 1]:
+        raise InputError(f"Two entries are named {repeated[0]}.", "Give each a name of its own.")
+    names: list[str] = []
+    for entry in entries:
+        name = stem = re.sub(r"[^\w-]+", "_", entry.name or short_name(entry)).strip("_") or "data"
+        copies = 1
+        while name in names or (name in chosen and name != entry.name):
+            copies += 1
+            name = f"{stem}_{copies}"
+        names.append(name)
+    return names

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from onward.data.readers import READERS, ending_of, stem_of
 from onward.data.readers.impostors import check_is_not_placeholder
 from onward.data.readers.opening import unreadable
 from onward.data.readers.parquet import read_columns, stored_class_names
-from onward.data.readers.records import checked_rows
-from onward.data.rows import Reading, Row
+from onward.data.rows import Reading, Row, checked_rows
 from onward.errors import InputError
 from onward.settings.values import DataEntry
 
@@ -32,10 +31,20 @@ class Origin:
     name: str
     format: str
     checksum: str
-    read: Callable[[Reading], Iterator[Row]]
     path: Path | None = None  # of a file, or of a data set's local folder
     commit: str | None = None  # of a data set on the Hub
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each ClassLabel column, in its order
+    objects: Iterable[Any] | None = None  # the rows, if they are not read from a file
+    stamp: tuple[int, int] | None = None  # the file's size and time when its checksum was taken
+
+    def read(self, reading: Reading) -> Iterator[Row]:
+        if self.objects is not None:
+            yield from _rows_of_objects(self.name, self.objects, reading)
+            return
+        assert self.path is not None
+        yield from READERS[self.format](self.path, reading)
+        if _stamp(self.path) != self.stamp:  # or the cache would hold these tokens under the checksum of other content
+            raise InputError(f"{self.path} changed while it was being read.", "Launch again once it is fully written.")
 
 
 def find_origins(
@@ -74,18 +83,12 @@ def _from_file(path: Path) -> Origin:
     signals.leave_if_stopped()
     check_is_not_placeholder(path)
     try:
-        before = _stamp(path)
+        stamp = _stamp(path)
         checksum = checksum_of_files([path])
     except OSError as error:
         raise unreadable(path, error) from None
-
-    def read(reading: Reading) -> Iterator[Row]:
-        yield from READERS[ending_of(path)](path, reading)
-        if _stamp(path) != before:  # or the cache would hold these tokens under the checksum of other content
-            raise InputError(f"{path} changed while it was being read.", "Start again once it is fully written.")
-
     names = stored_class_names(path) if READERS[ending_of(path)] is read_columns else {}
-    return Origin(str(path), ending_of(path), checksum, read, path, class_names=names)
+    return Origin(str(path), ending_of(path), checksum, path, class_names=names, stamp=stamp)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -93,25 +96,24 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _from_objects(name: str, records: Iterable[Any]) -> Origin:
-    if isinstance(records, Iterator):
-        records = list(records)  # read twice: for the checksum, then for the tokens
-
-    is_data_set = hasattr(records, "features")
-
-    def read(reading: Reading) -> Iterator[Row]:
-        return checked_rows(name, hub.data_set_rows(records, reading) if is_data_set else records)
-
+def _from_objects(name: str, objects: Iterable[Any]) -> Origin:
+    if isinstance(objects, Iterator):
+        objects = list(objects)  # they are read twice: for the checksum, then for the tokens
     checksum = new_checksum()
-    for row in read(Reading()):
+    for row in _rows_of_objects(name, objects, Reading()):
         signals.leave_if_stopped()
         checksum.update(json.dumps(row.fields, default=_as_json, skipkeys=True).encode())
-    names = hub.class_names(records) if is_data_set else {}
-    return Origin(name, "objects", checksum.hexdigest(), read, class_names=names)
+    names = hub.class_names(objects) if hasattr(objects, "features") else {}
+    return Origin(name, "objects", checksum.hexdigest(), class_names=names, objects=objects)
+
+
+def _rows_of_objects(name: str, objects: Iterable[Any], reading: Reading) -> Iterator[Row]:
+    is_data_set = hasattr(objects, "features")
+    return checked_rows(name, hub.data_set_rows(objects, reading) if is_data_set else objects)
 
 
 def _as_json(value: Any) -> Any:
-    """Other objects are never trained on, and their repr may hold an address that differs at each start."""
+    """Other objects are never trained on, and their repr may hold an address that differs at each launch."""
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -13,11 +13,10 @@ from onward.console import counted
 from onward.data.counts import Counts, total
 from onward.data.datasets import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.encoder import Encoder
-from onward.data.entries import Entry
+from onward.data.entries import Entry, EntryLoader
 from onward.data.formats.records import DatasetFormat, takes_classes
 from onward.data.held_out import Share, without_held_out
 from onward.data.labels import Classes, find_classes
-from onward.data.loader import Loader
 from onward.data.origins import GivenRows
 from onward.data.system_prompt import read_system_prompt
 from onward.engine.examples import IGNORED, TokenizedDataset
@@ -72,18 +71,22 @@ def prepare_data(
     labels: Sequence[str] = (),
     head_labels: Sequence[str] = (),
     grow_to: int | None = None,
+    keep_columns: bool = False,
 ) -> PreparedData:
     """`settings.max_length` must be resolved; with `grow_to`, it grows up to that length to fit the longest row.
 
     An entry whose path is a key of `rows` is read from there. `labels` is the order of an earlier launch, and
-    `head_labels` that of the model's trained head.
+    `head_labels` that of the model's trained head. With `keep_columns`, an example's `extras` are the fields of its
+    row that the dataset format does not use. Plain text has none, since its examples span rows.
     """
     _check_settings(settings)
     assert settings.max_length is not None
     system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
     encoder = None if tokenizer is None else Encoder(tokenizer)
     limit = grow_to or settings.max_length
-    loader = Loader(settings, formats, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit)
+    loader = EntryLoader(
+        settings, formats, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit, keep_columns
+    )
     training, held_out, max_length = loader.load(settings.max_length)
     entries = (*training, *held_out)
     classes = find_classes(training, held_out, head_labels, labels) if takes_classes(formats) else Classes()

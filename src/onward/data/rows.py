@@ -1,9 +1,10 @@
-"""Rows as the readers hand them on, their limits, and the two ways in which one can fail."""
+"""Rows as the readers give them, their limits, and the two ways in which one can fail."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from onward.data.counts import RowIssue, record
 from onward.errors import InputError
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -24,11 +25,15 @@ class LongText:
 
 @dataclass(frozen=True)
 class Reading:
-    """What a reader needs to find a table's header, and its way to report what it passes over."""
+    """What a reader needs to find a table's header, and where it counts what it skips."""
 
     named_fields: tuple[str, ...] = ()
     usual_fields: frozenset[str] = frozenset()
-    remark: Callable[[str, str], None] = lambda what, position: None
+    origin: int = 0  # the file's number within its entry
+    remarks: dict[str, RowIssue] = field(default_factory=dict)
+
+    def remark(self, what: str, position: str) -> None:
+        record(self.remarks, what, self.origin, position)
 
     def known(self, names: Iterable[str]) -> set[str]:
         """Those of the names that a dataset format or the settings know as fields."""
@@ -83,3 +88,18 @@ def check_limits(value: Any) -> None:
             return
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     raise too_deep()
+
+
+def checked_rows(origin: object, objects: Iterable[Any]) -> Iterator[Row]:
+    """Rows that arrive as Python objects: from Parquet, from `datasets`, or from the caller."""
+    number = 1
+    try:
+        for given in objects:
+            if not isinstance(given, Mapping):
+                raise BadRow("the row is not a mapping", 'Give each row named fields, as in {"text": "..."}.')
+            fields = {str(key): item.tolist() if hasattr(item, "tolist") else item for key, item in given.items()}
+            check_limits(fields)
+            yield Row(f"row {number}", fields)
+            number += 1
+    except BadRow as problem:
+        raise problem.at(origin, f"row {number}") from None

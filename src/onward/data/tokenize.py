@@ -1,7 +1,6 @@
-"""Records to tokens in the cache, a batch at a time."""
+"""Records to token ids and labels, a batch at a time."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -9,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from onward import console, signals
-from onward.data.cache import Writer
-from onward.data.counts import Tally, record
+from onward import signals
+from onward.data.cache import Chunk
+from onward.data.counts import record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
 from onward.data.formats.records import Chat, Classified, FormatKind, Marked, Record, TokenRow, Tokens
-from onward.data.records import EntrySpec, RecordReader, RowLocation
+from onward.data.records import ConvertedRow, EntrySpec, RecordReader, RowLocation
 from onward.data.rows import BadRow, LongText
 from onward.data.special_tokens import SpecialTokens, check_for_zeros
 from onward.engine.examples import IGNORED
@@ -23,7 +22,6 @@ from onward.engine.examples import IGNORED
 # The tokenizer holds about 100 bytes a token while it works, so this bounds the memory of a build.
 _BATCH_CHARACTERS = 2**20
 _BATCH_ITEMS = 4096
-_PROGRESS_SECONDS = 10
 _FORMS: dict[type, str] = {Marked: "prompt", Chat: "chat", TokenRow: "ids"}
 
 _Item = TypeVar("_Item")
@@ -37,17 +35,26 @@ class _Segment(NamedTuple):
     last: bool
 
 
-def build(spec: EntrySpec, kind: FormatKind, name: str, writer: Writer) -> Tally:
-    builder = _Builder(spec, name, writer)
-    {"text": builder.write_text, "supervised": builder.write_supervised, "classes": builder.write_classes}[kind]()
-    return builder.tally
+class _Example(NamedTuple):
+    ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    columns: bytes | None
 
 
-class _Builder:
-    def __init__(self, spec: EntrySpec, name: str, writer: Writer) -> None:
-        self._spec, self._name, self._writer = spec, name, writer
+class RowTokenizer:
+    """Tokenizes one entry. Its `tally` is complete once all chunks have been taken."""
+
+    def __init__(self, spec: EntrySpec) -> None:
+        self._spec = spec
         self._reader = RecordReader(spec)
         self.tally = self._reader.tally
+
+    def chunks(self, kind: FormatKind) -> Iterator[Chunk]:
+        if kind == "text":
+            return self._text_chunks()
+        if kind == "classes":
+            return self._class_chunks()
+        return self._supervised_chunks()
 
     @property
     def _encoder(self) -> Encoder:
@@ -58,10 +65,10 @@ class _Builder:
     def _special(self) -> SpecialTokens:
         return SpecialTokens(self._encoder)
 
-    def write_text(self) -> None:
+    def _text_chunks(self) -> Iterator[Chunk]:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
         self._count_form("text")
-        for batch in self._batches(self._segments(), lambda segment: len(segment.text)):
+        for batch in _batches(self._segments(), lambda segment: len(segment.text)):
             pieces, ends, count = [], [], 0
             texts = [self._special.trimmed(one.text, start=one.first, end=one.last) for one in batch]
             for segment, ids in zip(batch, self._encoder.encode(texts), strict=True):
@@ -81,20 +88,20 @@ class _Builder:
             if count and tokens.max() >= self._spec.vocab_size:
                 for segment, ids in zip(batch, pieces, strict=True):
                     self._check_vocabulary(np.array(ids), segment.place)
-            self._writer.write(tokens, ends)
+            yield Chunk(tokens, ends)
 
-    def write_supervised(self) -> None:
-        for batch in self._batches(self._reader.records(), _size):
-            marked = self._tokenize_marked([(place, item) for place, item in batch if isinstance(item, Marked | Chat)])
+    def _supervised_chunks(self) -> Iterator[Chunk]:
+        for batch in _batches(self._reader.converted_rows(), _size):
+            texts = [(place, item) for place, item, _ in batch if isinstance(item, Marked | Chat)]
+            encoded = self._tokenize_marked(texts)
             examples = []
-            for place, item in batch:
-                documents = self._unpadded(item, place) if isinstance(item, TokenRow) else next(marked)
+            for place, item, columns in batch:
+                documents = self._unpadded(item, place) if isinstance(item, TokenRow) else next(encoded)
                 if kept := self._within_limit(documents, place):
                     self._count_form(_FORMS[type(item)])
-                    examples.append(self._joined(kept))
+                    examples.append(_Example(*self._joined(kept), columns))
             if examples:
-                ids, labels = zip(*examples, strict=True)
-                self._write_examples(ids, np.concatenate(labels))
+                yield _chunk(examples)
 
     def _unpadded(self, row: TokenRow, place: RowLocation) -> Sequence[Tokens]:
         documents = [self._special.unpadded(one) for one in row.documents] if self._spec.encoder else row.documents
@@ -134,15 +141,15 @@ class _Builder:
             labels[np.cumsum(lengths[:-1])] = NEXT_DOCUMENT
         return Tokens(ids, labels)
 
-    def write_classes(self) -> None:
+    def _class_chunks(self) -> Iterator[Chunk]:
         numbers: dict[str, int] = {}
         limit = self._spec.max_length
-        for batch in self._batches(self._reader.records(), _size):
-            rows = [(place, item) for place, item in batch if isinstance(item, Classified)]
-            texts = [self._classified_text(item, place) for place, item in rows if isinstance(item.content, str)]
+        for batch in _batches(self._reader.converted_rows(), _size):
+            rows = [(place, item, columns) for place, item, columns in batch if isinstance(item, Classified)]
+            texts = [self._classified_text(item, place) for place, item, _ in rows if isinstance(item.content, str)]
             encoded = self._encoder.encode_framed(texts, limit) if texts else iter(())
-            examples, classes = [], []
-            for place, item in rows:
+            examples = []
+            for place, item, columns in rows:
                 ids, types, length = next(encoded) if isinstance(item.content, str) else self._cut_ids(item)
                 if not length:
                     record(self.tally.skipped, "no tokens", *place)
@@ -153,11 +160,11 @@ class _Builder:
                 self.tally.longest = max(self.tally.longest, len(ids))
                 if types is not None and types.any():
                     self.tally.token_types = max(self.tally.token_types, int(types.max()) + 1)
-                examples.append(ids)
-                classes.append(class_record(numbers.setdefault(item.label, len(numbers)), types))
-            self.tally.targets += len(classes)
+                number = numbers.setdefault(item.label, len(numbers))
+                examples.append(_Example(ids, class_record(number, types), columns))
+            self.tally.targets += len(examples)
             if examples:
-                self._write_examples(examples, np.concatenate(classes))
+                yield _chunk(examples)
 
     def _classified_text(self, item: Classified, place: RowLocation) -> str | tuple[str, str]:
         assert isinstance(item.content, str)
@@ -183,7 +190,7 @@ class _Builder:
         return Framed(ids[kept], None if item.token_types is None else item.token_types[kept], len(ids))
 
     def _segments(self) -> Iterator[_Segment]:
-        for place, text in self._reader.records():
+        for place, text, _ in self._reader.converted_rows():
             if isinstance(text, str) and len(text) <= 2 * SEGMENT_CHARACTERS:
                 yield _Segment(place, text, 0, True, True)
                 continue
@@ -220,9 +227,6 @@ class _Builder:
         tokens = np.array(ids, dtype=np.int64)
         return Tokens(tokens, np.where(learn, tokens, IGNORED))
 
-    def _write_examples(self, examples: Sequence[NDArray[np.int64]], labels: NDArray[Any]) -> None:
-        self._writer.write(np.concatenate(examples), np.cumsum([len(ids) for ids in examples]), labels)
-
     def _count_form(self, form: str) -> None:
         if form not in self.tally.forms:
             self.tally.forms.append(form)
@@ -234,30 +238,43 @@ class _Builder:
     def _check_vocabulary(self, ids: NDArray[Any], place: RowLocation, what: str = "token id") -> None:
         size = self._spec.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= size)]):
+            remedy = "Use the tokenizer that belongs to the model."
+            if what == "label":
+                remedy += " Only -100 masks a label."
             problem = BadRow(
                 f"the {what} {outside[0]} is outside the model's vocabulary of {size:,} (0 to {size - 1})",
-                "Use the tokenizer that belongs to the model." + (" Only -100 masks a label." * (what == "label")),
+                remedy,
             )
             raise self._reader.error(problem, place)
 
-    def _batches(self, items: Iterable[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
-        batch, filled, reported = [], 0, time.monotonic()
-        for item in items:
-            batch.append(item)
-            filled += size(item)
-            if filled >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ITEMS:
-                yield batch
-                batch, filled = [], 0
-                signals.leave_if_stopped()
-                if time.monotonic() - reported > _PROGRESS_SECONDS:
-                    reported = time.monotonic()
-                    console.note(f"Tokenizing {self._name}: {self._writer.token_count:,} tokens so far.")
-        if batch:
+
+def _chunk(examples: Sequence[_Example]) -> Chunk:
+    return Chunk(
+        tokens=np.concatenate([one.ids for one in examples]),
+        ends=np.cumsum([len(one.ids) for one in examples]),
+        labels=np.concatenate([one.labels for one in examples]),
+        columns=[one.columns for one in examples if one.columns is not None],
+    )
+
+
+def _batches(items: Iterable[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    batch, filled = [], 0
+    for item in items:
+        batch.append(item)
+        filled += size(item)
+        if filled >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ITEMS:
             yield batch
+            batch, filled = [], 0
+            signals.leave_if_stopped()
+    if batch:
+        yield batch
 
 
-def _size(placed: tuple[RowLocation, Record]) -> int:
-    item = placed[1]
+def _size(row: ConvertedRow) -> int:
+    return _record_size(row.record) + len(row.columns or b"")
+
+
+def _record_size(item: Record) -> int:
     if isinstance(item, Chat | TokenRow):
         return sum(len(document[0]) for document in item.documents)
     if isinstance(item, Classified):

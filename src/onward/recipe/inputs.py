@@ -60,6 +60,7 @@ def load_inputs(
         labels=labels,
         head_labels=_head_labels(config, settings),
         grow_to=grow_to,
+        keep_columns=TASKS[settings.task].keeps_columns,
     )
     settings = settings.resolved(data.max_length)
     _check_token_types(config, data)

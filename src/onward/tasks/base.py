@@ -69,6 +69,7 @@ class Phase:
 
 class Task(ABC):
     formats: ClassVar[Sequence[DatasetFormat]]  # of the rows that it takes
+    keeps_columns: ClassVar[bool] = False  # whether an example's `extras` hold its row's other columns
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
     adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own

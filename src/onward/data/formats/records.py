@@ -1,7 +1,7 @@
 """What a row of any shape is turned into, ready for the tokenizer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -57,10 +57,13 @@ class Context:
 
     train_on: str
     template: ChatTemplate | None
-    remark: Callable[[str], None]
     system_prompt: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_separator: str | None = None
+    remarks: list[str] = field(default_factory=list)  # about the current row, until its reader has counted them
+
+    def remark(self, what: str) -> None:
+        self.remarks.append(what)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import pyarrow.parquet
 
 from onward.data.readers import arrow
 from onward.data.readers.opening import DECOMPRESSORS, unreadable
-from onward.data.readers.records import checked_rows
-from onward.data.rows import Reading, Row
+from onward.data.rows import Reading, Row, checked_rows
 from onward.errors import InputError
 
 BATCH_ROWS = 256
