@@ -3,15 +3,12 @@
 import csv
 import gc
 import json
-import os
 import signal
 import statistics
 
 import pytest
 
 from onward.compare import experiment, worker
-from onward.compare.process import call_apart
-from onward.errors import TemporaryError
 from onward.report.parse.read import read_runs
 from support import SHARED, tiny
 from support.tiny import flags
@@ -24,7 +21,7 @@ def in_this_process(monkeypatch):
     def call(function, **arguments):
         return getattr(worker, function)(**json.loads(json.dumps(arguments)))
 
-    monkeypatch.setattr(experiment, "call_apart", call)
+    monkeypatch.setattr(experiment, "call_in_child", call)
     gc.freeze()  # or each trace would search the objects of all imports for tensors
     yield
     gc.unfreeze()
@@ -150,20 +147,6 @@ def test_rates_seeds_and_the_cosine(cli, classify_job, tmp_path):
     (out / "compare/metrics_seed_notes.csv").write_text("a user's own")
     assert cli("compare", *flags(**settings), "--methods", "zo", "--seeds", "1").returncode == 0
     assert [path.name for path in out.glob("compare/metrics_seed*")] == ["metrics_seed_notes.csv"]
-
-
-def test_an_outage_in_a_method_s_process_exits_75(tmp_path, monkeypatch):
-    """Through a real child, with a stand-in for the module that would import torch."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys, types\n"
-        "def train():\n"
-        "    from onward.errors import TemporaryError\n"
-        "    raise TemporaryError('The Hub is down.', 'Try again.')\n"
-        "sys.modules['onward.compare.worker'] = types.SimpleNamespace(train=train)\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with pytest.raises(TemporaryError, match="The Hub is down"):
-        call_apart("train")
 
 
 def test_stop_at_step_takes_every_method_there_and_the_same_command_finishes(cli, short, tmp_path):

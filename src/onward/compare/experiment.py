@@ -13,7 +13,7 @@ from onward import atomic_io, console, signals
 from onward.checkpoint.lock import FolderLock
 from onward.checkpoint.run_dir import REPORT
 from onward.compare.page import write_comparison
-from onward.compare.process import call_apart
+from onward.compare.process import call_in_child
 from onward.compare.results import Result, read_results, write_metrics
 from onward.compare.summary import MethodSummary, outcome_of, sentences_of
 from onward.compare.trials import Trial
@@ -38,7 +38,7 @@ def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosin
     """Each trial is a run that carries on where it stopped, so the comparison has no state of its own."""
     comparison, settings = Comparison(), [trial.settings.model_dump(mode="json") for trial in trials]
     try:
-        prepared = call_apart("prepare", trials=settings, started=started)
+        prepared = call_in_child("prepare", trials=settings, started=started)
     except Stopped as stop:
         return Comparison(stopped_by=stop.reason)
     limit = trials[0].settings.time_limit
@@ -55,7 +55,7 @@ def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosin
             console.note(f"\nRun {place + 1} of {len(trials)}: {name}")
             trial = settings[place] | {"micro_batch_tokens": prepared["micro_batch_tokens"]}
             try:
-                call_apart("train", trial=trial, started=started, with_cosine=with_cosine)
+                call_in_child("train", trial=trial, started=started, with_cosine=with_cosine)
             except Stopped as stop:
                 comparison.stopped_by = stop.reason
                 if stop.reason != "stop_at_step":  # which every method is to reach

@@ -1,80 +1,97 @@
 """Calls a function of `compare.worker` in a fresh process, which stops when this one is told to and dies with it."""
 
 import contextlib
-import json
+import importlib
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
-from pathlib import Path
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from onward import signals
-from onward.errors import EXIT_FAILED, InputError, OnwardError, Stopped, TemporaryError
+from onward.errors import EXIT_FAILED, InputError, OnwardError, TemporaryError
 
 _POLL_SECONDS = 0.1
-_STDERR = 2
+_STDOUT, _STDERR = 1, 2
 _ERRORS = {kind.exit_code: kind for kind in (InputError, TemporaryError, OnwardError)}
 
 
-def call_apart(function: str, **arguments: Any) -> Any:
-    """Arguments and result travel as JSON. The function's errors and stops are raised here."""
-    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        request, reply = Path(folder, "request.json"), Path(folder, "reply.json")
-        request.write_text(json.dumps({"function": function, "arguments": arguments}))
-        command = [sys.executable, "-P", "-m", __name__, str(request), str(reply)]
+def call_in_child(function: str, **arguments: Any) -> Any:
+    """The function's errors and stops are raised here. It goes by name, so that only the child imports torch."""
+    others = set(multiprocessing.active_children())
+    with _without_current_folder():
+        with signals.deferred():  # for the pool's resource tracker, whose start lets SIGINT and SIGTERM in again
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with signals.deferred():
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=_STDERR)
-        with child:
-            _wait(child)
-        if not reply.is_file():
-            raise _death(child.returncode)
-        answer = json.loads(reply.read_text())
-    if "stopped" in answer:
-        raise Stopped(answer["stopped"])
-    if "cause" in answer:
-        raise _ERRORS[answer["exit_code"]](answer["cause"], answer["remedy"])
-    return answer["result"]
+            future = pool.submit(_serve, function, arguments)
+    children = set(multiprocessing.active_children()) - others  # empty if the child has died already
+    try:
+        with pool:
+            _wait(future, children)
+        return future.result()
+    except BrokenProcessPool:
+        raise _death(next((child.exitcode for child in children), None)) from None
 
 
-def _wait(child: subprocess.Popen[bytes]) -> None:
-    while child.returncode is None and not signals.received():
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_POLL_SECONDS)
-    child.terminate()  # which has it save and stop, and does nothing if it has ended
-    child.wait()
+@contextlib.contextmanager
+def _without_current_folder() -> Iterator[None]:
+    """Otherwise a new process would import a user's `random.py` or `tokenize.py` in place of Python's own."""
+    previous = os.environ.get("PYTHONSAFEPATH")
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ["PYTHONSAFEPATH"]
+        else:
+            os.environ["PYTHONSAFEPATH"] = previous
 
 
-def _death(code: int) -> OnwardError:
+def _wait(future: Future[Any], children: set[BaseProcess]) -> None:
+    try:
+        while not future.done() and not signals.received():
+            wait([future], _POLL_SECONDS)
+        if not future.done():
+            for child in children:
+                child.terminate()  # it saves and stops
+            wait([future])
+    except KeyboardInterrupt:  # a second Ctrl-C leaves at once
+        for child in children:
+            child.kill()
+        raise
+
+
+def _death(code: int | None) -> OnwardError:
     if code == -signal.SIGKILL:
         return OnwardError("Its process was killed, as happens when memory runs out.", "Lower memory_budget.")
+    if code is None:
+        return OnwardError("Its process could not start.")
     return OnwardError(f"Its process ended with {'signal' if code < 0 else 'exit code'} {abs(code)}.")
 
 
-def _serve(request: Path, reply: Path) -> None:
+def _serve(function: str, arguments: dict[str, Any]) -> Any:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    asked = json.loads(request.read_text())
-    with signals.catching():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and answers for both
+    os.dup2(_STDERR, _STDOUT)  # stdout holds only the comparison's results
+    with signals.owning_process(), signals.catching():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and sends SIGTERM
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-        from onward.compare import worker
-
+        # Only the plain kinds of error go back, since any other might need torch to be rebuilt in the parent.
         try:
-            answer = {"result": getattr(worker, asked["function"])(**asked["arguments"])}
-        except Stopped as stop:
-            answer = {"stopped": stop.reason}
+            return getattr(importlib.import_module("onward.compare.worker"), function)(**arguments)
         except OnwardError as error:
-            answer = {"cause": error.cause, "remedy": error.remedy, "exit_code": error.exit_code}
-        reply.write_text(json.dumps(answer))
+            raise _ERRORS[error.exit_code](error.cause, error.remedy) from None
+        except Exception as error:  # it is shown in full, and the other trials still run
+            traceback.print_exc()
+            raise OnwardError(f"Its process failed with {error!r}.") from None
 
 
 def _die_with_parent() -> None:
-    """An orphan would hold its run's lock against the restart. Checkpoints survive an end at any instant."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(EXIT_FAILED)
-
-
-if __name__ == "__main__":
-    _serve(*map(Path, sys.argv[1:]))
+    """An orphan would hold its run's lock against the next launch. Checkpoints survive an end at any instant."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(EXIT_FAILED)
