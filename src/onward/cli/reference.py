@@ -14,15 +14,18 @@ A config is a flat YAML file of at most 1 MiB. Every key is also a flag (`max_st
 of `onward.train`, and those win over the file. Only `model` and `data` are required. A switch takes `true` or `false`,
 or stands alone for true. A count of steps below 1 is a fraction of the run. Paths start from the working directory.
 
+Names stay as you typed them, so `no`, `007` or a date needs no quotes. `~` is your home folder, and `$VARIABLE` is
+expanded in every path but `model` and `tokenizer`. `output_dir` must be a local folder, not a URL.
+
 In YAML, an entry of `data` or `eval_data` may be a mapping of
 {", ".join(f"`{key}`" for key in DataEntry.model_fields)}.
 """
 _ON_RESUME = {
     ResultSettings: "A resume after a change to one of these, or to the content of the data, model or tokenizer, is "
-    "refused unless `allow_changes` names the key. Moving a file is no change.",
-    RoundingSettings: "These may change between starts. onward then plans again, and gives the "
-    "[weaker promise](resuming.md).",
-    RecordSettings: "These may change between starts freely.",
+    "refused unless `allow_changes` names the key. Moving a file does not count as a change.",
+    RoundingSettings: "These may change between launches. onward then plans again, and the run is "
+    "[resumed, but not bitwise identical](resuming.md).",
+    RecordSettings: "These may change between launches freely.",
 }
 
 

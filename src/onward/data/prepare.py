@@ -22,7 +22,7 @@ from onward.data.system_prompt import read_system_prompt
 from onward.engine.examples import IGNORED, TokenizedDataset
 from onward.engine.seeds import derive_seed, shuffled
 from onward.errors import InputError
-from onward.settings.schema import Settings
+from onward.settings.schema import ResolvedSettings, Settings
 
 _PROMPT_SETTINGS = {
     "system_prompt": ({"chat"}, "chats"),
@@ -61,7 +61,7 @@ class PreparedData:
 
 
 def prepare_data(
-    settings: Settings,
+    settings: ResolvedSettings,
     tokenizer: PreTrainedTokenizerBase | None,
     formats: Sequence[DatasetFormat],
     *,
@@ -73,14 +73,13 @@ def prepare_data(
     grow_to: int | None = None,
     keep_columns: bool = False,
 ) -> PreparedData:
-    """`settings.max_length` must be resolved; with `grow_to`, it grows up to that length to fit the longest row.
+    """With `grow_to`, `max_length` grows up to that length to fit the longest row.
 
     An entry whose path is a key of `rows` is read from there. `labels` is the order of an earlier launch, and
     `head_labels` that of the model's trained head. With `keep_columns`, an example's `extras` are the fields of its
     row that the dataset format does not use. Plain text has none, since its examples span rows.
     """
     _check_settings(settings)
-    assert settings.max_length is not None
     system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
     encoder = None if tokenizer is None else Encoder(tokenizer)
     limit = grow_to or settings.max_length

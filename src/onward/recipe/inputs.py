@@ -12,7 +12,7 @@ from onward.errors import InputError
 from onward.models.kinds import ModelKind
 from onward.models.loading import position_limit
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
-from onward.settings.schema import Settings
+from onward.settings.schema import ResolvedSettings, Settings
 from onward.tasks import TASKS, Task
 
 DEFAULT_MAX_LENGTH = 2048
@@ -25,7 +25,7 @@ _POSITIONS_AFTER_PADDING = (
 
 @dataclass(frozen=True)
 class Inputs(ModelInputs):
-    settings: Settings  # resolved
+    settings: ResolvedSettings
     data: PreparedData
     task: Task
 

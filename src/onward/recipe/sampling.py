@@ -7,7 +7,7 @@ from onward.engine.microbatch import BatchSplitter, ByPaddedTokens, ByTokens
 from onward.engine.sampler import Sampler
 from onward.recipe.inputs import Inputs
 from onward.schedules import Schedule, count_of_steps
-from onward.settings.schema import Settings
+from onward.settings.schema import ResolvedSettings, Settings
 
 
 def example_sampler(inputs: Inputs) -> Sampler:
@@ -18,8 +18,7 @@ def example_sampler(inputs: Inputs) -> Sampler:
     return Sampler(sizes, inputs.settings.seed, weights or None, full_steps=full_steps)
 
 
-def step_examples(settings: Settings) -> int:
-    assert settings.max_length is not None
+def step_examples(settings: ResolvedSettings) -> int:
     return settings.examples_per_step(settings.max_length)
 
 

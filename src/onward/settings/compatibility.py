@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import InputError
-from onward.settings.schema import ALTERNATIVES, Settings
+from onward.settings.schema import ALTERNATIVES, Settings, keys_tagged
 from onward.settings.tasks import TASK_SETTINGS
 
 FORWARD_ONLY = ("fmad", "zo")
@@ -31,7 +31,7 @@ def _among(value: Any, values: tuple[Any, ...]) -> bool:
 # fmt: off
 CONFLICTS = (
     Conflict("gradient_method", FORWARD_ONLY, "precision", ("bf16", "fp16"),
-             "16 bits round a small directional derivative away", "Use precision: fp32."),
+             "a small directional derivative is lost to rounding in 16 bits", "Use precision: fp32."),
     Conflict("gradient_method", FORWARD_ONLY, "parallel", ("fsdp",),
              "sharded weights drop tangents and perturbations", "Use parallel: ddp."),
     Conflict("gradient_method", FORWARD_ONLY, "compile", (True,),
@@ -47,7 +47,7 @@ CONFLICTS = (
     Conflict("parallel", ("fsdp",), "device", ("mps",),
              "MPS has no collectives", "Use one rank, with parallel: auto."),
     Conflict("from_scratch", (True,), "load_in_4bit", (True,),
-             "4-bit weights are frozen, and random ones are of no use frozen", "Leave out one of the two."),
+             "4-bit weights are frozen, so they would stay random", "Leave out one of the two."),
     Conflict("compile", (True,), "fast_path", (False,),
              "only the fast path's regions are compiled", "Use compile: auto."),
 )
@@ -78,9 +78,9 @@ def check_compatible(settings: Settings) -> None:
 
 
 def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]:
-    lora_keys = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "load_in_4bit")
+    """The keys that need another setting, whether that setting is in use, and its name."""
     return [
-        (lora_keys, settings.lora_rank > 0, "lora_rank"),
+        (tuple(sorted(keys_tagged("lora"))), settings.lora_rank > 0, "lora_rank"),
         (("decay_steps",), settings.lr_scheduler_type == "wsd", "lr_scheduler_type: wsd"),
         (("node_rank",), settings.nnodes > 1, "nnodes"),
         *(

@@ -4,12 +4,12 @@ from onward.settings.optimizers import OPTIMIZERS
 
 _BATCH = (
     "Write batch_size: the examples in one optimizer step over all ranks, which is the per-device size times the "
-    "accumulation steps times the devices. onward splits a step into passes itself."
+    "accumulation steps times the devices. onward splits a step into micro-batches itself."
 )
 _ADVICE = {
     _BATCH: "per_device_train_batch_size gradient_accumulation_steps micro_batch_size train_batch_size "
     "auto_find_batch_size",
-    "Leave it out: evaluation runs in passes of micro_batch_tokens.": "per_device_eval_batch_size eval_batch_size "
+    "Leave it out: evaluation uses micro-batches of micro_batch_tokens.": "per_device_eval_batch_size eval_batch_size "
     "eval_accumulation_steps",
     "Write max_length.": "sequence_len max_seq_length max_seq_len block_size cutoff_len",
     f"Write optimizer, which takes: {', '.join(OPTIMIZERS)}.": "optim",
@@ -53,7 +53,7 @@ _ADVICE = {
     "Write report_to: wandb and run_name; W&B reads WANDB_PROJECT itself.": "wandb_project wandb_name wandb_entity "
     "wandb_watch wandb_log_model",
     "Write report_to: tensorboard.": "use_tensorboard logging_dir",
-    "Leave it out: the same command always carries on where it stopped.": "auto_resume_from_checkpoints",
+    "Leave it out: the same command always resumes where it stopped.": "auto_resume_from_checkpoints",
     "Leave it out: tokens are cached by content, in the folder that ONWARD_CACHE names.": "dataset_prepared_path",
     "Write device: cpu.": "use_cpu no_cuda",
     "Write messages_field.": "field_messages",

@@ -1,15 +1,19 @@
 """From a YAML file and flags to checked settings."""
 
 import difflib
+import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor, SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from onward.errors import InputError
 from onward.logs.trackers import TRACKERS
@@ -20,13 +24,14 @@ from onward.settings.values import DataEntry
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 Schema = TypeVar("Schema", bound=RecordSettings)
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Overrides win over the file, and one of them replaces the file's alternative to it."""
-    values = _read_config(Path(config)) if config else {}
+    values = _read_config(Path(config).expanduser()) if config else {}
     overrides = overrides or {}
     for alternatives in ALTERNATIVES:
         if any(key in overrides for key in alternatives):
@@ -38,7 +43,7 @@ def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any]
 
 
 def load_record_settings(values: Mapping[str, Any]) -> RecordSettings:
-    """Those of `values` that one's own loop shares with `onward train`."""
+    """Those of `values` that `onward.Run` shares with `onward train`."""
     return _validate(RecordSettings, {key: values.get(key) for key in RecordSettings.model_fields}, {})
 
 
@@ -79,22 +84,40 @@ def _explain(problem: ErrorDetails, config: str | Path | None) -> str:
         if len(problem["loc"]) == 1:
             return f"{place}{key} is not a setting. {advice_for_unknown(key)}"
         keys = ", ".join(DataEntry.model_fields)
-        return f"{place}{key} is not a setting. A row's shape is recognised by itself, and an entry takes: {keys}."
+        return (
+            f"{place}{key} is not a setting. The dataset format is detected automatically, and an entry takes: {keys}."
+        )
     advice = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{place}{key} cannot be {reprlib.repr(problem['input'])}: {advice}."
 
 
-class _AsTyped(yaml.SafeLoader):
-    """Leaves values as text, like a flag's. YAML would make 8 of `010`, 202401 of `2024_01` and false of `no`."""
-
-
-def _as_typed(loader: _AsTyped, node: yaml.ScalarNode) -> str | int:
+def _text_or_integer(constructor: SafeConstructor, node: ScalarNode) -> str | int:
     text = str(node.value)
     return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,30}", text) else text
 
 
-for _kind in ("bool", "int", "float", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_typed)
+def _template_argument(constructor: SafeConstructor, node: ScalarNode) -> Any:
+    text = str(node.value)
+    if text.lower() in _SWITCHES:
+        return _SWITCHES[text.lower()]
+    try:
+        return json.loads(text)
+    except ValueError:  # such as a date, or 007
+        return text
+
+
+def _parser(read_scalar: Callable[[SafeConstructor, ScalarNode], Any]) -> YAML:
+    """YAML's own types would make 8 of `010`, 202401 of `2024_01` and false of `no`, so `read_scalar` decides."""
+
+    class Constructor(RoundTripConstructor):  # unlike the safe one, it also finds repeated keys beside a `<<`
+        pass
+
+    for kind in ("bool", "int", "float", "timestamp", "value"):
+        Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", read_scalar)
+    Constructor.add_constructor(None, SafeConstructor.construct_undefined)
+    parser = YAML()
+    parser.Constructor, parser.version = Constructor, (1, 1)
+    return parser
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -104,38 +127,34 @@ def _read_config(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a config.", "Is it the data? Give that as --data.")
-        _check_structure(yaml.compose(content, yaml.SafeLoader), path)
-        values = yaml.load(content, _AsTyped)
-        if isinstance(values, dict) and "chat_template_kwargs" in values:  # only the template knows their types
-            values["chat_template_kwargs"] = yaml.safe_load(content)["chat_template_kwargs"]
+        _check_size(YAML().compose(content), path)
+        values = _parser(_text_or_integer).load(content)
+        # The schema gives every other value its type, but only the template knows the types of its arguments.
+        if isinstance(values, dict) and "chat_template_kwargs" in values:
+            values["chat_template_kwargs"] = _parser(_template_argument).load(content)["chat_template_kwargs"]
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except DuplicateKeyError as error:
+        key = error.problem.split('"')[1] if '"' in error.problem else "<<"
+        raise InputError(f"{path}, line {error.problem_mark.line + 1}: {key} is set twice.", "Keep one.") from None
+    except (YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", remedy) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", remedy) from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path} holds no keys.", remedy)
-    return values or {}
+    return dict(values or {})
 
 
-def _check_structure(root: yaml.Node | None, path: Path) -> None:
-    """YAML lets a repeated key win in silence, and lets aliases blow a small file up."""
+def _check_size(root: Node | None, path: Path) -> None:
+    """Aliases of aliases can make a small file expand without limit."""
     waiting = [root]
     for _ in range(MAX_CONFIG_VALUES):
         if not waiting:
             return
         node = waiting.pop()
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, SequenceNode):
             waiting += node.value
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                if isinstance(key, yaml.ScalarNode):
-                    if key.value in seen:
-                        raise InputError(
-                            f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice.", "Keep one."
-                        )
-                    seen.add(key.value)
-                waiting += (key, value)
+        elif isinstance(node, MappingNode):
+            waiting += chain.from_iterable(node.value)
     raise InputError(f"{path} expands to over {MAX_CONFIG_VALUES:,} values.", "Write it without nested aliases.")

@@ -8,10 +8,10 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class OptimizerKind:
     torch_name: str
-    options: Callable[[Any], dict[str, Any]] = lambda settings: {}  # beside the rate and the weight decay
+    options: Callable[[Any], dict[str, Any]] = lambda settings: {}  # other than the learning rate and the weight decay
     fused: Literal["always", "unsharded", "never"] = "never"  # where torch has that kernel
     has_state: bool = True
-    hidden_only: bool = False  # it takes the blocks' matrices, and the default takes the rest
+    hidden_only: bool = False  # it updates the blocks' 2D weights, and AdamW updates the rest
     remark: str = ""
 
 
@@ -25,9 +25,9 @@ OPTIMIZERS = {
     "sgd": OptimizerKind("SGD", fused="unsharded", has_state=False, remark="has no momentum"),
     "muon": OptimizerKind(
         "Muon",
-        lambda settings: {"adjust_lr_fn": "match_rms_adamw"},  # so that one rate serves it and AdamW
+        lambda settings: {"adjust_lr_fn": "match_rms_adamw"},  # so that it shares the learning rate with AdamW
         hidden_only=True,
-        remark="leaves what is no hidden matrix to AdamW",
+        remark="applies Muon to the 2D weights of the transformer blocks, and AdamW to all other parameters",
     ),
 }
 REMARKS = " ".join(f"`{name}` {kind.remark}." for name, kind in OPTIMIZERS.items() if kind.remark)

@@ -20,9 +20,11 @@ from onward.settings.values import (
     Count,
     DataEntries,
     Duration,
+    InputPath,
     Interval,
     LocalPath,
     Lower,
+    ModelName,
     Names,
     NotNegative,
     Positive,
@@ -43,9 +45,6 @@ else:
 
 _TASK_SUMMARIES = " ".join(f"`{name}` {task.summary}." for name, task in TASK_SETTINGS.items())
 
-LENGTH_KEYS = ("max_steps", "num_train_epochs", "max_train_tokens")
-BATCH_KEYS = ("batch_size", "batch_tokens")
-ALTERNATIVES: tuple[tuple[str, ...], ...] = (LENGTH_KEYS, BATCH_KEYS, ("eval_data", "eval_fraction"))
 # The last of these words in a metric's name tells its direction.
 _FALLING = ("loss", "perplexity", "ppl", "error", "wer", "cer", "mse", "rmse", "mae", "nll", "bpb", "bpc")
 _RISING = ("accuracy", "acc", "f1", "precision", "recall", "auc", "bleu", "rouge", "rougel", "match", "reward")
@@ -57,6 +56,10 @@ Tag = Literal[
     "update",  # it reaches only the optimizer's update, so the gradients of a half-done step still hold
     "machine",  # it says where this machine stands in the job, and may differ between the machines
     "memory",  # it decides how much memory the job needs
+    "lora",  # it has an effect only with lora_rank
+    "length",  # it is one of the alternative ways to give the run's length
+    "batch",  # it is one of the alternative ways to give the batch size
+    "held_out",  # it is one of the alternative ways to give the evaluation data
 ]
 
 
@@ -77,13 +80,13 @@ class _Group(BaseModel):
 class ResultSettings(_Group):
     """Settings that decide the result"""
 
-    model: Text = _key(..., "A Hub name or a local folder.", "path", "tokens", "memory")
+    model: ModelName = _key(..., "A Hub name or a local folder.", "path", "tokens", "memory")
     model_revision: Text | None = _key(
-        None, "A branch, tag or commit. A resume uses the commit of the first start.", "path"
+        None, "A branch, tag or commit. A resumed run keeps the commit of its first launch.", "path"
     )
     trust_remote_code: bool = _key(False, "Run the Python code that comes with the model.", "tokens")
     from_scratch: bool = _key(False, "Start from random weights, with the model's config alone.", "tokens")
-    tokenizer: Text | None = _key(
+    tokenizer: ModelName | None = _key(
         None, "A Hub name, a folder, or the built-in `bytes`. Default: the model's.", "path", "tokens"
     )
     task: Annotated[TaskName, Lower] = _key("lm", _TASK_SUMMARIES, "tokens", "memory")
@@ -92,31 +95,35 @@ class ResultSettings(_Group):
         ..., "Files, folders, globs or `hf:owner/name`. Repeat the flag for several.", "path", "tokens"
     )
     eval_data: DataEntries = _key(
-        (), "Held-out data, given like `data`. Each entry gets a loss of its own.", "path", "tokens"
+        (), "Held-out data, given like `data`. Each entry gets a loss of its own.", "path", "tokens", "held_out"
     )
-    eval_fraction: BelowOne = _key(0.0, "The share of `data` to hold out for evaluation.", "tokens")
+    eval_fraction: BelowOne = _key(0.0, "The fraction of `data` to hold out for evaluation.", "tokens", "held_out")
     max_samples: Count | None = _key(None, "Train on at most this many rows.", "tokens")
     eval_max_samples: Count | None = _key(None, "Evaluate on at most this many examples of each set.")
-    text_field: Columns | None = _key(None, "The field of plain text; several, comma-separated, are joined.", "tokens")
-    prompt_field: Text | None = _key(None, "The field of the prompt.", "tokens")
-    completion_field: Text | None = _key(None, "The field of the completion.", "tokens")
-    messages_field: Text | None = _key(None, "The field of a chat's turns.", "tokens")
-    label_field: Text | None = _key(
-        None, "The field of the class. Columns of a table with no header are 1, 2, 3.", "tokens"
+    text_field: Columns | None = _key(
+        None, "The field that holds plain text. Several fields, separated by commas, are joined.", "tokens"
     )
-    chat_template: Text | None = _key(
+    prompt_field: Text | None = _key(None, "The field that holds the prompt.", "tokens")
+    completion_field: Text | None = _key(None, "The field that holds the completion.", "tokens")
+    messages_field: Text | None = _key(None, "The field that holds a chat's messages.", "tokens")
+    label_field: Text | None = _key(
+        None, "The field that holds the label. In a table with no header, the columns are named 1, 2, 3.", "tokens"
+    )
+    chat_template: InputPath | None = _key(
         None, "A Jinja file, a tokenizer whose template to use, or onward's own `chatml`.", "path", "tokens"
     )
     chat_template_kwargs: Arguments | None = _key(
-        None, 'Arguments for the chat template, such as `{"enable_thinking": false}`. Those of a row win.', "tokens"
+        None,
+        'Arguments for the chat template, such as `{"enable_thinking": false}`. A row can override them.',
+        "tokens",
     )
-    system_prompt: Text | None = _key(
-        None, "Text, or a file that holds it: the system turn of every row that has none.", "path", "tokens"
+    system_prompt: InputPath | None = _key(
+        None, "The system message for rows that have none, as text or a file's path.", "path", "tokens"
     )
     prompt_separator: Separator | None = _key(
         None,
-        "What stands between a plain prompt and its completion. Default: nothing where either has white space at the "
-        "joint, and otherwise a newline.",
+        "The text between a plain prompt and its completion. Default: a newline, unless the prompt ends or the "
+        "completion starts with white space.",
         "tokens",
     )
     eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.", "tokens")
@@ -125,108 +132,123 @@ class ResultSettings(_Group):
     )
     max_length: Count | None = _key(
         None,
-        "Tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit.",
+        "The maximum tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit.",
         "tokens",
         "memory",
     )
 
-    batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.")
-    batch_tokens: Count | None = _key(None, "For plain text: tokens in one step, a multiple of `max_length`.", "tokens")
-    max_steps: Count | None = _key(None, "The run's length in optimizer steps.", "update")
-    num_train_epochs: Positive | None = _key(None, "The run's length in passes over the data. Default: 1.", "update")
+    batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.", "batch")
+    batch_tokens: Count | None = _key(
+        None, "For plain text: tokens in one step, a multiple of `max_length`.", "tokens", "batch"
+    )
+    max_steps: Count | None = _key(None, "The run's length in optimizer steps.", "update", "length")
+    num_train_epochs: Positive | None = _key(None, "The run's length in epochs. Default: 1.", "update", "length")
     max_train_tokens: Count | None = _key(
-        None, "The run's length in input tokens, rounded up to a whole step.", "update"
+        None, "The run's length in input tokens, rounded up to a whole step.", "update", "length"
     )
 
     optimizer: Annotated[OptimizerName, Lower] = _key(optimizers.DEFAULT, optimizers.REMARKS, "memory")
     learning_rate: NotNegative | None = _key(
-        None, "The peak rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.", "update"
+        None, "The peak learning rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.", "update"
     )
-    weight_decay: NotNegative = _key(0.0, "Decoupled decay. Norms and biases get none.", "update")
-    adam_beta1: BelowOne = _key(0.9, "AdamW's decay of the gradient's mean.", "update")
-    adam_beta2: BelowOne = _key(0.999, "AdamW's decay of the gradient's square.", "update")
+    weight_decay: NotNegative = _key(0.0, "Decoupled weight decay. It does not apply to norms and biases.", "update")
+    adam_beta1: BelowOne = _key(0.9, "AdamW's decay rate for the first moment.", "update")
+    adam_beta2: BelowOne = _key(0.999, "AdamW's decay rate for the second moment.", "update")
     adam_epsilon: Positive = _key(1e-8, "Added to AdamW's denominator.", "update")
     max_grad_norm: NotNegative = _key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", "update")
-    lr_scheduler_type: Annotated[ScheduleKind, Lower] = _key("cosine", "The rate's course after the warm-up.", "update")
-    warmup_steps: Steps = _key(0.03, "Steps of linear warm-up; below 1, a fraction of the run.", "update")
-    decay_steps: Steps | None = _key(
-        None, "The closing steps over which `wsd` decays. Default: 0.1 of the run.", "update"
+    lr_scheduler_type: Annotated[ScheduleKind, Lower] = _key(
+        "cosine", "The learning rate schedule after the warm-up.", "update"
     )
-    min_lr_ratio: Ratio = _key(0.0, "The floor of the decay, as a share of the peak.", "update")
+    warmup_steps: Steps = _key(0.03, "Steps of linear warm-up. A value below 1 is a fraction of the run.", "update")
+    decay_steps: Steps | None = _key(
+        None, "The final steps over which `wsd` decays. Default: 0.1 of the run.", "update"
+    )
+    min_lr_ratio: Ratio = _key(0.0, "The final learning rate, as a fraction of the peak.", "update")
 
     gradient_method: Annotated[Literal["bp", "fmad", "zo"], Lower] = _key(
-        "bp", "Backprop, forward-mode derivatives, or central differences.", "memory"
+        "bp",
+        "`bp` is backpropagation, `fmad` is forward-mode differentiation, and `zo` is zeroth-order (MeZO).",
+        "memory",
     )
     directions: Count = _key(1, "Random directions that `fmad` and `zo` average in a step.")
-    zo_epsilon: Positive = _key(1e-3, "The half-width of `zo`'s central difference.")
+    zo_epsilon: Positive = _key(1e-3, "The size of `zo`'s perturbation in each direction.")
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
-        "auto", "`bf16` and `fp16` are mixed: trained weights keep fp32 masters.", "memory"
+        "auto", "`bf16` and `fp16` mean mixed precision, with fp32 master copies of the trained parameters.", "memory"
     )
 
-    lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains every weight.", "memory")
-    lora_alpha: Positive | None = _key(None, "LoRA's scale times its rank. Default: twice the rank.")
-    lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.")
-    lora_target_modules: Names = _key((), "The layers to adapt. Default: every linear layer but the head.")
-    lora_modules_to_save: Names = _key((), "Modules to train whole beside the adapters.")
-    load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory")
+    lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains all parameters.", "memory")
+    lora_alpha: Positive | None = _key(
+        None, "LoRA's alpha. Updates are scaled by alpha / rank. Default: twice the rank.", "lora"
+    )
+    lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.", "lora")
+    lora_target_modules: Names = _key((), "The layers to adapt. Default: every linear layer but the head.", "lora")
+    lora_modules_to_save: Names = _key((), "Modules to train in full, in addition to the adapters.", "lora")
+    load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory", "lora")
 
     resume_from_checkpoint: LocalPath | None = _key(
-        None, "Branch a new `output_dir` from another run's checkpoint.", "path"
+        None, "Start a new run in `output_dir` from another run's checkpoint.", "path"
     )
-    seed: Whole = _key(42, "Decides the order of examples, new weights, dropout and the held-out share.", "tokens")
+    seed: Whole = _key(42, "Seeds the order of examples, initialisation, dropout and the held-out split.", "tokens")
 
 
 class RoundingSettings(_Group):
     """Settings that decide only the rounding and the dropout masks"""
 
-    micro_batch_tokens: AutoCount = _key("auto", "Most tokens in one forward pass. A longer example runs alone.")
+    micro_batch_tokens: AutoCount = _key("auto", "The maximum tokens in one micro-batch. A longer example runs alone.")
     activation_checkpointing: BlockShare = _key(
         "auto", "Blocks to recompute in the backward pass: `auto`, `none`, `full` or a fraction."
     )
     memory_budget: Size | None = _key(
-        None, "Peak memory of each process, such as 3.5GiB. Default: the device's total less a margin."
+        None, "The most memory that each process may use, such as 3.5GiB. Default: the device's total minus a margin."
     )
-    compile: AutoSwitch = _key("auto", "Compile the pointwise regions and the loss.")
+    compile: AutoSwitch = _key("auto", "Use torch.compile for the pointwise operations and the loss.")
     fast_path: AutoSwitch = _key("auto", "Pack examples without padding and compute the loss in chunks.")
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Lower] = _key("auto", "Where to train.")
-    deterministic: bool = _key(True, "False allows faster GPU kernels, and gives up identical bits.")
+    deterministic: bool = _key(
+        True, "Use deterministic kernels. False allows faster GPU kernels, but a resume is then not bitwise identical."
+    )
     parallel: Annotated[Literal["auto", "ddp", "fsdp"], Lower] = _key(
         "auto", "Whether each rank holds the whole model or a shard."
     )
     nproc_per_node: Count = _key(1, "Ranks to start on this machine.", "machine")
     nnodes: Count = _key(1, "Machines in the job.")
-    node_rank: Whole | None = _key(None, "This machine's place among them, from 0.", "machine")
-    rdzv_endpoint: Text | None = _key(None, "The host:port of the first machine, where the others join.", "machine")
+    node_rank: Whole | None = _key(None, "This machine's index among them, from 0.", "machine")
+    rdzv_endpoint: Text | None = _key(None, "The host:port of the first machine, for the rendezvous.", "machine")
 
 
 class RecordSettings(_Group):
     """Settings that never change the weights"""
 
     output_dir: LocalPath = _key("runs/default", "The run's folder.", "machine")
-    overwrite_output_dir: bool = _key(False, "Replace a run of other settings. The same run still carries on.")
+    overwrite_output_dir: bool = _key(
+        False, "Replace a run that has other settings. A run with the same settings still resumes."
+    )
     logging_steps: Interval | None = _key(
         None, "Steps between log entries, or `epoch`. Default: every step, or about 1,000 entries in a long run."
     )
-    eval_steps: Interval = _key(0.25, "Steps between evaluations, or `epoch`. The first and last are always run.")
-    save_steps: Interval = _key(0, "Steps between checkpoints, or `epoch`; 0 saves by the clock alone.")
+    eval_steps: Interval = _key(
+        0.25, "Steps between evaluations, or `epoch`. There is always one at the start and at the end."
+    )
+    save_steps: Interval = _key(0, "Steps between checkpoints, or `epoch`; 0 leaves it to `save_minutes`.")
     save_minutes: NotNegative | None = _key(
         None,
-        "Minutes between checkpoints; 0 saves by steps alone. Default: 10, or 25 times a save's time if more.",
+        "Minutes between checkpoints; 0 turns timed saves off. Default: 10, or 25 times a save's duration if longer.",
     )
-    save_total_limit: Count = _key(3, "The newest checkpoints to keep.")
-    keep_steps: Interval = _key(0, "Also save at every multiple of this step, and keep those for good.")
-    metric_for_best_model: Text = _key("eval_loss", "The evaluation figure that picks the best checkpoint.")
+    save_total_limit: Count = _key(3, "How many of the newest checkpoints to keep.")
+    keep_steps: Interval = _key(0, "Also save at every multiple of this step, and never delete those checkpoints.")
+    metric_for_best_model: Text = _key("eval_loss", "The evaluation metric that picks the best checkpoint.")
     greater_is_better: bool | None = _key(
-        None, "Whether that figure should rise. Required for one whose direction onward does not know."
+        None, "Whether that metric should rise. It is required where onward cannot tell from the name."
     )
     save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
-        "auto", "The type of `final/`. `auto`: as the model came; fp32 from scratch and for adapters."
+        "auto",
+        "The dtype of `final/`. `auto` is the base weights' dtype, or fp32 from scratch and for adapters.",
     )
     stop_at_step: Count | None = _key(None, "Save and exit 75 on reaching this step. The schedule stays as it is.")
-    time_limit: Duration | None = _key(None, "Save and exit 75 within this time of the start, such as 3h50m.")
+    time_limit: Duration | None = _key(None, "Save and exit 75 within this time of the launch, such as 3h50m.")
     report_to: Names = _key((), "Trackers: `tensorboard`, `wandb`.")
     run_name: Text | None = _key(None, "The name in reports and trackers. Default: the folder's.")
-    allow_changes: Names = _key((), "The keys, comma-separated, whose change a resume accepts.")
+    allow_changes: Names = _key((), "The settings, separated by commas, that may change on a resume.")
 
     @property
     def best_metric(self) -> str:
@@ -269,8 +291,8 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     def examples_per_step(self, max_length: int) -> int:
         return self.batch_tokens // max_length if self.batch_tokens else self.batch_size or 16
 
-    def resolved(self, max_length: int) -> "Settings":
-        """With the defaults that decide the result written out, so that spelling one out is no change."""
+    def resolved(self, max_length: int) -> "ResolvedSettings":
+        """Fills in the defaults that decide the result, so that a user who spells one out has changed nothing."""
         update: dict[str, Any] = {"learning_rate": self.peak_rate, "max_length": max_length}
         update |= {key: value for key, value in TASK_SETTINGS[self.task].defaults.items() if getattr(self, key) is None}
         if not self.batch_tokens:
@@ -281,4 +303,20 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
             update["lora_alpha"] = self.lora_scale_alpha
         if self.lr_scheduler_type == "wsd" and self.decay_steps is None:
             update["decay_steps"] = 0.1
-        return self.model_copy(update=update)
+        return ResolvedSettings.model_construct(self.model_fields_set | set(update), **(dict(self) | update))
+
+
+class ResolvedSettings(Settings):
+    """What `Settings.resolved` gives, and what a run stores."""
+
+    max_length: int
+    learning_rate: float
+
+
+def _in_schema_order(tag: Tag) -> tuple[str, ...]:
+    return tuple(key for key in Settings.model_fields if key in keys_tagged(tag))
+
+
+LENGTH_KEYS = _in_schema_order("length")
+BATCH_KEYS = _in_schema_order("batch")
+ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, _in_schema_order("held_out"))  # a job gives at most one key of each

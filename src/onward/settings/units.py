@@ -2,17 +2,19 @@
 
 import re
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
+from pydantic import ByteSize, TypeAdapter
+
+# ByteSize alone reads "3,5GiB" as 3 bytes, and does not know "4G" or "4Gi".
+_SIZE = re.compile(r"(\d*\.?\d+\s*[kmgt]i?)b?", re.IGNORECASE)
 _DURATION_PART = r"(\d+\.?\d*|\.\d+)\s*(d|h|min|m|s)\s*"
 _SECONDS = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
 
 
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
-    if not match or float(match[1]) == 0:
-        raise ValueError("write a positive size with its unit, such as 3.5GiB, 3500MiB, 3.5GB or 1TiB")
-    base = 1024 if match[3] else 1000
-    return round(float(match[1]) * float(base ** ("kmgt".index(match[2].lower()) + 1)))
+    if match and (size := TypeAdapter(ByteSize).validate_python(f"{match[1]}B")):
+        return int(size)
+    raise ValueError("write a positive size with its unit, such as 3.5GiB, 3500MiB, 3.5GB or 1TiB")
 
 
 def format_size(count: int) -> str:

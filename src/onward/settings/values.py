@@ -20,6 +20,10 @@ from pydantic import (
 
 from onward.settings.units import parse_duration, parse_size
 
+# `${NAME}`, `$NAME` in capitals, or any `$name` that begins a folder's name. The dollar in `a$b` is a character.
+_VARIABLE = re.compile(r"\$\{[^}]*\}|\$[A-Z_]\w*|(?:^|(?<=/))\$[a-z]\w*")
+_ADDRESS = re.compile(r"[A-Za-z][\w+.-]+:/|hf:")  # pathlib turns `s3://` into `s3:/`
+
 
 def _number(value: Any) -> Any:
     """Reads `50e9` as a whole number, and keeps `true` from passing for 1."""
@@ -36,17 +40,35 @@ def _number(value: Any) -> Any:
 def _text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, list | dict):
+        raise ValueError("write one value, and in YAML put quotes around text that has brackets or a colon")
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _local_path(text: str) -> str:
     """As a shell would read it, since a folder named `~` or `$HOME` is never what was meant."""
+    for variable in _VARIABLE.finditer(text):
+        if not os.environ.get(variable[0].strip("${}")):
+            raise ValueError(f"{variable[0]} has no value here, so set it or write the path out")
     path = os.path.expanduser(os.path.expandvars(text))
-    if re.match(r"\w+://", path):
+    if _ADDRESS.match(path):
         raise ValueError("write a folder of this machine, not an address")
-    if unknown := re.search(r"^~[^/]*|(?:^|(?<=/))\$\{?[A-Za-z_]\w*\}?", path):
-        raise ValueError(f"{unknown[0]} has no value here, so write the path out")
+    if path.startswith("~"):
+        raise ValueError(f"{path.partition('/')[0]} has no value here, so write the path out")
     return path
+
+
+def _input_path(text: str) -> str:
+    """Expands variables only in what looks like a path, since some settings also take a name or plain text."""
+    is_path = "\n" not in text and re.match(r"\S*/|\S+$", text)
+    return os.path.expandvars(text) if is_path and not os.path.exists(text) else text
+
+
+def _model_name(text: str) -> str:
+    """An adapter names its base as it was typed, and no loader would expand a variable there."""
+    if (variable := _VARIABLE.search(text)) and not os.path.exists(text):
+        raise ValueError(f"{variable[0]} is not expanded here, so write the path out or give it as a flag in the shell")
+    return text
 
 
 def _lower(value: Any) -> Any:
@@ -55,6 +77,8 @@ def _lower(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if any(isinstance(part, list | dict) for part in parts):
+        raise ValueError("write names, separated by commas or as a flat list")
     return tuple(name.strip() for part in parts for name in str(part).split(",") if name.strip())
 
 
@@ -113,6 +137,8 @@ _STEP_ADVICE = "write a whole number of steps, or a fraction of the run below 1"
 Lower = BeforeValidator(_lower)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 LocalPath = Annotated[Text, AfterValidator(_local_path)]
+InputPath = Annotated[Text, AfterValidator(_input_path)]
+ModelName = Annotated[Text, AfterValidator(_model_name)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
@@ -147,7 +173,7 @@ class DataEntry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    path: Text
+    path: InputPath
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
@@ -162,7 +188,7 @@ class DataEntry(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | os.PathLike) else value
+        return {"path": value} if isinstance(value, str | int | os.PathLike) else value
 
 
 DataEntries = Annotated[

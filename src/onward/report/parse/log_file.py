@@ -7,12 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+import click
+
 from onward.report.parse import limits
 from onward.text_files import BYTE_ORDER_MARK, decoded
 
 _BLOCK = 2**18
 _HEAD_LINES = 300
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 # Copied from a pager or a web page, a colour code has ^[ in place of its escape character, or nothing.
 _COPIED_COLOUR = re.compile(r"\[[0-9;]{1,20}m")
 _NUMBER = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d*)?")
@@ -78,7 +79,7 @@ class LogFile:
 def _clean(text: str) -> str:
     # A crash on a shared file system leaves runs of NUL in a file that is being appended to.
     text = text.replace("\0", "").replace(BYTE_ORDER_MARK, "")
-    return _COPIED_COLOUR.sub("", _ESCAPE.sub("", text).replace("^[[", "["))
+    return _COPIED_COLOUR.sub("", click.unstyle(text).replace("^[[", "["))
 
 
 def _whole_part(last: str, earlier: list[str]) -> str:
