@@ -132,7 +132,7 @@ class ResultSettings(_Group):
     )
     max_length: Count | None = _key(
         None,
-        "The maximum tokens in one example. Default: 2048, or the longest row if that is longer, up to the model's limit.",
+        "The maximum tokens in one example. Default: 2048, or the longest row if longer, up to the model's limit.",
         "tokens",
         "memory",
     )
