@@ -71,7 +71,7 @@ def refusal(prepare):
 
 @pytest.fixture
 def learnt():
-    """The supervised text of each example, with a bar between stretches."""
+    """The supervised text of each example, with a bar between spans."""
 
     def learnt(data, tokenizer=None):
         tokenizer, texts = tokenizer or byte_tokenizer(), []

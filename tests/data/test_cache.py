@@ -12,7 +12,7 @@ import pytest
 
 from onward import signals
 from onward.data import entries
-from onward.data.cache import CachedTokens, Chunk, cache_folder, open_cache_entry
+from onward.data.cache import CachedTokens, TokenChunk, cache_folder, open_cache_entry
 from onward.data.counts import Tally
 from onward.errors import Stopped, TemporaryError
 
@@ -21,11 +21,11 @@ TEXT = [{"text": "some text"}, {"text": "more"}]
 PAIRS = [{"prompt": "some text", "completion": "more", "other": "else"}]
 STALLED_BUILD = f"""
 import sys, numpy
-from onward.data.cache import Chunk, open_cache_entry
+from onward.data.cache import TokenChunk, open_cache_entry
 from onward.data.counts import Tally
 
 with open_cache_entry("{KEY}", 10) as writer:
-    writer.write(Chunk(numpy.array([7, 8]), [2]))
+    writer.write(TokenChunk(numpy.array([7, 8]), [2]))
     print("building", flush=True)
     sys.stdin.readline()
     writer.commit(Tally())
@@ -37,7 +37,7 @@ def cached_or_three(key):
     with open_cache_entry(key, 10) as opened:
         if isinstance(opened, CachedTokens):
             return opened
-        opened.write(Chunk(np.array([1, 2, 3]), [3]))
+        opened.write(TokenChunk(np.array([1, 2, 3]), [3]))
         return opened.commit(Tally())
 
 
@@ -211,7 +211,7 @@ def test_a_file_system_without_locks_holds_a_cache(number, monkeypatch, capsys):
 
 def test_a_build_is_verified_before_it_is_used():
     with open_cache_entry(KEY, 10) as writer:
-        writer.write(Chunk(np.array([1, 2, 3]), [3]))
+        writer.write(TokenChunk(np.array([1, 2, 3]), [3]))
         [tokens] = cache_folder().glob("*/tokens.bin")
         tokens.write_bytes(bytes(6))
         with pytest.raises(TemporaryError, match="does not read back"):

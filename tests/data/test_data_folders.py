@@ -30,7 +30,7 @@ def found(path="set", *, held_out=False, output_dir=None):
 
 
 @pytest.mark.parametrize("path", ["set", "set/*", "set/**/*"])
-def test_what_lies_beside_the_data_is_passed_over(path, fill, write):
+def test_what_lies_beside_the_data_is_ignored(path, fill, write):
     documents = ["a.txt", "history.txt", "poetic license.md", "requirements.md", "tests/test_a.txt"]
     fill(*documents, "README_zh-CN.md", "Read Me.txt", "LIESMICH.txt", "LICENSE-MIT.txt", "licence.fr.md")
     fill("CHANGELOG.md", "HISTORY.md", "requirements.txt", "DATASET_CARD.md", "dataset_info.json", "state.json")
@@ -87,7 +87,7 @@ def test_the_same_data_is_read_once(write, capsys):
     Path("set/latest.jsonl").symlink_to("a.jsonl")
     Path("set/loop").symlink_to(".")
     assert found() == ["a (1).jsonl.gz", "a.jsonl", "a.tsv"]
-    assert "passing over 4 files" in capsys.readouterr().err
+    assert "ignoring 4 files" in capsys.readouterr().err
     write("set/a.json", json.dumps(rows * 2))
     with pytest.raises(InputError, match="another number of rows"):
         found()

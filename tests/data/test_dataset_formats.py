@@ -325,7 +325,7 @@ def test_plain_prompts_among_rows_with_a_system_prompt_are_chats_too(shown):
     assert shown(rows) == [QA, "<system>S$" + QA]
 
 
-def test_a_field_that_other_rows_pass_over_does_not_stand_in_for_an_empty_one(shown, refusal):
+def test_a_field_that_other_rows_ignore_does_not_stand_in_for_an_empty_one(shown, refusal):
     rows = [{"prompt": "Q", "completion": "A", "answer": "7"}, {"prompt": "Q", "completion": "", "answer": "8"}]
     assert shown(rows) == ["Q\n[[A$]]"]
     assert "the field answer" in refusal(rows[::-1])
@@ -405,3 +405,52 @@ def test_what_cannot_be_honoured_is_refused_by_name(rows, cause, refusal, tokeni
 @pytest.mark.parametrize("more", [{"system": "S"}, {"tools": TOOLS}, {"history": [["P", "O"]]}, {"reasoning": "Hm."}])
 def test_what_only_a_template_can_write_is_refused_without_one(more, refusal):
     assert f"the row's {next(iter(more))}" in refusal([{"prompt": "Q", "completion": "A", **more}])
+
+
+def two_rounds(first=None, second=None, **fields):
+    return chat(user("q"), reply("bad", **first or {}), user("r"), reply("good", **second or {}), **fields)
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"step_loss_mask": 0}])
+def test_a_reply_that_is_marked_false_is_not_learnt(mark, shown):
+    assert shown([two_rounds(mark, {"label": "quality:4"})]) == shown([two_rounds({"weight": 0})])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (two_rounds({"mask": True}), "turn 2 has a mask"),
+        (two_rounds(loss_mask=[0, 0, 0, 1]), "the row has the loss_mask [0, 0, 0, 1]"),
+        (two_rounds(weights=[0, 1]), "the row has the weights [0, 1]"),
+        (two_rounds(train=[False, True]), "the row has the train [False, True]"),
+        (chat(reply("good"), prompt="q"), "the field prompt may hold their question"),
+        ({"prompt": "def f(", "suffix": "): pass", "completion": "x"}, "the field suffix"),
+        ({"prompt": [user(" ")], "completion": [reply("good")]}, "empty in every row"),
+        ({"prompt": "", "chosen": "The cat", "rejected": "The dog"}, "empty in every row"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused(row, cause, refusal, tokenizer):
+    assert cause in refusal([row], tokenizer)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"loss_mask": [1, 1]}, {"mask": "User"}, {"prompt": "q"}, {"weights": ["a.bin"]}, {"loss": [0.3, 2.1]}]
+)
+def test_a_field_that_leaves_out_no_turn_changes_nothing(fields, shown):
+    assert shown([two_rounds(**fields)]) == shown([two_rounds()])
+
+
+def test_whole_chats_need_no_prompt_beside_them(shown):
+    pair = {"prompt": "", "chosen": [user("q"), reply("good")], "rejected": [user("q"), reply("bad")]}
+    assert shown([pair]) == shown([chat(user("q"), reply("good"))])
+
+
+def test_a_reply_that_is_not_desirable_is_skipped(prepare, learnt):
+    rows = [{"prompt": "q", "completion": text, "desirable": text == "good"} for text in ("bad", "good")]
+    assert learnt(prepare(rows)) == [f"good{END}"]
+
+
+def test_a_chats_reasoning_effort_reaches_the_template(shown, tokenizer):
+    tokenizer.chat_template = "{{ reasoning_effort }}" + tokenizer.chat_template
+    [text] = shown([two_rounds(reasoning_effort="high")])
+    assert text.startswith("high")

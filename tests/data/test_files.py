@@ -98,7 +98,7 @@ def test_a_table_without_a_header_has_numbered_columns(prepare, refusal, write, 
 
 
 @pytest.mark.parametrize("header", ["", "Class Index,Title\n", "label,text\n"])
-def test_a_header_is_no_row_when_columns_are_given_by_number(header, prepare, write):
+def test_a_header_is_not_a_row_when_columns_are_given_by_number(header, prepare, write):
     data = prepare(write("news.csv", header + "1,a\n2,question\n1,c\n"), task="classify", text_field=2, label_field=1)
     assert (data.counts.rows, data.label_names) == (3, ("1", "2"))
 
@@ -195,7 +195,7 @@ def test_folders_and_globs_are_read_in_order_of_name(prepare, refusal, write, le
 
     for path in ("set [1]", "set*/**/*.json*", "set*"):
         assert learnt(prepare(path)) == LEARNT
-    assert any("passed over: 2" in note for note in prepare("set [1]").notes)
+    assert any("ignored: 2" in note for note in prepare("set [1]").notes)
     assert "No file or folder matches absent/*.csv" in refusal("absent/*.csv")
     write("set [1]/c.txt", "plain text")
     assert "separate entries" in refusal("set [1]")
@@ -240,7 +240,7 @@ def test_hf_entries_take_a_subset_and_a_split(datasets, prepare, refusal, write,
     assert "only for hf:" in refusal({"path": "set/train.jsonl", "split": "train"})
 
 
-def test_a_data_set_gives_the_names_of_its_classes(datasets, prepare):
+def test_a_dataset_gives_the_names_of_its_classes(datasets, prepare):
     rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [0, 1, -1]})
     rows = rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))
     rows.save_to_disk("saved")
@@ -288,7 +288,7 @@ def test_the_files_of_a_folder_are_named(prepare, write):
 def test_the_header_of_a_joined_export_is_not_a_row(title, again, prepare, write, learnt):
     data = prepare(write("joined.csv", f"{title}prompt,completion\na,b\n{again}\n"))
     assert learnt(data) == ["b<|endoftext|>", "d<|endoftext|>"]
-    assert data.counts.remarks["rows that repeat the header, passed over"] == 1
+    assert data.counts.remarks["rows that repeat the header, ignored"] == 1
 
 
 @pytest.mark.parametrize(

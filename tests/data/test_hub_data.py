@@ -101,7 +101,7 @@ def load(hub, tmp_path):
         yield load
 
 
-def test_a_data_set_stays_at_its_commit_through_a_push_and_an_outage(hub, load):
+def test_a_dataset_stays_at_its_commit_through_a_push_and_an_outage(hub, load):
     assert load() == [OLD, "of a"]
     hub.main = NEW
     assert load(commit=OLD) == load(commit=OLD, revision="main") == [OLD, "of a"]

@@ -1,4 +1,4 @@
-"""Parquet files and data sets give the values that the same rows have in JSON."""
+"""Parquet files and datasets give the values that the same rows have in JSON."""
 
 import datetime
 import decimal
@@ -61,7 +61,7 @@ def test_the_features_in_a_files_metadata_count():
         read(saved({"label": [1, 2]}, features))
 
 
-def test_a_data_set_gives_the_same_rows_in_every_form():
+def test_a_dataset_gives_the_same_rows_in_every_form():
     datasets = pytest.importorskip("datasets")
     features = {"label": datasets.ClassLabel(names=["world", "sport"]), "call": datasets.Json()}
     rows = datasets.Dataset.from_list([{"label": 1, "call": CALL}], features=datasets.Features(features))

@@ -1,6 +1,7 @@
 """`onward data`."""
 
 import itertools
+import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,18 @@ if TYPE_CHECKING:
     from onward.recipe.inputs import Inputs
 
 _BAR_WIDTH = 40
-_LONGEST_STRETCH = 1200
+_LONGEST_SPAN = 1200
 _OPEN, _CLOSE = "[[", "]]"
 
 
 @settings_command("data")
-@click.option("--show", type=click.IntRange(min=0), default=2, show_default=True, help="Examples from each source.")
+@click.option(
+    "--show",
+    type=click.IntRange(min=0),
+    default=2,
+    show_default=True,
+    help="How many examples to show from each source.",
+)
 @json_option
 def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool) -> None:
     """Show what the model will learn from: counts, and examples with the supervised spans marked."""
@@ -37,14 +44,14 @@ def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool)
 
 
 def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
-    from onward.data.preview import documents, histogram, stretches
+    from onward.data.preview import documents, histogram, token_spans
 
     data = inputs.data
     shown = []
     for part in data.train:
         for index in range(min(show, len(part.source))):
             example = part.source[index]
-            spans = [stretches(one, inputs.tokenizer, classify=bool(data.label_names)) for one in documents(example)]
+            spans = [token_spans(one, inputs.tokenizer, classify=bool(data.label_names)) for one in documents(example)]
             shown.append(
                 {
                     "source": part.name,
@@ -77,7 +84,7 @@ def _print_lengths(bins: list[dict[str, int]]) -> None:
     click.secho("\nTokens in a training example", bold=True)
     tallest = max(one["examples"] for one in bins)
     for one in bins:
-        bar = "#" * -(-one["examples"] * _BAR_WIDTH // tallest)
+        bar = "#" * math.ceil(one["examples"] * _BAR_WIDTH / tallest)
         click.echo(f"{one['shortest']:>7,} to {one['longest']:<7,}{one['examples']:>12,}  {bar}".rstrip())
 
 
@@ -87,7 +94,8 @@ def _print_examples(examples: list[dict[str, Any]]) -> None:
         if example["label"] is not None:
             target = f"class {example['label']}"
         size = f"{example['tokens']:,} tokens"
-        if (count := len(example["document_spans"])) > 1:
+        count = len(example["document_spans"])
+        if count > 1:
             size += f" in {count:,} documents that do not attend to each other"
         click.secho(printable(f"\nFrom {example['source']}: {size}, {target}"), bold=True)
         spans = iter(example["spans"])
@@ -101,7 +109,7 @@ def _print_examples(examples: list[dict[str, Any]]) -> None:
 
 
 def _shortened(text: str) -> str:
-    kept = _LONGEST_STRETCH // 3
-    if len(text) <= _LONGEST_STRETCH:
+    kept = _LONGEST_SPAN // 3
+    if len(text) <= _LONGEST_SPAN:
         return text
     return f"{text[:kept]} ... ({len(text) - 2 * kept:,} characters more) ... {text[-kept:]}"

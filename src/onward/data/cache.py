@@ -63,7 +63,7 @@ def _this_machine() -> str:
     return " ".join(parts)
 
 
-class Chunk(NamedTuple):
+class TokenChunk(NamedTuple):
     """Tokens to add to an entry. Its last document may go on in the next chunk."""
 
     tokens: NDArray[Any]
@@ -114,7 +114,7 @@ class Writer:
         self._column_bytes = 0
         self.token_count = 0
 
-    def write(self, chunk: Chunk) -> None:
+    def write(self, chunk: TokenChunk) -> None:
         column_lengths = np.array([len(one) for one in chunk.columns], dtype=np.int64)
         arrays = {
             "tokens": chunk.tokens,
@@ -132,7 +132,7 @@ class Writer:
 
     def commit(self, tally: Tally) -> CachedTokens:
         """Publish the entry. It needs no fsync: what a power cut spoils fails its checksum, and is built again."""
-        self.write(Chunk(np.empty(0), ()))  # so that the files exist even if no row gave a token
+        self.write(TokenChunk(np.empty(0), ()))  # so that the files exist even if no row gave a token
         manifest = _Manifest(
             token_dtype=self._dtypes["tokens"],
             has_columns=self._has_columns,

@@ -63,7 +63,7 @@ def is_about_the_data(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(2**14)
-    return start.startswith(b"---") and bool(_CARD_KEYS.search(start.split(b"\n---")[0]))  # a data set's card
+    return start.startswith(b"---") and bool(_CARD_KEYS.search(start.split(b"\n---")[0]))  # a dataset's card
 
 
 def is_documentation(stem: str) -> bool:

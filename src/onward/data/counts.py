@@ -19,7 +19,7 @@ class RowIssue(BaseModel):
 
 
 class Tally(BaseModel):
-    """The account of one entry's build, which the cache keeps beside its tokens."""
+    """The counts of one entry's rows, which the cache keeps beside its tokens."""
 
     rows: int = 0
     cut_short: bool = False
@@ -38,12 +38,12 @@ class Tally(BaseModel):
     classes: dict[str, RowIssue] = {}  # in the order of the numbers that the cache holds for them
 
 
-def record(findings: dict[str, RowIssue], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
-    if bounded and what not in findings and len(findings) >= _MOST_REASONS:
+def record(issues: dict[str, RowIssue], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
+    if bounded and what not in issues and len(issues) >= _MOST_REASONS:
         what = "other reasons"
-    if what not in findings:
-        findings[what] = RowIssue(origin=origin, position=position)
-    findings[what].count += 1
+    if what not in issues:
+        issues[what] = RowIssue(origin=origin, position=position)
+    issues[what].count += 1
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Counts:
     remarks: Mapping[str, int] = field(default_factory=dict)  # what else was left out or changed
 
     def without(self, reason: str, *, rows: int, examples: int, tokens: int, targets: int) -> "Counts":
-        """After these are skipped too."""
+        """The counts after these rows are skipped too."""
         return replace(
             self,
             examples=self.examples - examples,

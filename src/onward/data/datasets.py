@@ -25,8 +25,8 @@ def combined(*parts: object) -> str:
     return new_checksum("\x00".join(map(str, parts)).encode()).hexdigest()
 
 
-class Cut:
-    """The tokens, cut into examples at `ends`."""
+class CachedDataset:
+    """The cached tokens, cut into examples at `ends`."""
 
     def __init__(self, cached: CachedTokens, ends: NDArray[np.int64], *settings: object) -> None:
         self.cached = cached
@@ -42,7 +42,7 @@ class Cut:
 
     @property
     def document_ends(self) -> NDArray[np.int64]:
-        """In the cached tokens."""
+        """Where each document ends in the cached tokens."""
         if not self.cached.tally.several_documents:
             return self.cached.ends
         labels = self.cached.labels
@@ -58,7 +58,7 @@ class Cut:
         return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
 
 
-class Documents(Cut):
+class Documents(CachedDataset):
     """Examples of one document or of several, with a label for each token."""
 
     def __init__(self, cached: CachedTokens) -> None:
@@ -82,7 +82,7 @@ def class_record(number: int, token_types: NDArray[np.int64] | None) -> NDArray[
     return np.concatenate([[number], -1 - token_types])
 
 
-class ClassifiedDocuments(Cut):
+class ClassifiedDocuments(CachedDataset):
     """One document an example. `numbers` gives the class of each label, or IGNORED."""
 
     def __init__(self, cached: CachedTokens, numbers: Mapping[str, int]) -> None:
@@ -100,7 +100,7 @@ class ClassifiedDocuments(Cut):
         return Example(tokens, label, (end - start,), token_type_ids=token_types, extras=self.cached.extras(index))
 
 
-class PackedText(Cut):
+class PackedText(CachedDataset):
     """Documents end to end, cut every `max_length` tokens."""
 
     def __init__(self, cached: CachedTokens, max_length: int, max_examples: int | None = None) -> None:

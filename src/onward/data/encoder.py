@@ -22,7 +22,7 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of the start that the two have in common. By bisection, since comparing slices runs at the speed of C."""
+    """The length of the common prefix. Bisection finds it, since comparing slices runs at the speed of C."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 

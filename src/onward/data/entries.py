@@ -11,7 +11,7 @@ from onward import console
 from onward.console import counted
 from onward.data.cache import CachedTokens, open_cache_entry
 from onward.data.counts import Counts, RowIssue
-from onward.data.datasets import MIN_PACKED_LENGTH, ClassifiedDocuments, Cut, Documents, PackedText, combined
+from onward.data.datasets import MIN_PACKED_LENGTH, CachedDataset, ClassifiedDocuments, Documents, PackedText, combined
 from onward.data.encoder import Encoder
 from onward.data.formats.recognise import Named, named_fields
 from onward.data.formats.records import DatasetFormat, FormatKind
@@ -46,7 +46,7 @@ class Entry:
         rendered = filter(None, [self.cached.tally.rendered])
         return combined(*(origin.checksum for origin in self.found), *rendered)
 
-    def source(self, class_numbers: Mapping[str, int]) -> Cut:
+    def source(self, class_numbers: Mapping[str, int]) -> CachedDataset:
         if self.kind == "classes":
             return ClassifiedDocuments(self.cached, class_numbers)
         if self.kind == "supervised":
@@ -55,7 +55,7 @@ class Entry:
 
     @property
     def samples(self) -> int:
-        """What the entry takes of `max_samples`."""
+        """How much of `max_samples` the entry uses."""
         return max(self.cached.tally.rows, len(self.source({})) if self.has_text_files else 0)
 
     @property
@@ -70,17 +70,17 @@ class Entry:
         """The one row of a text file may be a whole corpus, so there `max_samples` limits the examples as well."""
         return any(READERS.get(origin.format) is read_plain_text for origin in self.spec.origins)
 
-    def counts(self, source: Cut) -> Counts:
+    def counts(self, source: CachedDataset) -> Counts:
         tally = self.cached.tally
         return Counts(
             rows=tally.rows,
             examples=len(source),
-            skipped=sum(finding.count for finding in tally.skipped.values()),
-            truncated=sum(finding.count for finding in tally.truncated.values()),
+            skipped=sum(issue.count for issue in tally.skipped.values()),
+            truncated=sum(issue.count for issue in tally.truncated.values()),
             tokens=int(source.lengths.sum()),
             supervised_tokens=source.count_targets() if isinstance(source, PackedText) else tally.targets,
-            reasons={reason: finding.count for reason, finding in tally.skipped.items()},
-            remarks={what: finding.count for what, finding in tally.remarks.items()},
+            reasons={reason: issue.count for reason, issue in tally.skipped.items()},
+            remarks={what: issue.count for what, issue in tally.remarks.items()},
         )
 
     def notes(self, counts: Counts) -> list[str]:
@@ -94,20 +94,20 @@ class Entry:
             lines.append(f"{counted(len(left_out), 'file')} of eval_data left out of training (first: {left_out[0]})")
         if tally.cut_short or (self.kind == "text" and self.source({}).ends[-1] < len(self.cached.tokens)):
             lines.append("max_samples leaves the rest out")
-        lines += self.findings("skipped", tally.skipped) + self.findings("truncated", tally.truncated)
-        lines += [f"{what}: {finding.count:,} ({self.first(finding)})" for what, finding in tally.remarks.items()]
+        lines += self.issues("skipped", tally.skipped) + self.issues("truncated", tally.truncated)
+        lines += [f"{what}: {issue.count:,} ({self.first(issue)})" for what, issue in tally.remarks.items()]
         lines += tally.advice
         if self.spec.settings.train_on != "responses" and (self.kind != "supervised" or tally.pretokenized):
             lines.append("train_on has no effect here: it is for prompts and chats")
         if self.other_files:
-            lines.append(f"files and folders passed over: {len(self.other_files):,} (first: {self.other_files[0]})")
+            lines.append(f"files and folders ignored: {len(self.other_files):,} (first: {self.other_files[0]})")
         return [f"{self.name}: {line}" for line in lines]
 
-    def findings(self, verb: str, findings: Mapping[str, RowIssue]) -> list[str]:
-        return [f"{counted(one.count, 'row')} {verb}: {why} ({self.first(one)})" for why, one in findings.items()]
+    def issues(self, verb: str, issues: Mapping[str, RowIssue]) -> list[str]:
+        return [f"{counted(one.count, 'row')} {verb}: {why} ({self.first(one)})" for why, one in issues.items()]
 
-    def first(self, finding: RowIssue) -> str:
-        return f"first: {place(self.spec.origins[finding.origin].name, finding.position)}"
+    def first(self, issue: RowIssue) -> str:
+        return f"first: {place(self.spec.origins[issue.origin].name, issue.position)}"
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class EntryLoader:
         return _load_entry(_names(group)[number], group[number].path, spec, other_files, window=window, found=found)
 
     def _not_held_out(self, origins: list[Origin], named: Named) -> list[Origin]:
-        """By checksum, which also finds a link or a copy. If none is left, the rows are left out one by one later."""
+        """Drop the files of eval_data, by checksum. If that leaves none, their rows are dropped one by one later."""
         held_out = {
             origin.checksum
             for number, given in enumerate(self.settings.eval_data)
@@ -219,7 +219,7 @@ def _load_entry(
     cached = _tokens(name, spec, kind)
     entry = Entry(name, spec, kind, cached, other_files, window, found)
     if not len(cached.ends):
-        reasons = "".join(f"\n  {line}" for line in entry.findings("skipped", cached.tally.skipped))
+        reasons = "".join(f"\n  {line}" for line in entry.issues("skipped", cached.tally.skipped))
         raise InputError(f"{path} has nothing to supervise.{reasons}", _remedy(" ".join(cached.tally.skipped)))
     return entry
 
@@ -245,7 +245,7 @@ def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
     prompting = (spec.system_prompt, json.dumps(settings.chat_template_kwargs), settings.prompt_separator)
     content = [(origin.format, origin.checksum) for origin in spec.origins]
     tokenizer = spec.encoder.fingerprint if spec.encoder else None
-    formats = [shape.name for shape in spec.formats]
+    formats = [one.name for one in spec.formats]
     parts = [
         TOKEN_RULES,
         formats,
@@ -273,7 +273,7 @@ def _remedy(reasons: str) -> str:
 
 
 def _names(entries: Sequence[DataEntry]) -> list[str]:
-    """Distinct, and fit to be part of a log's key."""
+    """A name for each entry that is distinct, and can be a part of a metric's name."""
     chosen = [entry.name for entry in entries if entry.name]
     if repeated := [name for name in chosen if chosen.count(name) > 1]:
         raise InputError(f"Two entries are named {repeated[0]}.", "Give each a name of its own.")

@@ -28,7 +28,7 @@ _SHARD_NUMBER = re.compile(r"[-_. ]*\d+(-of-\d+)?")
 
 
 def find_files(pattern: str, *, held_out: bool, output_dir: Path | None) -> tuple[list[Path], list[Path]]:
-    """The data files in order of name, and the files and folders that are passed over."""
+    """The data files in order of name, and the files and folders that are ignored."""
     path = Path(os.path.expanduser(pattern))
     if os.path.isfile(path):
         if ending_of(path) not in READERS:
@@ -40,7 +40,7 @@ def find_files(pattern: str, *, held_out: bool, output_dir: Path | None) -> tupl
         _check_is_there(path)
     root, matches = _matches(path)
     if not matches:
-        hint = f" For a data set on the Hub, write hf:{pattern}." if re.fullmatch(r"[\w-]+/[\w-]+", pattern) else ""
+        hint = f" For a dataset on the Hub, write hf:{pattern}." if re.fullmatch(r"[\w-]+/[\w-]+", pattern) else ""
         raise InputError(f"No file or folder matches {pattern}.", f"Check the path: it starts from {Path.cwd()}.{hint}")
 
     search = _Search(root, output_dir)
@@ -55,8 +55,8 @@ def find_files(pattern: str, *, held_out: bool, output_dir: Path | None) -> tupl
     others = sorted({*found, *search.foreign} - set(files))
     _check_nothing_is_missing(pattern, files, others)
     if not files:
-        passed_over = f" Passed over: {_listed(others)}. A file that is named on its own is read." if others else ""
-        raise InputError(f"{pattern} holds no data file.", _FORMATS + passed_over)
+        ignored = f" Ignored: {_listed(others)}. A file that is named on its own is read." if others else ""
+        raise InputError(f"{pattern} holds no data file.", _FORMATS + ignored)
     chosen = _of_split(pattern, files, root, held_out=held_out)
     return chosen, [*sorted(set(files) - set(chosen)), *others]
 
@@ -148,11 +148,11 @@ def _check_nothing_is_missing(pattern: str, files: Sequence[Path], others: Seque
             )
         unread.append(other)
     if unread and files:
-        console.warn(f"{pattern}: passing over what may be data, in a format that is not read: {_listed(unread)}.")
+        console.warn(f"{pattern}: ignoring what may be data, in a format that is not read: {_listed(unread)}.")
 
 
 def _of_split(pattern: str, files: list[Path], root: Path, *, held_out: bool) -> list[Path]:
-    """As for `hf:` data sets: `data` gets no held-out split, and `eval_data` gets validation, or else test."""
+    """As for `hf:` datasets: `data` gets no held-out split, and `eval_data` gets validation, or else test."""
     named = {file: _split_of(file.relative_to(root)) for file in files}
     beside_training = {rest for split, rest in named.values() if split == "train"}
     stems = {stem_of(file).lower() for file in files}

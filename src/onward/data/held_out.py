@@ -1,4 +1,4 @@
-"""Keeps held-out content out of training, wherever it comes back.
+"""Keeps held-out content out of training, wherever it is repeated.
 
 Documents are compared by their tokens. A few sampled tokens rule out nearly all of them at once, so that only likely
 copies are read whole. Where a copy is found, the same range of it is left out as is held out of the original.
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onward import signals
 from onward.checksums import new_checksum
 from onward.data.counts import Counts
-from onward.data.datasets import Cut, PackedText, Range, Selection, TrimmedText
+from onward.data.datasets import CachedDataset, PackedText, Range, Selection, TrimmedText
 from onward.data.entries import Entry
 from onward.engine.examples import TokenizedDataset, count_targets
 
@@ -35,7 +35,7 @@ class Share:
     """Some of an entry's examples."""
 
     entry: Entry
-    source: Cut
+    source: CachedDataset
     chosen: NDArray[np.bool_]  # for each example of the source
     counts: Counts  # of the whole entry
 
@@ -73,7 +73,7 @@ def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list
 class _Pieces(NamedTuple):
     """The held-out ranges of an entry's tokens, each within one document."""
 
-    source: Cut
+    source: CachedDataset
     starts: Places
     ends: Places
     documents: Places  # their numbers
@@ -109,7 +109,7 @@ def _probes(tokens: NDArray[Any], starts: Places, ends: Places) -> NDArray[np.ui
     return probes
 
 
-def _copies(source: Cut, ends: Places, held_out: Sequence[_Pieces]) -> Iterator[Range]:
+def _copies(source: CachedDataset, ends: Places, held_out: Sequence[_Pieces]) -> Iterator[Range]:
     """The held-out ranges of those among the source's documents that equal another, held-out one."""
     if not held_out:
         return
@@ -222,7 +222,7 @@ def _merged(ranges: Sequence[Range]) -> _Gaps:
 
 
 def _drop_examples(share: Share, gaps: _Gaps) -> tuple[TokenizedDataset, Counts]:
-    """A packed row goes if it holds a held-out one. Chats that only begin alike are different chats."""
+    """A packed row is dropped if it holds a held-out one. Chats that only begin alike are different chats."""
     source = share.source
     copied = gaps.within(source.ends)
     dropped = share.chosen & (copied > 0 if share.entry.cached.tally.pretokenized else copied == source.lengths)

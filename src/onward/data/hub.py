@@ -30,7 +30,7 @@ def local_folder(entry: DataEntry) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def load_data_set(entry: DataEntry, *, held_out: bool, commit: str | None = None) -> tuple[Any, str | None]:
+def load_split(entry: DataEntry, *, held_out: bool, commit: str | None = None) -> tuple[Any, str | None]:
     """The entry's split, and its commit if it is from the Hub. `commit` stands for the main branch."""
     datasets = import_extra("datasets", "datasets", f"Reading {entry.path}")
     folder = local_folder(entry)
@@ -77,7 +77,7 @@ def _from_hub(datasets: Any, entry: DataEntry, revision: str | None) -> tuple[An
     name = entry.path.removeprefix(HUB_PREFIX)
     loaded = datasets.load_dataset(name, entry.subset, split=entry.split, revision=revision)
     first = next(iter(loaded.values())) if isinstance(loaded, dict) else loaded
-    # The library keeps a data set in SUBSET/VERSION/COMMIT.
+    # The library keeps a dataset in SUBSET/VERSION/COMMIT.
     folder = Path(first.cache_files[0]["filename"]).parent if first.cache_files else Path()
     if not _COMMIT.fullmatch(folder.name):
         return loaded, None
@@ -109,10 +109,10 @@ def _known_commit(name: str, revision: str | None) -> str | None:
 
 
 def _explained(error: Exception, entry: DataEntry, *, offline: bool) -> OnwardError:
-    passing = next(filter(_may_pass, _causes(error)), None)
-    cause = " ".join(str(passing or error.__cause__ or error).split())
+    temporary = next(filter(_is_temporary, _causes(error)), None)
+    cause = " ".join(str(temporary or error.__cause__ or error).split())
     message = f"Cannot load {entry.path}: {cause}"
-    if passing is None:
+    if temporary is None:
         return InputError(message, "Check its name, subset, split and revision, and your access to it.")
     if offline:
         return InputError(message, "Load it once without HF_HUB_OFFLINE, so that it is in the cache.")
@@ -125,7 +125,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_temporary(error: BaseException) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status is not None:
         return bool(status in (408, 429) or status >= 500)
@@ -134,19 +134,19 @@ def _may_pass(error: BaseException) -> bool:
     return is_transport or isinstance(error, ConnectionError | TimeoutError)
 
 
-def data_set_rows(data_set: Any, reading: Reading) -> Iterator[Any]:
-    """The stored values, whatever format the data set shows them in. Images and audio are not decoded."""
-    shown = getattr(data_set, "format", None)
+def dataset_rows(dataset: Any, reading: Reading) -> Iterator[Any]:
+    """The stored values, whatever format the dataset shows them in. Images and audio are not decoded."""
+    shown = getattr(dataset, "format", None)
     if shown is None or shown["type"] == "custom":  # a stream or a transform gives rows that are not stored
-        return _computed_rows(data_set)
+        return _computed_rows(dataset)
     if not shown["output_all_columns"]:
-        data_set = data_set.select_columns([name for name in data_set.column_names if name in shown["columns"]])
-    return arrow.plain_rows(data_set.with_format("arrow").iter(BATCH_ROWS), data_set.features.to_dict(), reading)
+        dataset = dataset.select_columns([name for name in dataset.column_names if name in shown["columns"]])
+    return arrow.plain_rows(dataset.with_format("arrow").iter(BATCH_ROWS), dataset.features.to_dict(), reading)
 
 
-def _computed_rows(data_set: Any) -> Iterator[dict[str, Any]]:
-    classes = class_names(data_set)
-    for record in data_set:
+def _computed_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    classes = class_names(dataset)
+    for record in dataset:
         row = {key: _without_nulls(item.tolist() if hasattr(item, "tolist") else item) for key, item in record.items()}
         for column, names in classes.items():
             if isinstance(row.get(column), int):
@@ -163,7 +163,7 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def class_names(data_set: Any) -> dict[str, list[str]]:
+def class_names(dataset: Any) -> dict[str, list[str]]:
     """For each column of numbered classes, their names in order."""
-    features = data_set.features
+    features = dataset.features
     return arrow.class_names(features.arrow_schema, features.to_dict()) if features else {}

@@ -66,7 +66,7 @@ def find_classes(
 def _rows_by_label(entries: Sequence[Entry]) -> Counter[str]:
     rows: Counter[str] = Counter()
     for entry in entries:
-        rows.update({label: finding.count for label, finding in entry.cached.tally.classes.items()})
+        rows.update({label: issue.count for label, issue in entry.cached.tally.classes.items()})
     return rows
 
 
@@ -82,7 +82,7 @@ def _marks_unlabelled(labels: Sequence[str], known: Sequence[str]) -> bool:
 
 
 def _declared_names(entries: Sequence[Entry]) -> list[str]:
-    """Those of the label column's ClassLabel, in its order."""
+    """The names of the label column's ClassLabel, in its order."""
     names: list[str] = []
     for entry in entries:
         columns = [folded(name) for name in entry.spec.named.get("label", LABEL_FIELDS)]
@@ -163,10 +163,10 @@ def _check_coverage(numbers: Mapping[str, int | None], rows: Counter[str], held_
             "Check label_field. If the file is sorted by class, max_samples reads only its first rows.",
         )
     for entry in held_out:
-        for label, finding in entry.cached.tally.classes.items():
+        for label, issue in entry.cached.tally.classes.items():
             if label in numbers and numbers[label] is None:
                 raise InputError(
-                    f"eval_data has the label {label!r}, which no row of data has ({entry.first(finding)}).",
+                    f"eval_data has the label {label!r}, which no row of data has ({entry.first(issue)}).",
                     "Spell the labels alike in both, or remove those rows.",
                 )
 

@@ -1,4 +1,4 @@
-"""From a `data` entry to the files or data sets that hold its rows."""
+"""From a `data` entry to the files or datasets that hold its rows."""
 
 import json
 import re
@@ -26,13 +26,13 @@ GivenRows = Mapping[str, Iterable[Mapping[str, Any]]]
 
 @dataclass(frozen=True)
 class Origin:
-    """One file, data set or list of rows."""
+    """One file, dataset or list of rows."""
 
     name: str
     format: str
     checksum: str
-    path: Path | None = None  # of a file, or of a data set's local folder
-    commit: str | None = None  # of a data set on the Hub
+    path: Path | None = None  # of a file, or of a dataset's local folder
+    commit: str | None = None  # of a dataset on the Hub
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each ClassLabel column, in its order
     objects: Iterable[Any] | None = None  # the rows, if they are not read from a file
     stamp: tuple[int, int] | None = None  # the file's size and time when its checksum was taken
@@ -50,15 +50,15 @@ class Origin:
 def find_origins(
     entry: DataEntry, given: GivenRows, *, held_out: bool, commit: str | None = None, output_dir: Path | None = None
 ) -> tuple[list[Origin], list[Path]]:
-    """The entry's origins in a fixed order, and what is passed over in its folder or glob."""
+    """The entry's origins in a fixed order, and what is ignored in its folder or glob."""
     if entry.path.startswith(HUB_PREFIX):
-        data_set, found = hub.load_data_set(entry, held_out=held_out, commit=commit)
-        # Commits are recorded by name, and one data set may be given at two revisions.
+        dataset, found = hub.load_split(entry, held_out=held_out, commit=commit)
+        # Commits are recorded by name, and one dataset may be given at two revisions.
         name = entry.path if hub.follows_main(entry) else f"{entry.path}@{entry.revision}"
-        return [replace(_from_objects(name, data_set), path=hub.local_folder(entry), commit=found)], []
+        return [replace(_from_objects(name, dataset), path=hub.local_folder(entry), commit=found)], []
     for key in ("subset", "split", "revision"):
         if getattr(entry, key):
-            raise InputError(f"{entry.path}: {key} is only for hf: data sets.", f"Leave {key} out.")
+            raise InputError(f"{entry.path}: {key} is only for hf: datasets.", f"Leave {key} out.")
     if entry.path in given:
         return [_from_objects(entry.path, given[entry.path])], []
     files, others = find_files(entry.path, held_out=held_out, output_dir=output_dir)
@@ -67,7 +67,7 @@ def find_origins(
     if copies:
         copy, original = min(copies.items())
         count = console.counted(len(copies), "file")
-        console.note(f"{entry.path}: passing over {count} with the data of another (first: {copy}, as {original}).")
+        console.note(f"{entry.path}: ignoring {count} with the data of another (first: {copy}, as {original}).")
     return [origin for path, origin in origins.items() if path not in copies], [*others, *sorted(copies)]
 
 
@@ -108,8 +108,8 @@ def _from_objects(name: str, objects: Iterable[Any]) -> Origin:
 
 
 def _rows_of_objects(name: str, objects: Iterable[Any], reading: Reading) -> Iterator[Row]:
-    is_data_set = hasattr(objects, "features")
-    return checked_rows(name, hub.data_set_rows(objects, reading) if is_data_set else objects)
+    is_dataset = hasattr(objects, "features")
+    return checked_rows(name, hub.dataset_rows(objects, reading) if is_dataset else objects)
 
 
 def _as_json(value: Any) -> Any:

@@ -50,7 +50,7 @@ class PreparedData:
     counts: Counts  # of `data`, before a share is held out
     notes: tuple[str, ...]
     fingerprints: dict[str, str]  # of content alone, so that a moved file is no change
-    commits: dict[str, str]  # of the data sets from the Hub, by their entry's path
+    commits: dict[str, str]  # of the datasets from the Hub, by their entry's path
     files: tuple[Path, ...]  # all that were read
     system_prompt: str | None  # the setting's text
     forms: tuple[str, ...]  # of the training examples, among: text, prompt, chat, ids, class, pair
@@ -92,16 +92,18 @@ def prepare_data(
 
     shares = [_share(entry, classes) for entry in training]
     if settings.eval_fraction:
-        shares, held_shares = map(list, zip(*(_hold_out(share, settings) for share in shares), strict=True))
+        splits = [_hold_out(share, settings) for share in shares]
+        shares, held_shares = [kept for kept, _ in splits], [held for _, held in splits]
     else:
         held_shares = [_share(entry, classes) for entry in held_out]
     parts, counts, notes = _training_parts(shares, held_shares, settings)
     evaluation, evaluation_notes = _evaluation_sets(held_shares, settings)
-    notes += [*evaluation_notes, *classes.notes, *_idle_settings(settings, entries)]
+    notes += [*evaluation_notes, *classes.notes, *_unused_settings(settings, entries)]
     if max_length != settings.max_length:
         reason = "the most that the model has room for" if max_length == limit else "so that no row is cut"
-        also = "; plain text is cut into examples of that length too" * any(one.kind == "text" for one in entries)
-        notes.append(f"max_length is {max_length:,} in place of {settings.max_length:,}, {reason}{also}")
+        if any(entry.kind == "text" for entry in entries):
+            reason += "; plain text is cut into examples of that length too"
+        notes.append(f"max_length is {max_length:,} in place of {settings.max_length:,}, {reason}")
 
     origins = [origin for entry in entries for origin in entry.found]
     return PreparedData(
@@ -182,7 +184,7 @@ def _evaluation_sets(shares: Sequence[Share], settings: Settings) -> tuple[dict[
     return sets, notes
 
 
-def _idle_settings(settings: Settings, entries: Sequence[Entry]) -> list[str]:
+def _unused_settings(settings: Settings, entries: Sequence[Entry]) -> list[str]:
     forms = {form for entry in entries for form in entry.cached.tally.forms}
     return [
         f"{key} has no effect: it is for {purpose}, and the data has none"
@@ -195,8 +197,8 @@ def _check_settings(settings: Settings) -> None:
     tokens, length = settings.batch_tokens, settings.max_length
     if tokens and length and tokens % length:
         raise InputError(
-            f"batch_tokens {tokens} is no multiple of max_length {length}.",
-            f"Use one that is, such as {max(1, round(tokens / length)) * length}.",
+            f"batch_tokens {tokens} is not a multiple of max_length {length}.",
+            f"Use a multiple, such as {max(1, round(tokens / length)) * length}.",
         )
     unweighted = [entry.path for entry in settings.data if entry.weight is None]
     if 0 < len(unweighted) < len(settings.data):

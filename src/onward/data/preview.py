@@ -38,7 +38,7 @@ def documents(example: Example) -> list[Example]:
     return [Example(ids, labels, (len(ids),)) for ids, labels in parts]
 
 
-def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[TokenSpan]:
+def token_spans(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, classify: bool) -> list[TokenSpan]:
     """The example's text, cut where supervision starts or stops. Without a tokenizer for it, its ids."""
     ids = example.input_ids.tolist()
     supervised = [False] * len(ids) if classify else (example.labels != IGNORED).tolist()
@@ -47,11 +47,11 @@ def stretches(example: Example, tokenizer: PreTrainedTokenizerBase | None, *, cl
     result, end, shown = [], 0, ""
     for learnt, run in itertools.groupby(supervised):
         end += len(list(run))
-        # From the start each time, since a stretch decoded alone can lose its first space or split a character.
+        # From the start each time, since a span decoded alone can lose its first space or split a character.
         text = _decode(ids[:end], tokenizer).rstrip("\ufffd" if end < len(ids) else "")
         result.append(TokenSpan(text[len(shown) :], learnt))
         shown = text
-    return [stretch for stretch in result if stretch.text]
+    return [span for span in result if span.text]
 
 
 def _decode(ids: list[int], tokenizer: PreTrainedTokenizerBase | None) -> str:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onward import signals
+from onward.data.chat.messages import has_words
 from onward.data.chat.template import ChatTemplate
 from onward.data.counts import Tally, record
 from onward.data.datasets import combined
 from onward.data.encoder import Encoder
-from onward.data.formats.catalogue import WITH_PROMPTS
+from onward.data.formats.catalogue import PAIR, WITH_PROMPTS
+from onward.data.formats.preferences import holds_its_prompt
 from onward.data.formats.recognise import (
     KNOWN_FIELDS,
     LISTED_FIELDS,
@@ -29,7 +31,7 @@ from onward.data.formats.records import Chat, Context, DatasetFormat, FormatKind
 from onward.data.origins import Origin
 from onward.data.rows import BadRow, LongText, Reading, SkipRow, folded
 from onward.data.tokenizer import no_tokenizer
-from onward.data.values import has_content, is_empty
+from onward.data.values import is_empty
 from onward.errors import InputError
 from onward.settings.schema import Settings
 
@@ -85,7 +87,7 @@ class RecordReader:
         """The kind of the first row that is not empty, which the others must share. None if there are no rows."""
         kind = None
         for _, layout, _ in self._rows():
-            kind = layout.shape.kind
+            kind = layout.format.kind
             if not layout.blank:
                 break
         return kind
@@ -149,26 +151,26 @@ class RecordReader:
     def _check(self, layout: RowLayout) -> None:
         if layout.blank:
             return
-        shape, spec = layout.shape, self.spec
+        row_format, spec = layout.format, self.spec
         self._first = self._first or layout
-        if self._first.shape.kind != shape.kind:
+        if self._first.format.kind != row_format.kind:
             raise BadRow(
-                f"the row is {shape.name}, and the rows before it are {self._first.shape.name}",
+                f"the row is {row_format.name}, and the rows before it are {self._first.format.name}",
                 "Give them as separate entries of data.",
             )
-        if spec.system_prompt and shape not in WITH_PROMPTS:
+        if spec.system_prompt and row_format not in WITH_PROMPTS:
             raise BadRow(
-                f"system_prompt is set, and the row is {shape.name}, which has no place for a system turn",
+                f"system_prompt is set, and the row is {row_format.name}, which has no place for a system turn",
                 "Remove system_prompt, and give the chats a system turn or a system field of their own.",
             )
-        if spec.encoder is None and not shape.pretokenized:
+        if spec.encoder is None and not row_format.pretokenized:
             raise no_tokenizer(spec.settings, f"the text in {spec.origins[self._place.origin].name}")
-        self.tally.pretokenized |= shape.pretokenized
+        self.tally.pretokenized |= row_format.pretokenized
 
 
 def _other_columns(layout: RowLayout, row: Fields) -> bytes | None:
     """The fields that the row's format does not use. Plain text has none, since its examples span rows."""
-    if layout.shape.kind == "text":
+    if layout.format.kind == "text":
         return None
     others = {name: value for name, value in row.items() if name not in layout.used}
     try:
@@ -205,7 +207,7 @@ class _FieldAccount:
         if isinstance(row.get("text"), LongText):
             self._formats["text (a whole file is a row)"] = {}
         else:
-            fields = self._formats.setdefault(layout.shape.name, {})
+            fields = self._formats.setdefault(layout.format.name, {})
             for name in row:
                 used = name in layout.used or name in marks
                 if used or len(fields) < _MOST_LAYOUTS:
@@ -235,7 +237,7 @@ class _FileLayouts:
         self._headers: list[tuple[str, ...]] = []
         self._first_required: list[str] = []
         self._in_a_role: set[str] = set()  # fields that fill a required role in some row
-        self._passed_over: set[str] = set()  # fields that could fill one, in a row that has a likelier field
+        self._ignored: set[str] = set()  # fields that could fill one, in a row that has a likelier field
         self._prompts: set[str] = set()  # the prompt's fields that some row fills
         self._filled_anywhere: dict[frozenset[str], bool] = {}
         self._marks: set[str] = set()
@@ -266,7 +268,7 @@ class _FileLayouts:
 
     def _recognise(self, row: Fields) -> RowLayout:
         try:
-            layout = recognise(row, self._named, self._formats, self._passed_over)
+            layout = recognise(row, self._named, self._formats, self._ignored)
         except UnknownFormat:
             if padded := self._with_fields_left_out(row):
                 return padded
@@ -274,13 +276,13 @@ class _FileLayouts:
         if tuple(row) not in self._headers and len(self._headers) < LISTED_FIELDS:
             self._headers.append(tuple(row))
         self._first_required = self._first_required or layout.required
-        usual = {name for role, names in layout.shape.required.items() if role not in self._named for name in names}
+        usual = {name for role, names in layout.format.required.items() if role not in self._named for name in names}
         filled = {name for name in row if folded(name) in usual and not is_empty(row[name])}
         self._in_a_role |= filled.intersection(layout.required)
-        self._passed_over |= filled - layout.used
-        if both := self._in_a_role & self._passed_over:
+        self._ignored |= filled - layout.used
+        if both := self._in_a_role & self._ignored:
             raise BadRow(
-                f"the field {min(both)} stands beside another here, and in its place in an earlier row",
+                f"the field {min(both)} is the one to learn in some rows, and is unused beside another field in others",
                 "Name the fields to learn from, with text_field, label_field, prompt_field or completion_field.",
             )
         return layout
@@ -293,7 +295,7 @@ class _FileLayouts:
             if header not in tried and row.keys() < set(header):
                 tried.add(header)
                 try:
-                    return recognise(dict.fromkeys(header) | dict(row), self._named, self._formats, self._passed_over)
+                    return recognise(dict.fromkeys(header) | dict(row), self._named, self._formats, self._ignored)
                 except UnknownFormat:
                     continue
         if missing := [name for name in self._first_required if name not in row]:
@@ -320,17 +322,28 @@ class _FileLayouts:
             if tuple(row) != names:
                 names = tuple(row)
                 watched = [name for name in names if folded(name) in fields]
-            if watched and any(has_content(row[name]) for name in watched):
+            if watched and any(has_words(row[name]) for name in watched):
                 return True
         return False
 
     def _check_prompts(self, layout: RowLayout, row: Fields) -> None:
+        if layout.format is PAIR and holds_its_prompt(row.get(layout.fields["chosen"][0])):
+            return
         names = layout.prompt_fields
-        fields = {*map(folded, names), *(() if "prompt" in self._named else ("instruction", "input"))}
-        if not any(has_content(row.get(name)) for name in names) and not self._any_row_fills(fields):
+        fields = set(map(folded, names))
+        if "prompt" not in self._named:
+            fields |= {"instruction", "input"}
+        if not any(has_words(row.get(name)) for name in names) and not self._any_row_fills(fields):
+            remedy = (
+                "Name the field that holds the prompts with prompt_field, or learn the replies alone with text_field."
+            )
+            if layout.format is PAIR:
+                remedy = (
+                    "Name the prompts' field with prompt_field, or remove it if both replies start with the prompt."
+                )
             raise BadRow(
                 f"the field {names[0]} is empty in every row, so the replies would be learnt without their prompts",
-                "Name the field that holds the prompts with prompt_field, or learn the replies alone with text_field.",
+                remedy,
             )
         self._prompts.add(names[0])
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import signals
-from onward.data.cache import Chunk
+from onward.data.cache import TokenChunk
 from onward.data.counts import record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
@@ -49,7 +49,7 @@ class RowTokenizer:
         self._reader = RecordReader(spec)
         self.tally = self._reader.tally
 
-    def chunks(self, kind: FormatKind) -> Iterator[Chunk]:
+    def chunks(self, kind: FormatKind) -> Iterator[TokenChunk]:
         if kind == "text":
             return self._text_chunks()
         if kind == "classes":
@@ -65,7 +65,7 @@ class RowTokenizer:
     def _special(self) -> SpecialTokens:
         return SpecialTokens(self._encoder)
 
-    def _text_chunks(self) -> Iterator[Chunk]:
+    def _text_chunks(self) -> Iterator[TokenChunk]:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
         self._count_form("text")
         for batch in _batches(self._segments(), lambda segment: len(segment.text)):
@@ -88,9 +88,9 @@ class RowTokenizer:
             if count and tokens.max() >= self._spec.vocab_size:
                 for segment, ids in zip(batch, pieces, strict=True):
                     self._check_vocabulary(np.array(ids), segment.place)
-            yield Chunk(tokens, ends)
+            yield TokenChunk(tokens, ends)
 
-    def _supervised_chunks(self) -> Iterator[Chunk]:
+    def _supervised_chunks(self) -> Iterator[TokenChunk]:
         for batch in _batches(self._reader.converted_rows(), _size):
             texts = [(place, item) for place, item, _ in batch if isinstance(item, Marked | Chat)]
             encoded = self._tokenize_marked(texts)
@@ -141,7 +141,7 @@ class RowTokenizer:
             labels[np.cumsum(lengths[:-1])] = NEXT_DOCUMENT
         return Tokens(ids, labels)
 
-    def _class_chunks(self) -> Iterator[Chunk]:
+    def _class_chunks(self) -> Iterator[TokenChunk]:
         numbers: dict[str, int] = {}
         limit = self._spec.max_length
         for batch in _batches(self._reader.converted_rows(), _size):
@@ -248,8 +248,8 @@ class RowTokenizer:
             raise self._reader.error(problem, place)
 
 
-def _chunk(examples: Sequence[_Example]) -> Chunk:
-    return Chunk(
+def _chunk(examples: Sequence[_Example]) -> TokenChunk:
+    return TokenChunk(
         tokens=np.concatenate([one.ids for one in examples]),
         ends=np.cumsum([len(one.ids) for one in examples]),
         labels=np.concatenate([one.labels for one in examples]),

@@ -54,8 +54,8 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
     It is byte-level BPE without merges, since for some model types `AutoTokenizer` rebuilds any tokenizer as one.
     """
     visible = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
-    stand_ins = iter(sorted(code for code in visible if code > 255))
-    vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}
+    substitutes = iter(sorted(code for code in visible if code > 255))
+    vocabulary = {chr(byte if byte in visible else next(substitutes)): byte for byte in range(256)}
     end, pad = "<|endoftext|>", "<|pad|>"
     backend = Tokenizer(models.BPE(vocabulary | {end: 256, pad: 257}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -1,4 +1,4 @@
-"""A field's value as text, token ids or a class, or the reason why it is none."""
+"""A field's value as text, token ids or a class, or the reason why it cannot be read as one."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def has_content(value: Any) -> bool:
 
 
 def as_number(value: Any) -> float | None:
-    """Of a number, true or false, or a table's text for one of them. None for anything else."""
+    """The value of a number, true or false, or a table's text for one of them. None for anything else."""
     if isinstance(value, str) and value.strip().lower() in _FLAGS:
         return _FLAGS[value.strip().lower()]
     try:
@@ -63,7 +63,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def unpacked(value: Any, what: str) -> Any:
-    """Tables, and some data sets, hold lists and objects as JSON text."""
+    """Tables, and some datasets, hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value
     try:

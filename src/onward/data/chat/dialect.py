@@ -1,4 +1,4 @@
-"""One template with one set of arguments: how to render it, and what chats of marks show about its habits."""
+"""One chat template with one set of arguments. Rendering small probe chats shows which inputs it supports."""
 
 import inspect
 import json

@@ -25,7 +25,7 @@ def around(text: str, first: str, last: str) -> str:
 
 
 def throughout(text: str, numbers: Iterator[int]) -> str:
-    """Marks each stretch between tags, since templates cut a text at tags such as </think>."""
+    """Marks each span between tags, since templates cut a text at tags such as </think>."""
     pieces = _TAGS.split(text)
     pieces[::2] = [around(piece, mark(next(numbers)), mark(next(numbers))) for piece in pieces[::2]]
     return "".join(pieces)

@@ -106,6 +106,14 @@ def role_of(item: Any) -> str | None:
     return _ROLES.get(folded(first_of(known, _ROLE_KEYS)))
 
 
+def has_words(value: Any) -> bool:
+    """Like `has_content`, but false also for turns that have nothing but their roles."""
+    items = json_in_cell(value)
+    if isinstance(items, list) and all(map(role_of, items)):
+        return any(has_content(item) for turn in items for key, item in turn.items() if folded(key) not in _ROLE_KEYS)
+    return has_content(value)
+
+
 def _read_item(item: Any, what: str) -> Iterator[_Draft]:
     if not isinstance(item, Mapping):
         raise BadRow(f"{what} should be an object with a role and content, but is {reprlib.repr(item)}")
@@ -113,6 +121,8 @@ def _read_item(item: Any, what: str) -> Iterator[_Draft]:
     known = {folded(key): value for key, value in given.items()}
     spelling = folded(first_of(known, _ROLE_KEYS) or ("user" if "parts" in known else ""))
     learn = None if MARK_KEYS.isdisjoint(known) else read_mark(known, what)
+    if _ROLES.get(spelling) == "assistant":
+        learn = _with_label(known, learn, what)
     if not spelling:
         yield from _read_without_role(known, learn, what)
         return
@@ -130,6 +140,16 @@ def _read_item(item: Any, what: str) -> Iterator[_Draft]:
             draft.learn = _mark_of_details(as_list(details, f"the train_detail of {what}"), draft)
     drafts[-1].unfinished = as_number(known.get("eot", 1)) == 0 or as_number(known.get("prefix", 0)) == 1
     yield from drafts
+
+
+def _with_label(known: Mapping[str, Any], learn: bool | None, what: str) -> bool | None:
+    """A reply's `label` may also be a topic or a rating, so only false says that it is not to be learnt."""
+    if learn is None and as_number(known.get("mask")) in (0, 1):
+        raise BadRow(
+            f"{what} has a mask, which some trainers set on the turns to learn and others on the turns to leave out",
+            "Rename it to train if true means that the turn is learnt, or to masked if it means that it is not.",
+        )
+    return False if folded(known.get("label")) == "false" else learn
 
 
 def _read_without_role(known: Mapping[str, Any], learn: bool | None, what: str) -> Iterator[_Draft]:

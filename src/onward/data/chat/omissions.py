@@ -34,7 +34,7 @@ class _Marking:
         self.needed: dict[str, str] = {}  # what each mark stands for
 
     def tools(self, tools: Tools, messages: Sequence[Message]) -> Tools:
-        # Some data sets list the tools in the system turn as well, for templates that write none.
+        # Some datasets list the tools in the system turn as well, for templates that write none.
         instructions = "".join(one["content"] for one in messages if one["role"] in INSTRUCTING_ROLES)
         marked = []
         for tool in tools or []:

@@ -9,7 +9,17 @@ from onward.data.chat.tools import first_of, read_calls
 from onward.data.rows import BadRow, SkipRow
 from onward.data.values import as_json, as_list, as_number, as_text, is_empty, transposed
 
-WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_scale", "loss_mask", "train", "training", "trainable")
+WEIGHT_KEYS = (
+    "weight",
+    "loss_weight",
+    "loss",
+    "loss_scale",
+    "loss_mask",
+    "step_loss_mask",
+    "train",
+    "training",
+    "trainable",
+)
 DETAIL_KEYS = ("train_detail", "training_detail")
 MARK_KEYS = frozenset((*WEIGHT_KEYS, *DETAIL_KEYS, "masked"))
 

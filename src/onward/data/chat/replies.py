@@ -15,7 +15,7 @@ from onward.data.chat.messages import Message
 from onward.data.encoder import Span
 from onward.data.rows import BadRow
 
-_STAND_IN = mark(99_999_999)
+_PLACEHOLDER = mark(99_999_999)
 
 
 class Reply(NamedTuple):
@@ -85,7 +85,7 @@ def _after_prompt(
     marked = [one | {"content": throughout(one["content"], numbers)} if one["content"] else one for one in history]
     renders = [
         dialect.render([*marked, message], tools),
-        dialect.render([*marked, {"role": "assistant", "content": _STAND_IN}], tools).partition(_STAND_IN)[0],
+        dialect.render([*marked, {"role": "assistant", "content": _PLACEHOLDER}], tools).partition(_PLACEHOLDER)[0],
     ]
     renders.append(dialect.render(marked, tools, prompt=True) if history else "")
     common = set.intersection(*(set(MARK.findall(render)) for render in renders))

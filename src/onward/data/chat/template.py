@@ -27,7 +27,7 @@ from onward.errors import InputError
 
 Document = tuple[str, list[Span]]
 
-# Qwen's templates, and data sets made for them, take a user turn of this form for a tool's result.
+# Qwen's templates, and datasets made for them, take a user turn of this form for a tool's result.
 _RESULT_AS_QUESTION = re.compile(r"(\s*<tool_response>)(.*)(</tool_response>\s*)", re.DOTALL)
 
 
@@ -173,7 +173,7 @@ class _Chat:
     def _whole(self, last: Reply) -> str:
         if last.number + 1 == len(self.messages):
             return last.whole or ""
-        with contextlib.suppress(Rejected):  # turns after the last reply are no context of it
+        with contextlib.suppress(Rejected):  # turns after the last reply are not a part of its prompt
             return self._dialect.render(self.messages, self._tools)
         return ""
 

@@ -67,7 +67,7 @@ def _with_json_types(schema: Any) -> Any:
 
 
 def read_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    """Of one call or a list of them. Arguments stay text or an object: which is right depends on the template."""
+    """Read one call or a list of them. Arguments stay text or an object, since templates differ in which they take."""
     if is_empty(value):
         return []
     value = unpacked(value, f"the tool call of {what}")

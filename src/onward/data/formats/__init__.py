@@ -1,1 +1,1 @@
-"""Shapes of row: which fields hold what, and how they become text to learn."""
+"""Dataset formats: which fields hold what, and how they become text to learn."""

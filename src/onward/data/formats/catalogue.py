@@ -1,4 +1,4 @@
-"""The dataset formats that onward knows. To add one, write its conversion and list it in SHAPES."""
+"""The dataset formats that onward knows. To add one, write its conversion and list it in FORMATS."""
 
 from collections.abc import Mapping
 
@@ -123,7 +123,13 @@ CHAT = DatasetFormat(
     "supervised",
     _chat,
     required={"messages": _MESSAGES},
-    optional={"instruction": _INSTRUCTION, "completions": ("completions",), **_BESIDE_PROMPT, **_BESIDE_REPLY},
+    optional={
+        "instruction": _INSTRUCTION,
+        "completions": ("completions",),
+        "reasoning_effort": ("reasoning_effort",),
+        **_BESIDE_PROMPT,
+        **_BESIDE_REPLY,
+    },
 )
 ALPACA = DatasetFormat(
     "Alpaca",

@@ -286,4 +286,6 @@ def _template_arguments(values: Values, context: Context) -> Mapping[str, Any] |
         if as_number(values["enable_thinking"]) not in (0, 1):
             raise BadRow("enable_thinking should be true or false")
         own.setdefault("enable_thinking", bool(as_number(values["enable_thinking"])))
+    if has_content(values.get("reasoning_effort")):
+        own.setdefault("reasoning_effort", values["reasoning_effort"])
     return {**(context.chat_template_kwargs or {}), **own} if own else context.chat_template_kwargs

@@ -45,6 +45,11 @@ def learn_chosen(values: Values, context: Context) -> Record:
     return record
 
 
+def holds_its_prompt(chosen: Any) -> bool:
+    """Whether a chosen reply is plainly a whole chat or transcript, which needs no prompt beside it."""
+    return not isinstance(json_in_cell(chosen), str) or _TRANSCRIPT_REPLY in chosen
+
+
 def _unnested(values: Values) -> Values:
     """OpenAI keeps the messages and the tools within `input`."""
     request = json_in_cell(values.get("input"))
@@ -76,7 +81,7 @@ def read_pair(values: Values) -> Pair:
 
 def _explicit_prompt(values: Values) -> Side:
     if turns := read_turns(as_list(values.get("messages"), "the messages")):
-        # Some data sets keep the chat with one of its replies here, for supervised training.
+        # Some datasets keep the chat with one of its replies here, for supervised training.
         return at_last_reply(turns).prompt if turns[-1].message["role"] == "assistant" else turns
     if values.get("prompt") is not None:
         return read_prompt(values)

@@ -26,7 +26,9 @@ _MEDIA = frozenset(
 _EMPTY_IMAGE = re.compile(r"\[?\{'bytes': (None|b''), 'path': (None|'')\}\]?")  # as pandas writes it into a cell
 _WEIGHTS = frozenset(("weight", "sample_weight", "loss_weight", "loss_scale"))
 _SWITCHES = frozenset(("loss", "train"))  # any other value than true or false is a measurement, or a split's name
-_LABELS = frozenset(("label", "kto_tag"))
+_MASKS = frozenset(("loss_mask", "loss_masks", "loss_weights"))
+_CHAT_MASKS = frozenset(("weights", "mask", "masks"))  # beside a chat, a list under these names is about its turns
+_LABELS = frozenset(("label", "kto_tag", "desirable", "is_desirable"))
 _VERDICTS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "preferred", "correct"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "non-preferred", "incorrect"), False),
@@ -35,7 +37,8 @@ _NUMBER_VERDICTS = {1.0: True, 0.0: False, -1.0: False}
 _CHOICES = frozenset(("choices", "options"))
 _BETTER_REPLIES = frozenset(("reflection", "corrected", "revision"))
 _WORKINGS = frozenset(("solution", "explanation"))
-# Who names a field has said what fills its place, so these roles then add nothing to it.
+_QUESTIONS = frozenset(PROMPT.required["prompt"])
+# A field that the settings name is taken as it is, so these roles then add nothing to it.
 _SET_ASIDE = {
     "prompt": ("instruction", "context", "input", "messages"),
     "completion": ("reasoning", "rejected"),
@@ -43,9 +46,13 @@ _SET_ASIDE = {
 }
 _ONE_FIELD_ROLES = ("system", "tools", "history", "reasoning")
 
-_WATCHED_FIELDS = _MEDIA | _WEIGHTS | _SWITCHES | _LABELS | _CHOICES | _BETTER_REPLIES | _WORKINGS
-USUAL_FIELDS = frozenset(name for shape in FORMATS for names in shape.required.values() for name in names)
-KNOWN_FIELDS = USUAL_FIELDS.union(_WATCHED_FIELDS, *(names for shape in FORMATS for names in shape.optional.values()))
+_WATCHED_FIELDS = _MEDIA.union(
+    _WEIGHTS, _MASKS, _CHAT_MASKS, _SWITCHES, _LABELS, _CHOICES, _BETTER_REPLIES, _WORKINGS, ["suffix"]
+)
+USUAL_FIELDS = frozenset(name for one in FORMATS for names in one.required.values() for name in names)
+KNOWN_FIELDS = USUAL_FIELDS.union(
+    _WATCHED_FIELDS, *(names for row_format in FORMATS for names in row_format.optional.values())
+)
 LISTED_FIELDS = 30
 _CONTENT_ROLES = ("text", "prompt", "completion", "messages")
 
@@ -57,7 +64,7 @@ class UnknownFormat(BadRow):
 class _Candidate(NamedTuple):
     """A format, with the fields that could fill its required roles."""
 
-    shape: DatasetFormat
+    format: DatasetFormat
     fields: Named
 
     @property
@@ -66,11 +73,8 @@ class _Candidate(NamedTuple):
 
 
 def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[DatasetFormat]) -> Named:
-    """An entry's keys win over the top-level ones, and set aside those that belong to another shape."""
-    own, common = (
-        {role: name for role in (*_CONTENT_ROLES, "label") if (name := getattr(keys, f"{role}_field"))}
-        for keys in (entry, settings)
-    )
+    """An entry's keys win over the top-level ones, and set aside those that belong to another dataset format."""
+    own, common = _field_keys(entry), _field_keys(settings)
     chosen = common | own
     if not _formats_for(chosen, formats) and own.keys() & set(_CONTENT_ROLES):
         chosen = {role: name for role, name in common.items() if _formats_for({role: name, **own}, formats)} | own
@@ -80,10 +84,15 @@ def named_fields(entry: DataEntry, settings: Settings, formats: Sequence[Dataset
     return {role: tuple(name.split(",")) if role == "text" else (name,) for role, name in chosen.items()}
 
 
+def _field_keys(keys: DataEntry | Settings) -> dict[str, str]:
+    names = {role: getattr(keys, f"{role}_field") for role in (*_CONTENT_ROLES, "label")}
+    return {role: name for role, name in names.items() if name}
+
+
 def recognise(
-    row: Mapping[str, Any], named: Named, formats: Sequence[DatasetFormat], passed_over: Collection[str] = ()
+    row: Mapping[str, Any], named: Named, formats: Sequence[DatasetFormat], ignored: Collection[str] = ()
 ) -> "RowLayout":
-    """`passed_over` are fields that other rows have beside a likelier one, so they do not stand in for it."""
+    """`ignored` are fields that other rows have beside a likelier one, so they cannot take its place here."""
     if isinstance(row.get("text"), LongText):
         if takes_classes(formats):
             raise BadRow(
@@ -92,54 +101,62 @@ def recognise(
         named = {}  # it has no fields to choose among, so the keys are meant for other entries
     given = {role: _spellings(role, names, row) for role, names in named.items()}
     filled = {name for name, value in row.items() if not is_empty(value)}
-    free = [name for name in row if name not in passed_over and not any(name in names for names in given.values())]
-    candidates = [one for shape in _formats_for(named, formats) for one in _candidates(shape, free, filled, given)]
+    free = [name for name in row if name not in ignored and not any(name in names for names in given.values())]
+    candidates = [
+        one for row_format in _formats_for(named, formats) for one in _candidates(row_format, free, filled, given)
+    ]
     if not candidates:
         raise UnknownFormat(f"{_missing(row, formats)}. {_listing(row)}", _advice(formats) + _nesting_advice(row))
 
-    # A table of joined data sets has the columns of several formats, and each row fills those of one.
+    # A table of joined datasets has the columns of several formats, and each row fills those of one.
     candidates = [one for one in candidates if not filled.isdisjoint(one.names)] or candidates[:1]
     candidates = [one for one in candidates if not any(_beats(other, one) for other in candidates)]
     candidates = [one for one in candidates if filled.issuperset(one.names)] or candidates
     if len(candidates) > 1 and (takes_classes(formats) or filled.issuperset(candidates[0].names)):
-        listed = " or ".join(f"{one.shape.name} ({', '.join(one.names)})" for one in candidates)
+        listed = " or ".join(f"{one.format.name} ({', '.join(one.names)})" for one in candidates)
         raise BadRow(f"the fields are ambiguous: they could be {listed}. {_listing(row)}", _advice(formats))
     best = max(candidates, key=lambda one: len(filled.intersection(one.names)))
-    return RowLayout(best.shape, best.fields, row, filled, named)
+    return RowLayout(best.format, best.fields, row, filled, named)
 
 
 def _formats_for(named: Mapping[str, object], formats: Sequence[DatasetFormat]) -> list[DatasetFormat]:
     names_prompt = named.keys() == {"prompt"} or named.keys() == {"messages"}
-    return [shape for shape in formats if named.keys() <= shape.required.keys() or (shape is PAIR and names_prompt)]
+    return [
+        row_format
+        for row_format in formats
+        if named.keys() <= row_format.required.keys() or (row_format is PAIR and names_prompt)
+    ]
 
 
-def _candidates(shape: DatasetFormat, free: list[str], filled: set[str], given: Named) -> list[_Candidate]:
+def _candidates(row_format: DatasetFormat, free: list[str], filled: set[str], given: Named) -> list[_Candidate]:
     """Every way to fill the format's roles; only one, where each role has the first of its usual names."""
-    open_roles = {role: usual for role, usual in shape.required.items() if role not in given}
+    open_roles = {role: usual for role, usual in row_format.required.items() if role not in given}
     names_by_role = []
     for usual in open_roles.values():
         names = [name for name in free if folded(name) in usual]
-        if shape.kind != "classes":  # a row without its label must not take a class from another column
+        if row_format.kind != "classes":  # a row without its label must not take a class from another column
             names = [name for name in names if name in filled] or names
-        if shape is PROMPT and not {"question", "query"}.isdisjoint(map(folded, names)):
+        if row_format is PROMPT and not {"question", "query"}.isdisjoint(map(folded, names)):
             names = [name for name in names if folded(name) != "input"]  # which then belongs to the question
         names_by_role.append(names)
     choices = list(itertools.product(*names_by_role))
     plainest = [choice for choice in choices if [*map(folded, choice)] == [usual[0] for usual in open_roles.values()]]
     return [
-        _Candidate(shape, {**given, **{role: (name,) for role, name in zip(open_roles, choice, strict=True)}})
+        _Candidate(row_format, {**given, **{role: (name,) for role, name in zip(open_roles, choice, strict=True)}})
         for choice in plainest or choices
     ]
 
 
 def _beats(candidate: _Candidate, other: _Candidate) -> bool:
-    """As Alpaca beats the prompt and completion that its `input` and `output` could also be."""
-    if other.shape.name in candidate.shape.outranks or (candidate.shape.pretokenized and not other.shape.pretokenized):
+    """Whether a candidate explains the other's fields, as Alpaca does for a prompt `input` and an `output`."""
+    if other.format.name in candidate.format.outranks or (
+        candidate.format.pretokenized and not other.format.pretokenized
+    ):
         return True
     # A `prompt` beside Alpaca's fields may be made from them, with the answer in it.
-    if candidate.shape is other.shape or candidate.shape is PROMPT:
+    if candidate.format is other.format or candidate.format is PROMPT:
         return False
-    optional = (name for names in candidate.shape.optional.values() for name in names)
+    optional = (name for names in candidate.format.optional.values() for name in names)
     return {*map(folded, other.names)} <= {*map(folded, candidate.names), *optional}
 
 
@@ -200,74 +217,84 @@ def _advice(formats: Sequence[DatasetFormat]) -> str:
 
 
 class RowLayout:
-    """A format, for the rows that have the same fields and leave the same of them empty."""
+    """The format and the fields' roles, for rows that have the same fields and leave the same ones empty."""
 
     def __init__(
         self,
-        shape: DatasetFormat,
+        row_format: DatasetFormat,
         fields: Named,
         names: Collection[str],
         filled: Collection[str],
         named: Collection[str],
     ) -> None:
-        self.shape, self.fields = shape, fields
+        self.format, self.fields = row_format, fields
         self.required = [name for group in fields.values() for name in group]
         self.blank = not any(name in filled for name in self.required)
         self.used = set(self.required)
 
-        set_aside = {role: key for key in named for role in _SET_ASIDE.get(key, ()) if shape in WITH_PROMPTS}
+        set_aside = {role: key for key in named for role in _SET_ASIDE.get(key, ()) if row_format in WITH_PROMPTS}
         self._optional: dict[str, list[str]] = {}
         self._left_out: dict[str, str] = {}
-        for role, usual in shape.optional.items():
+        for role, usual in row_format.optional.items():
             found = [name for one in usual for name in names if folded(name) == one and name not in self.required]
             if role in set_aside and role not in fields:
                 self._left_out |= {name: set_aside[role] for name in found if name in filled and role != "rejected"}
             elif role not in fields:
                 self.used.update(found)
                 self._optional[role] = [name for name in found if name in filled]
-        self._absent = dict.fromkeys(shape.optional)
+        self._absent = dict.fromkeys(row_format.optional)
         self._optional = {role: found for role, found in self._optional.items() if found}
 
         others = {name: folded(name) for name in names if name in filled and name not in self.used}
-        supervised = shape.kind == "supervised"
+        supervised = row_format.kind == "supervised"
         self._media = [name for name, key in others.items() if key in _MEDIA and supervised]
-        self.marks = [name for name, key in others.items() if key in _WEIGHTS | _SWITCHES]
-        if supervised and shape is not PAIR:
+        marks = _WEIGHTS | _SWITCHES | _MASKS | (_CHAT_MASKS if row_format is CHAT else frozenset())
+        self.marks = [name for name, key in others.items() if key in marks]
+        if supervised and row_format is not PAIR:
             self.marks += [name for name, key in others.items() if key in _LABELS]
         self._unplaced = [name for name, key in others.items() if key in self._unplaced_fields(named)]
 
-        self.prompt_fields = self._prompt_fields()
-        roles = [role for role in CHAT_ROLES if role not in set_aside] if shape in (PROMPT, PAIR) else []
+        self.prompt_fields = self._prompt_fields(names)
+        roles = [role for role in CHAT_ROLES if role not in set_aside] if row_format in (PROMPT, PAIR) else []
         # Where some row has one of these, the file's plain prompts are chats.
-        self.chat_fields = frozenset(name for role in roles for name in shape.optional.get(role, ()))
-        if shape is PROMPT and not named and folded(fields["prompt"][0]) == "input":
+        self.chat_fields = frozenset(name for role in roles for name in row_format.optional.get(role, ()))
+        if row_format is PROMPT and not named and folded(fields["prompt"][0]) == "input":
             self.chat_fields |= {"instruction"}
 
-    def _prompt_fields(self) -> list[str]:
-        if self.shape not in (PROMPT, ALPACA):
+    def _prompt_fields(self, names: Collection[str]) -> list[str]:
+        """The fields of which some row of the file must fill one."""
+        if self.format is PAIR and not {"messages", "instruction", "input"} & {*self.fields, *self._optional}:
+            return [*self.fields.get("prompt", ())] or [
+                name for name in names if folded(name) in PAIR.optional["prompt"]
+            ]
+        if self.format not in (PROMPT, ALPACA):
             return []
         own = self.fields.get("prompt") or self.fields["instruction"]
         return [*own, *self._optional.get("instruction", ()), *self._optional.get("input", ())]
 
     def _unplaced_fields(self, named: Collection[str]) -> set[str]:
-        """Those that bear on the example and have no place in it. They pass only where they repeat a part of it."""
-        if self.shape is TEXT:
+        """Fields that affect the example and have no place in it. They are accepted only if they repeat its text."""
+        if self.format is TEXT:
             return set() if named else {*COMPLETIONS, "instruction", "system", "system_prompt", "segments"}
-        if self.shape not in WITH_PROMPTS:
+        if self.format not in WITH_PROMPTS:
             return set()
         fields: set[str] = set()
         if "prompt" not in named and "messages" not in named:
             fields |= _CHOICES
-        if self.shape is CHAT:
+        if self.format is PROMPT and "prompt" not in named:
+            fields.add("suffix")  # of a row for filling in the middle
+        if self.format is CHAT:
             fields |= {*COMPLETIONS, "chosen"}
-        elif self.shape is not PAIR and "completion" not in named:
+            if "messages" not in named:
+                fields |= _QUESTIONS
+        elif self.format is not PAIR and "completion" not in named:
             fields |= _BETTER_REPLIES
             if "answer" in map(folded, self.required):
                 fields |= _WORKINGS
         return fields
 
     def verdict(self, name: str, row: Fields) -> bool | None:
-        """Whether a field of `marks` has the row learnt. None where its value shows it to be about something else."""
+        """Whether a field of `marks` says to learn the row. None if its value shows that it means something else."""
         value, key = row[name], folded(name)
         number = as_number(value)
         if key in _LABELS:
@@ -275,9 +302,14 @@ class RowLayout:
             if verdict is None and key == "kto_tag":
                 raise BadRow(f"{name} should be true or false, but is {reprlib.repr(value)}")
             return verdict
+        items = json_in_cell(value)
+        if isinstance(items, list) and (self.format is CHAT or key in _WEIGHTS | _MASKS):
+            return _verdict_of_list(name, items)
+        if key in _CHAT_MASKS:
+            return None
         if number in (0, 1):
             return bool(number)
-        if key in _WEIGHTS and (number is not None or isinstance(json_in_cell(value), list)):
+        if key in _WEIGHTS | _MASKS and number is not None:
             raise BadRow(
                 f"the row has the {name} {reprlib.repr(value)}, and a row is learnt in full or not at all",
                 "Give 1 or 0, or rename the field if it is not about training. To weigh a group of rows, "
@@ -287,9 +319,9 @@ class RowLayout:
 
     def convert(self, row: Fields, context: Context, verdicts: Mapping[str, bool], among_chats: bool) -> Record:
         if self.blank:
-            if self.shape in (PROMPT, ALPACA, PAIR):
+            if self.format in (PROMPT, ALPACA, PAIR):
                 raise SkipRow("an empty completion")
-            raise SkipRow("no tokens" if self.shape.pretokenized else "no text")
+            raise SkipRow("no tokens" if self.format.pretokenized else "no text")
         for name, verdict in verdicts.items():
             if not verdict and folded(name) in _LABELS:
                 raise SkipRow(f"a {name} that is false, since only the replies labelled true are learnt")
@@ -302,12 +334,12 @@ class RowLayout:
             self._check_repeated(name, row)
 
         values = self._values(row)
-        rejected = self.shape is not PAIR and has_content(values.get("rejected"))
+        rejected = self.format is not PAIR and has_content(values.get("rejected"))
         if rejected or (verdicts and not _LABELS.isdisjoint(map(folded, verdicts))):
             values["judged"] = True  # so only its last reply is known to be good
         if among_chats:
             values["among_chats"] = True
-        record = self.shape.convert(values, context)
+        record = self.format.convert(values, context)
         if rejected:
             context.remark(ONLY_CHOSEN)
         for name, role in self._left_out.items():
@@ -335,9 +367,17 @@ class RowLayout:
 
     def _check_repeated(self, name: str, row: Fields) -> None:
         key = folded(name)
-        if self.shape is CHAT and key not in _CHOICES:
+        if self.format is CHAT and key not in _CHOICES:
             turns = as_list(row.get(self.required[0]), "the messages")
-            if turns and role_of(json_in_cell(turns[-1])) == "user" and has_content(row[name]):
+            roles = [role_of(json_in_cell(turn)) for turn in turns]
+            if not roles or not has_content(row[name]):
+                return
+            if key in _QUESTIONS and set(roles) == {"assistant"}:
+                raise BadRow(
+                    f"the chat has only replies, and the field {name} may hold their question",
+                    f"Set prompt_field to {name} and completion_field to {self.required[0]}.",
+                )
+            if key not in _QUESTIONS and roles[-1] == "user":
                 raise BadRow(
                     f"the chat ends with the user's turn, and the field {name} may hold its reply",
                     f"To learn it, set prompt_field to {self.required[0]} and completion_field to {name}.",
@@ -351,15 +391,32 @@ class RowLayout:
             repeated = all(text.strip() in example for text in _texts(row[name]))
         if repeated:
             return
-        if self.shape is TEXT:
+        if self.format is TEXT:
             remedy = "Set text_field to learn the text alone, or prompt_field and completion_field to learn a reply."
-        elif key in _CHOICES:
-            remedy = "Write them into the prompt, or leave them out by naming it with prompt_field or messages_field."
+        elif key in _CHOICES or key == "suffix":
+            remedy = (
+                "Write the field into the prompt, or leave it out by naming it with prompt_field or messages_field."
+            )
         else:
             remedy = "Name the field to learn with completion_field."
         raise BadRow(
-            f"the field {name} bears on what should be learnt, and {self.shape.name} has no place for it", remedy
+            f"the field {name} affects what should be learnt, and {self.format.name} has no place for it", remedy
         )
+
+
+def _verdict_of_list(name: str, items: list[Any]) -> bool | None:
+    """A list of marks for the turns or the tokens cannot be lined up with them safely, unless it leaves out none."""
+    numbers = [as_number(item) for item in items]
+    if not numbers or (None in numbers and folded(name) not in _WEIGHTS | _MASKS):
+        return None
+    if folded(name) in _SWITCHES and not set(numbers) <= {0, 1}:
+        return None  # measurements
+    if set(numbers) == {1} and folded(name) not in ("mask", "masks"):
+        return True
+    raise BadRow(
+        f"the row has the {name} {reprlib.repr(items)}, and a row is learnt in full or not at all",
+        "To leave out a turn of a chat, give that turn a weight of 0. Or rename the field if it is not about training.",
+    )
 
 
 def _is_medium(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a row of any shape is turned into, ready for the tokenizer."""
+"""What a row of any dataset format is turned into, ready for the tokenizer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from onward.data.encoder import Span
 from onward.data.rows import LongText
 
 FormatKind = Literal["text", "supervised", "classes"]
-Values = Mapping[str, Any]  # a row's, by role; "text" is a list, since several fields may be joined
+Values = Mapping[str, Any]  # a row's values by role; "text" is a list, since several fields may be joined
 
 
 class Marked(NamedTuple):
@@ -53,7 +53,7 @@ Record = str | LongText | Marked | Chat | TokenRow | Classified
 
 @dataclass(frozen=True)
 class Context:
-    """What turning a row into a record takes, beside the row."""
+    """The settings and the chat template with which a row is converted."""
 
     train_on: str
     template: ChatTemplate | None
@@ -75,7 +75,7 @@ class DatasetFormat:
     convert: Callable[[Mapping[str, Any], Context], Record]
     required: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]]
-    outranks: tuple[str, ...] = ()  # shapes whose fields are by-products where this one's are present
+    outranks: tuple[str, ...] = ()  # formats whose fields are by-products where this one's are present
     pretokenized: bool = False
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from onward.data.formats.records import Context, DatasetFormat, TokenRow, Tokens, Values
 from onward.data.rows import BadRow
-from onward.data.values import as_ids, as_list, as_number, is_missing, unpacked
+from onward.data.values import as_ids, as_list, as_number, is_empty, unpacked
 from onward.engine.examples import IGNORED
 
 Ids = NDArray[np.int64]
@@ -40,7 +40,7 @@ def _token_row(values: Values, context: Context) -> TokenRow:
 
 def per_token(values: Values, name: str, count: int) -> Ids | None:
     """The field's whole numbers, one for each token; None if the row lacks the field."""
-    if _is_absent(values.get(name)):
+    if is_empty(values.get(name)):
         return None
     items = as_list(values[name], name)
     if set(map(type, items)) & {bool, float}:  # as masks often are
@@ -61,10 +61,6 @@ def real_tokens(values: Values, count: int, context: Context) -> NDArray[np.bool
     return attention.astype(bool)
 
 
-def _is_absent(value: Any) -> bool:
-    return is_missing(value) or (isinstance(value, str) and not value)
-
-
 def _labels(values: Values, ids: Ids, real: NDArray[np.bool_], context: Context) -> Ids:
     given = per_token(values, "labels", len(ids))
     masks = [mask for name in _LOSS_MASKS if (mask := _loss_mask(values, name, len(ids))) is not None]
@@ -74,9 +70,9 @@ def _labels(values: Values, ids: Ids, real: NDArray[np.bool_], context: Context)
     labels = ids.copy() if given is None else given
     for mask in masks:
         labels[~mask] = IGNORED
-    if not is_marked and not _is_absent(values["prompt_length"]):
+    if not is_marked and not is_empty(values["prompt_length"]):
         labels[np.flatnonzero(real)[: _prompt_length(values["prompt_length"], len(ids))]] = IGNORED
-    if not is_marked and not _is_absent(values.get("mask")):
+    if not is_marked and not is_empty(values.get("mask")):
         plain = per_token(values, "mask", len(ids))
         if plain is not None and not np.array_equal(plain != 0, real):
             raise BadRow(
@@ -87,7 +83,7 @@ def _labels(values: Values, ids: Ids, real: NDArray[np.bool_], context: Context)
 
 
 def _loss_mask(values: Values, name: str, count: int) -> NDArray[np.bool_] | None:
-    if _is_absent(values[name]):
+    if is_empty(values[name]):
         return None
     value = unpacked(values[name], name)
     weights = [value] * count if isinstance(value, int | float) else as_list(value, name)
@@ -151,7 +147,7 @@ def _document_starts(values: Values, real: NDArray[np.bool_], segments: list[Ids
             raise BadRow("position_ids skip places, which onward cannot follow", "Count from 0 in each document.")
         starts[1:] |= steps < 1
     for name in ("seq_lengths", "cu_seqlens", "seq_start_id"):
-        if _is_absent(values[name]):
+        if is_empty(values[name]):
             continue
         value = unpacked(values[name], name)
         edges = as_ids([value] if isinstance(value, int) else value, name)

@@ -139,8 +139,8 @@ def class_name(number: float, names: list[str]) -> str | None:
         return None
     if not 0 <= number < len(names) or number != int(number):
         raise BadRow(
-            f"the class {number} is not among the {len(names)} that the data set's features name",
-            "Mend the row, or save the data set again with the right ClassLabel.",
+            f"the class {number} is not among the {len(names)} that the dataset's features name",
+            "Mend the row, or save the dataset again with the right ClassLabel.",
         )
     return names[int(number)]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from onward.data.readers.headers import Head, find_head
+from onward.data.readers.headers import TableHeader, find_header
 from onward.data.readers.impostors import check_is_text
 from onward.data.readers.opening import check_has_no_gap, open_text
 from onward.data.rows import MAX_ROW_CHARACTERS, BadRow, Reading, Row, too_large
@@ -33,17 +33,17 @@ def _read_table(path: Path, reading: Reading, usual_separator: str) -> Iterator[
     with open_text(path) as file:
         start = file.read(_SAMPLE_CHARACTERS)
     try:
-        head = find_head(start, reading, usual_separator)
+        header = find_header(start, reading, usual_separator)
     except BadRow as problem:
         raise problem.at(path, "") from None
-    if head.dialect.separator == "\t" and '"' not in head.header_text and _quotes_are_text(path, head):
-        head = replace(head, dialect=replace(head.dialect, quoted=False))
+    if header.dialect.separator == "\t" and '"' not in header.text and _quotes_are_text(path, header):
+        header = replace(header, dialect=replace(header.dialect, quoted=False))
         reading.remark("files whose quotes do not enclose cells, and are kept as text", "")
 
-    records = _unambiguous(_records(path, head.dialect), path, head)
-    for (line, _, cells), names in _below_headers(_filled(records, reading), path, head, reading):
+    records = _unambiguous(_records(path, header.dialect), path, header)
+    for (line, _, cells), names in _below_headers(_filled(records, reading), path, header, reading):
         if len(cells) != len(names) and (any(names[len(cells) :]) or any(map(str.strip, cells[len(names) :]))):
-            separator = head.dialect.separator
+            separator = header.dialect.separator
             cause = f"the row has {len(cells)} cells where the table has {len(names)}, separated by {separator!r}"
             raise BadRow(cause, _QUOTING_ADVICE).at(path, f"line {line}")
         yield Row(f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name})
@@ -77,49 +77,49 @@ def _filled(records: Iterable[TableRecord], reading: Reading) -> Iterator[TableR
         cells = record.cells
         if not any(map(str.strip, cells)):
             if cells:
-                reading.remark("empty rows, passed over", f"line {record.line}")
+                reading.remark("empty rows, ignored", f"line {record.line}")
         elif not (cells[0].startswith("sep=") and _SEPARATOR_HINT.fullmatch("".join(cells))):
             yield record
 
 
 def _below_headers(
-    records: Iterable[TableRecord], path: Path, head: Head, reading: Reading
+    records: Iterable[TableRecord], path: Path, header: TableHeader, reading: Reading
 ) -> Iterator[tuple[TableRecord, list[str]]]:
     """Each row with the names of its columns. Exports that were joined each bring their titles and their header."""
-    names = head.names
-    waiting: deque[TableRecord] = deque()  # they may yet turn out to be titles
+    names = header.names
+    waiting: deque[TableRecord] = deque()  # they may be the titles of a repeated header
     for record in records:
         position = f"line {record.line}"
-        if record.line <= head.line:
-            if record.line < head.line:
-                reading.remark("rows above the header, passed over", position)
+        if record.line <= header.line:
+            if record.line < header.line:
+                reading.remark("rows above the header, ignored", position)
             continue
         try:
-            repeated = head.repeated_in(record.cells, reading)
+            repeated = header.repeated_in(record.cells, reading)
         except BadRow as problem:
             raise problem.at(path, position) from None
         if repeated is None:
             waiting.append(record)
-            if len(waiting) > len(head.titles):
+            if len(waiting) > len(header.titles):
                 yield waiting.popleft(), names
             continue
         for above in waiting:
-            if head.is_title(above.cells):
-                reading.remark("rows above the header, passed over", f"line {above.line}")
+            if header.is_title(above.cells):
+                reading.remark("rows above the header, ignored", f"line {above.line}")
             else:
                 yield above, names
         waiting.clear()
         names = repeated
-        reading.remark("rows that repeat the header, passed over", position)
+        reading.remark("rows that repeat the header, ignored", position)
     for record in waiting:
         yield record, names
 
 
-def _quotes_are_text(path: Path, head: Head) -> bool:
+def _quotes_are_text(path: Path, header: TableHeader) -> bool:
     """Programs write TSV with quotes as plain text, and spreadsheets with quotes around cells."""
     has_quotes = has_bare_quote = has_doubled_quote = False
-    for cells in _unquoted_rows(path, head):
-        if not _has_width(cells, head):
+    for cells in _unquoted_rows(path, header):
+        if not _has_width(cells, header):
             return False
         for cell in cells:
             if '"' in cell:
@@ -133,27 +133,27 @@ def _quotes_are_text(path: Path, head: Head) -> bool:
     if has_bare_quote and not has_doubled_quote:
         return True
     try:
-        rows = (record.cells for record in _records(path, head.dialect) if record.line > head.line)
-        return not all(_has_width(cells, head) for cells in rows)
+        rows = (record.cells for record in _records(path, header.dialect) if record.line > header.line)
+        return not all(_has_width(cells, header) for cells in rows)
     except InputError:
         return True
 
 
-def _unquoted_rows(path: Path, head: Head) -> Iterator[list[str]]:
-    for line in itertools.islice(_lines(path), head.line, None):
-        yield line.rstrip("\n").split(head.dialect.separator)
+def _unquoted_rows(path: Path, header: TableHeader) -> Iterator[list[str]]:
+    for line in itertools.islice(_lines(path), header.line, None):
+        yield line.rstrip("\n").split(header.dialect.separator)
 
 
-def _has_width(cells: list[str], head: Head) -> bool:
-    return len(cells) == len(head.names) or not any(map(str.strip, cells)) or head.is_title(cells)
+def _has_width(cells: list[str], header: TableHeader) -> bool:
+    return len(cells) == len(header.names) or not any(map(str.strip, cells)) or header.is_title(cells)
 
 
-def _unambiguous(records: Iterable[TableRecord], path: Path, head: Head) -> Iterator[TableRecord]:
+def _unambiguous(records: Iterable[TableRecord], path: Path, header: TableHeader) -> Iterator[TableRecord]:
     """Two stray quotes in a table without quoting make one cell of all the rows between them."""
-    settled = len(head.names) == 1
+    settled = len(header.names) == 1
     for record in records:
-        if not settled and record.last_line > record.line and _reads_as_rows(record, head):
-            if all(_has_width(cells, head) for cells in _unquoted_rows(path, head)):
+        if not settled and record.last_line > record.line and _reads_as_rows(record, header):
+            if all(_has_width(cells, header) for cells in _unquoted_rows(path, header)):
                 raise BadRow(
                     f"the quotes are ambiguous: lines {record.line} to {record.last_line} may be one row with a "
                     "quoted cell, or a row each with quotes as text",
@@ -163,14 +163,14 @@ def _unambiguous(records: Iterable[TableRecord], path: Path, head: Head) -> Iter
         yield record
 
 
-def _reads_as_rows(record: TableRecord, head: Head) -> bool:
+def _reads_as_rows(record: TableRecord, header: TableHeader) -> bool:
     """Prose has a space after its commas, and code has its tabs at the start of a line and its semicolons last."""
-    separator = head.dialect.separator
+    separator = header.dialect.separator
     lines = [line for line in separator.join(record.cells).split("\n") if line.strip()]
     like_rows = 0
     for line in lines:
         cells = line.split(separator)
-        is_prose = not head.dialect.spaced and separator != "\t" and separator + " " in line
+        is_prose = not header.dialect.spaced and separator != "\t" and separator + " " in line
         has_ends = separator == "\t" or bool(cells[-1])
-        like_rows += len(cells) == len(head.names) and bool(cells[0]) and has_ends and not is_prose
+        like_rows += len(cells) == len(header.names) and bool(cells[0]) and has_ends and not is_prose
     return len(lines) > 1 and 2 * like_rows > len(lines)

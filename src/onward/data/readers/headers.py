@@ -18,21 +18,21 @@ _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
 
 
 @dataclass(frozen=True)
-class Head:
+class TableHeader:
     dialect: Dialect
     names: list[str]  # of the columns; empty for one that has none
     line: int = 0  # of the header, or 0 where the columns are only numbered
-    header: list[str] = field(default_factory=list)  # as it is written
+    cells: list[str] = field(default_factory=list)  # as they are written
     titles: list[list[str]] = field(default_factory=list)
-    header_text: str = ""
+    text: str = ""
 
     @cached_property
     def _name_of(self) -> dict[str, str]:
-        return {folded(cell): name for cell, name in zip(self.header, self.names, strict=False) if cell.strip()}
+        return {folded(cell): name for cell, name in zip(self.cells, self.names, strict=False) if cell.strip()}
 
     def repeated_in(self, cells: list[str], reading: Reading) -> list[str] | None:
         """The names of the columns from here on, if the row is the header again, in any letter case or order."""
-        if not self.header:
+        if not self.cells:
             # Numbered columns have no header to compare with, so only field names tell one.
             is_header = len(cells[0]) < _LONGEST_NAME and len(reading.known(cells)) == len(cells) > 1
             return self.names if is_header else None
@@ -42,7 +42,7 @@ class Head:
         if sorted(filter(None, found)) == sorted(self._name_of):
             return [self._name_of.get(cell, "") for cell in found]
         # A word list or a class may well be a field's name, but hardly in the column of that name.
-        in_place = sum(bool(cell) and cell == folded(own) for cell, own in zip(found, self.header, strict=False))
+        in_place = sum(bool(cell) and cell == folded(own) for cell, own in zip(found, self.cells, strict=False))
         shared = len(self._name_of.keys() & found)
         if shared > 1 or (in_place and len(reading.known(cells)) > 1):
             raise BadRow(
@@ -55,12 +55,12 @@ class Head:
         """Whether the row is like one above the header: the same, or as narrow, or with the same first cell."""
         count = _filled_count(cells)
         for title in self.titles:
-            if count == _filled_count(title) and (count < _filled_count(self.header) or cells[0] == title[0]):
+            if count == _filled_count(title) and (count < _filled_count(self.cells) or cells[0] == title[0]):
                 return True
         return False
 
 
-def find_head(start: str, reading: Reading, usual_separator: str) -> Head:
+def find_header(start: str, reading: Reading, usual_separator: str) -> TableHeader:
     """The separator that shows the most field names wins. Only a table without any has its separator guessed."""
     samples = {separator: _sample(start, separator) for separator in (usual_separator, *SEPARATORS)}
     headers = {}
@@ -83,12 +83,12 @@ def find_head(start: str, reading: Reading, usual_separator: str) -> Head:
     dialect = _dialect(start, separator)
     index = headers[separator] if headers else _header_above_numbers(rows)
     if index is None:
-        return Head(dialect, [str(number) for number in range(1, _width(records) + 1)])
+        return TableHeader(dialect, [str(number) for number in range(1, _width(records) + 1)])
     line, _, header = records[index]
     if len(header) > 1 and all(cell == f" {cell.strip()}" for cell in header[1:]):
         dialect = Dialect(separator, spaced=True)
     text = start.split("\n", line)[line - 1]
-    return Head(dialect, _column_names(header, line, reading), line, header, rows[:index], text)
+    return TableHeader(dialect, _column_names(header, line, reading), line, header, rows[:index], text)
 
 
 def _dialect(start: str, separator: str) -> Dialect:

@@ -90,6 +90,6 @@ def check_is_text(path: Path) -> None:
     for pattern, what, remedy in _BINARY_FORMATS:
         if re.match(pattern, start, re.DOTALL):
             raise InputError(f"{path} is not what its ending says: it is {what}.", remedy)
-    # UTF-16 and most binary files can pass for UTF-8, but for their zero bytes.
+    # UTF-16 and most binary files may be valid UTF-8, so only their zero bytes give them away.
     if b"\0" in start:
         raise not_utf8(path, "a zero byte")
