@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from onward import atomic_io, console
@@ -13,7 +14,7 @@ from onward.ledger import Ledger
 from onward.logs.entry import LogEntry
 
 LOG_HISTORY = "log.json"  # in a checkpoint
-EARLIER_ENTRIES = "log.jsonl"  # in the run's folder
+EARLIER_ENTRIES = "onward-log.jsonl"  # in the run's folder, where a script may well keep a log.jsonl of its own
 _LAST_ENTRIES = 20
 
 
@@ -55,20 +56,48 @@ def _as_json(entry: LogEntry) -> dict[str, Any]:
 
 
 def read_history(checkpoint: Checkpoint) -> dict[str, Any]:
-    """With all entries, where the file of the earlier ones is still beside the checkpoint."""
-    history = migrate_log(checkpoint.read_json(LOG_HISTORY), checkpoint.path)
-    size, path = history["earlier"]["bytes"], checkpoint.path.parent.parent / EARLIER_ENTRIES
+    """The checkpoint's log. It has all entries if the file of the earlier ones is still in the run's folder."""
+    history = _own_history(checkpoint)
+    lines = _earlier_lines(checkpoint, history)
+    if lines is None:
+        console.warn(f"{_describe_loss(checkpoint, history)}.")
+        return history | {"entries": history["needed"] + history["entries"]}
+    return history | {"entries": [*map(json.loads, lines.splitlines()), *history["entries"]]}
+
+
+def history_faults(checkpoint: Checkpoint) -> list[str]:
+    """Names the shared file if it lacks this checkpoint's earlier entries."""
+    try:
+        history = _own_history(checkpoint)
+        is_whole = _earlier_lines(checkpoint, history) is not None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return []  # the checkpoint was just pruned, or has damage of its own, which its manifest shows
+    return [] if is_whole else [_describe_loss(checkpoint, history)]
+
+
+def _own_history(checkpoint: Checkpoint) -> dict[str, Any]:
+    return migrate_log(checkpoint.read_json(LOG_HISTORY), checkpoint.path)
+
+
+def _shared_file(checkpoint: Checkpoint) -> Path:
+    return checkpoint.path.parent.parent / EARLIER_ENTRIES
+
+
+def _earlier_lines(checkpoint: Checkpoint, history: dict[str, Any]) -> bytes | None:
+    """None if they are missing or damaged."""
+    size, path = history["earlier"]["bytes"], _shared_file(checkpoint)
     if not size:
-        return history
+        return b""
     try:
         with path.open("rb") as file:
             lines = file.read(size)
     except FileNotFoundError:
-        lines = b""
+        return None
     except OSError as error:
         raise atomic_io.unreadable(path, error) from None
-    if new_checksum(lines).hexdigest() == history["earlier"]["xxh3_128"]:
-        return history | {"entries": [*map(json.loads, lines.splitlines()), *history["entries"]]}
+    return lines if new_checksum(lines).hexdigest() == history["earlier"]["xxh3_128"] else None
+
+
+def _describe_loss(checkpoint: Checkpoint, history: dict[str, Any]) -> str:
     first = history["entries"][0]["values"]["step"]
-    console.warn(f"{path} is missing or damaged, so the log lacks most entries before step {first}.")
-    return history | {"entries": history["needed"] + history["entries"]}
+    return f"{_shared_file(checkpoint)} is missing or damaged, so a resumed log lacks most entries before step {first}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onward import atomic_io, console
 from onward.checkpoint.lock import LOCK, FolderLock, FolderLost, is_locked
-from onward.checkpoint.log_history import EARLIER_ENTRIES
+from onward.checkpoint.log_history import EARLIER_ENTRIES, history_faults
 from onward.checkpoint.manifest import CHECKPOINTS, MANIFEST, Checkpoint, list_checkpoints, list_folders
 from onward.checkpoint.model_folder import FINAL, faults_of_final, remove_final
 from onward.checkpoint.run_record import RECORD, FinalModel, RunRecord, read_record
@@ -138,9 +138,11 @@ def find_losses(folder: Path, record: RunRecord, *, by_size_only: bool = False) 
     if (folder / MANIFEST).exists():  # it is one checkpoint
         return []
     faults = faults_of_results(folder, record, by_size_only=by_size_only) if record.status == "complete" else []
-    last = record.last_checkpoint
-    if last and not any(checkpoint.name >= last for checkpoint in list_checkpoints(folder)):
+    last, checkpoints = record.last_checkpoint, list_checkpoints(folder)
+    if last and not any(checkpoint.name >= last for checkpoint in checkpoints):
         faults.append(f"the run had reached {last}, but {folder / CHECKPOINTS / last / MANIFEST} is missing")
+    if checkpoints:
+        faults += history_faults(checkpoints[-1])
     return faults
 
 
