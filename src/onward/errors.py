@@ -39,6 +39,11 @@ class Stopped(SystemExit):
         self.reason = reason
 
 
+def is_clean_exit(error: BaseException | None) -> bool:
+    """Whether a block that ended with `error` ended well, as it does by `sys.exit(0)`."""
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

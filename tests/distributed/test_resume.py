@@ -67,3 +67,12 @@ def test_a_rank_killed_in_a_save_leaves_no_checkpoint_and_the_job_carries_on(cli
     assert "tensors-00001-000.safetensors" in json.loads((last / "manifest.json").read_text())["files"]
     (last / "tensors-00001-000.safetensors").unlink()
     assert cli("verify", tmp_path / "run").returncode == 1
+
+
+def test_every_rank_knows_the_last_checkpoint_and_has_its_environment_recorded(short_job, tmp_path):
+    settings = short_job | {"output_dir": tmp_path, "save_steps": 1, "parallel": "ddp"}
+    failed = on_ranks(2, scenarios.train_unlike_ranks, settings, threads=1, runs_out_in_step=3)
+    assert failed.codes == [1, 1] and "The checkpoint step-00000002 is whole" in failed.outputs[1]
+    resumed = on_ranks(2, scenarios.train_unlike_ranks, settings, threads=2).expect(0)
+    assert "threads: was 1, now [1, 2]" in resumed.output and "bit for bit" not in resumed.output
+    assert tiny.record(tmp_path)["starts"][-1]["environment"]["threads"] == [1, 2]

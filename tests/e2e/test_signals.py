@@ -34,7 +34,6 @@ def sabotaged(folder, code):
         from onward import atomic_io
         from onward.train.trainer import Trainer
         from onward.train import job, results
-        results.write_report = lambda *arguments, **options: []
 
         def on_call(owner, name, nth, *kinds, where=lambda *arguments: True):
             original, calls = getattr(owner, name), itertools.count(1)

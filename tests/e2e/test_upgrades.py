@@ -78,3 +78,15 @@ def test_a_run_trains_the_parameters_that_it_began_with(train, tmp_path, monkeyp
     ends_the_same(tmp_path / "run", tmp_path / "whole")
     config = json.loads((tmp_path / "run/final/adapter_config.json").read_text())
     assert config["target_modules"] == ["model.layers.1.mlp.up_proj"]
+
+
+def test_a_correction_that_changes_the_runs_length_says_so(cli, job, tmp_path, monkeypatch):
+    settings = {key: value for key, value in job.items() if key != "max_steps"}
+    arguments = ["train", *flags(**settings, num_train_epochs=2, output_dir=tmp_path / "run")]
+    cli(*arguments, "--stop-at-step", 1)
+    fingerprints = read_record(tmp_path / "run").fingerprints
+    tiny.write_rows(job["data"], tiny.sum_rows(12))  # as if the same file now gave fewer examples
+    found = resume_checks.fingerprints_of
+    monkeypatch.setattr(resume_checks, "fingerprints_of", lambda inputs: found(inputs) | {"data": fingerprints["data"]})
+    monkeypatch.setattr(resume_checks, "TOKEN_RULES", resume_checks.TOKEN_RULES + 1)
+    assert "4 steps in place of 8" in cli(*arguments).stderr

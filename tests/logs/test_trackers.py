@@ -48,6 +48,17 @@ def test_tensorboard_keeps_the_times_of_earlier_launches_and_the_files_of_others
     assert others.read_text() == "a script's own"
 
 
+def test_overwriting_a_run_removes_its_events_and_nothing_else(job, tmp_path):
+    events = tmp_path / "run/tensorboard"
+    onward.train(**job, report_to="tensorboard", output_dir=events.parent, stop_at_step=2)
+    (own,) = events.glob("events.*")
+    others = [events / f"{own.name}.copy", events / "events.out.tfevents.1.host.2.0", events.parent / "notes.txt"]
+    for path in others:
+        path.write_text("the user's")
+    onward.train(**job, seed=1, overwrite_output_dir=True, output_dir=events.parent, stop_at_step=1)
+    assert not own.exists() and [path.read_text() for path in others] == ["the user's"] * 3
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """A stand-in for W&B on loopback, which is all that the client is told of."""
@@ -83,6 +94,22 @@ def test_wandb_gets_what_an_outage_kept_from_it_and_shows_how_each_launch_ended(
     with pytest.raises(ZeroDivisionError):
         launch(after_pass=fail_in_step_8)
     assert (server.steps, server.exit_codes) == ([1, 2, 3, 4, 5, 6, 7], [75, 1])
+
+
+def test_a_loop_that_is_left_by_break_is_not_finished_in_wandb(tmp_path, server):
+    with onward.Run(tmp_path / "run", report_to="wandb") as run:
+        for _ in run.batches(range(4), batch_size=1):
+            tiny.wait_until(lambda: server.launches)
+            break
+    assert (server.exit_codes, server.was_preempted) == ([75], True)
+
+
+def test_the_command_of_a_complete_run_sends_wandb_what_it_lacks(cli, job, tmp_path, server):
+    arguments = tiny.flags(**job | {"max_steps": 3}, output_dir=tmp_path / "run")
+    cli("train", *arguments)
+    again = cli("train", *arguments, "--report-to", "wandb")
+    assert again.returncode == 0 and "Nothing to do" in again.stderr
+    assert (server.steps, server.exit_codes) == ([1, 2, 3], [0])
 
 
 def test_a_complete_run_sends_what_wandb_lacks_once(tmp_path, server):

@@ -33,7 +33,7 @@ from onward.recipe.inputs import load_inputs
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.load import load_settings
 from onward.tasks import TASKS
-from onward.train import job, results
+from onward.train import job
 from onward.train.ranks import check_own_gpus
 from onward.train.trainer import Trainer
 from support import toy_tasks
@@ -47,7 +47,6 @@ def own_rank():
 def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving=None):
     """`onward train`. The last rank may get other settings, signal itself in a pass, or die in a save."""
     is_last = own_rank() == int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]) - 1
-    results.write_report = lambda *_: []  # its charts take longer than these runs
     if stop_at:
         os.environ.update(AuditHooks(str(settings["output_dir"]), stop_at).as_variables())
     if signal_at and is_last:
@@ -59,7 +58,6 @@ def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving
 
 def launcher(settings, *, killed_at=None):
     """`onward train` with ranks of its own, which are forked to save their imports."""
-    results.write_report = lambda *_: []
     agent.start_processes = functools.partial(agent.start_processes, start_method="fork")
     if killed_at:
         os.register_at_fork(after_in_child=lambda: (settings["output_dir"] / f"{os.getpid()}.pid").touch())
@@ -262,6 +260,21 @@ def train_in_an_outage(settings):
     command("train", *flags(**settings))
 
 
+def train_unlike_ranks(settings, *, threads, runs_out_in_step=None):
+    """The last of two ranks has that many threads, and may run out of memory."""
+    accumulate = Trainer.accumulate
+
+    def run_out(trainer, micro):
+        if micro.step == runs_out_in_step:
+            raise MemoryError
+        accumulate(trainer, micro)
+
+    if own_rank() == 1:
+        torch.set_num_threads(threads)
+        Trainer.accumulate = run_out
+    train(settings)
+
+
 def join_alone(send):
     """The other rank never comes."""
     world_module._QUIET_SECONDS = 0.1
@@ -285,5 +298,4 @@ def meet_again(endpoint):
 
 def train_toy_task(name, settings):
     TASKS["lm"] = getattr(toy_tasks, name)
-    results.write_report = lambda *_: []
     command("train", *flags(**settings))

@@ -20,7 +20,7 @@ def test_messages_stay_whole_and_the_bar_gives_way_to_a_last_line(monkeypatch):
         for step in (1, 2):
             display.observe(LogEntry({"step": step, "loss": 1 / step, "total_tokens": 50 * step}, step, step))
         console.note(message)
-        display.close()
+        display.close(None)
     shown = b""
     while b"\x1b[?25h" not in shown:  # the cursor comes back
         shown += os.read(screen, 2**16)

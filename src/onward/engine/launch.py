@@ -9,11 +9,11 @@ from typing import Any
 
 from onward import console
 from onward.checkpoint import changes
-from onward.checkpoint.run_record import LaunchRecord, Origins, RunRecord, Status, now
+from onward.checkpoint.run_record import Change, LaunchRecord, Origins, RunRecord, Status, now
 from onward.engine.directory import RunDirectory
 from onward.engine.environment import typed_command
 from onward.engine.resume import ResumePoint
-from onward.errors import OnwardError, Stopped
+from onward.errors import OnwardError, Stopped, is_clean_exit
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Launch:
         point, environment = self._point, _over_ranks(self._directory.world.gather(environment))
         reasons = [*doubts, *point.corrections]
         if point.stored and point.stored.starts:
-            moved = changes.differences(point.stored.starts[-1].environment, environment)
+            moved = _environment_changes(point.stored.starts[-1].environment, environment)
             moved |= changes.differences(point.stored.plan.get("rounding", {}), job.plan.get("rounding", {}))
             reasons += [changes.describe(key, change) for key, change in moved.items()]
         _announce(point, step, total_steps, reasons)
@@ -103,6 +103,14 @@ def _continued_record(point: ResumePoint) -> RunRecord:
     return RunRecord(id=secrets.token_hex(8))
 
 
+def _environment_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Change]:
+    found = changes.differences(old, new)
+    if "onward" not in found:
+        return found
+    # Another version of onward has other source code, and may record libraries that the earlier one did not.
+    return {key: change for key, change in found.items() if key in old and key != "onward_source"}
+
+
 def _announce(point: ResumePoint, step: int, total_steps: int, reasons: list[str]) -> None:
     because = "; ".join(reasons)
     if point.checkpoint is None:
@@ -116,6 +124,11 @@ def _announce(point: ResumePoint, step: int, total_steps: int, reasons: list[str
     if reasons:
         kept = "The state is kept" if point.corrections else "The state and the order of examples are kept"
         console.note(f"The run is resumed, but not bitwise identical ({because}). {kept}.")
+    if point.corrections and point.stored and point.stored.total_steps != total_steps:
+        console.note(
+            f"The run now has {total_steps} steps in place of {point.stored.total_steps}, "
+            "and the learning rate follows the schedule of that length."
+        )
 
 
 def _outcome(error: BaseException | None, reached_end: bool) -> tuple[Status, str]:
@@ -123,7 +136,7 @@ def _outcome(error: BaseException | None, reached_end: bool) -> tuple[Status, st
         return "stopped", f"stopped: {error.reason}"
     if isinstance(error, KeyboardInterrupt):
         return "stopped", "interrupted without a save"
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if is_clean_exit(error):
         return ("complete", "complete") if reached_end else ("stopped", "left the loop without a save")
     return "failed", f"failed: {error.cause if isinstance(error, OnwardError) else repr(error)}"
 

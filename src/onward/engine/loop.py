@@ -26,7 +26,7 @@ from onward.engine.metrics_logger import MetricsLogger
 from onward.engine.resume import ResumePoint
 from onward.engine.seeds import derive_seed
 from onward.engine.triggers import Boundary, Timer, logging_interval
-from onward.errors import InputError, Stopped
+from onward.errors import InputError, Stopped, is_clean_exit
 from onward.logs.entry import LogEntry
 from onward.settings.schema import RecordSettings
 
@@ -41,7 +41,8 @@ class Observer(Protocol):
 
     def observe(self, entry: LogEntry) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the launch. It is None only if the run is complete."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,11 @@ class Loop:
             return
         try:
             self._checkpointer.refresh_logs(now=True)
+            ending = None if is_clean_exit(error) else error
+            if ending is None and not self.reached_end:  # as by a bare `break`
+                ending = Stopped("leaving the loop")
             for observer in self._observers:
-                observer.close()
+                observer.close(ending)
         finally:
             self.launch.end(error, reached_end=self.reached_end)
 

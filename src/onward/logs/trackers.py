@@ -157,7 +157,7 @@ def _wandb_row(entry: LogEntry) -> dict[str, float]:
 
 
 def _exit_code(error: BaseException | None) -> int:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    if error is None:
         return 0
     return EXIT_STOPPED if isinstance(error, Stopped | TemporaryError | KeyboardInterrupt) else EXIT_FAILED
 
@@ -171,10 +171,8 @@ class Tracker:
     def __init__(self, name: str, run: _TrackedRun) -> None:
         self._name, self._run = name, run
         self._client: Client | None = None
-        self._callers_error: BaseException | None = None  # of a script that trains within an except block
 
     def begin(self, earlier: Sequence[LogEntry]) -> None:
-        self._callers_error = sys.exception()
         with self._guarded():
             self._client = TRACKERS[self._name](self._run)
             self._client.replay(earlier)
@@ -189,12 +187,10 @@ class Tracker:
             if self._client:
                 self._client.send(entry)
 
-    def close(self) -> None:
-        """To be called while the exception that ends the launch, if any, is being handled."""
-        error = sys.exception()
+    def close(self, error: BaseException | None) -> None:
         with self._guarded():
             if self._client:
-                self._client.close(None if error is self._callers_error else error)
+                self._client.close(error)
         self._client = None
 
     @contextlib.contextmanager
@@ -233,4 +229,4 @@ def catch_up(trackers: Sequence[Tracker], entries: Sequence[LogEntry]) -> None:
     for tracker in trackers:
         if entries and tracker.lacks(entries[-1]):
             tracker.begin(entries)
-            tracker.close()
+            tracker.close(None)

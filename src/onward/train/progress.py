@@ -59,6 +59,6 @@ class ProgressDisplay:
         left = console.format_duration((self._total - last.step) * seconds / steps)
         return f"loss {last.values.get('loss', math.nan):.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         if self._bar:
             self._bar.stop()
