@@ -99,8 +99,8 @@ def resume(settings: dict[str, Any], then_jump: bool) -> dict[str, Any]:
     began = time.perf_counter()
     with opened(settings) as job:
         loop = job.trainer.loop
-        with contextlib.closing(loop.micro_batches()) as passes:
-            step = next(passes).step - 1
+        with contextlib.closing(loop.micro_batches()) as micro_batches:
+            step = next(micro_batches).step - 1
         seconds = time.perf_counter() - began
         if then_jump:
             train_steps(job, 2)

@@ -42,8 +42,8 @@ def measure(steps, result, settings):
 
     with console.silenced(), open_job(settings, time.monotonic()) as job:
         trainer, tokens, began = job.trainer, 0, time.perf_counter()
-        with contextlib.closing(trainer.loop.micro_batches()) as passes:
-            for micro in passes:
+        with contextlib.closing(trainer.loop.micro_batches()) as micro_batches:
+            for micro in micro_batches:
                 trainer.accumulate(micro)
                 tokens += micro.batch.tokens if micro.weight else 0
                 if not micro.last:

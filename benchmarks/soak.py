@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py --kills 200
 
-Most starts are forked from a process that has imported torch, and draw no report, so that the time goes into
+Most launches are forked from a process that has imported torch, and draw no report, so that the time goes into
 training and saving. The others are the plain command in a new interpreter.
 Saves, prunes and the export are short, so a share of the kills is aimed: it comes a random instant after one begins.
 """
@@ -26,7 +26,7 @@ from pathlib import Path
 
 PHASES = ("start-up", "training", "save", "prune", "export", "leaving")
 AIMS = {"anywhere": 5, "training": 5, "save": 5, "prune": 3, "export": 2}
-TRAINING_SHARE = 0.25  # the most that a start gets through before such a kill, so that a run takes many
+TRAINING_SHARE = 0.25  # the most that a launch gets through before such a kill, so that a run takes many
 MODEL = {
     "model_type": "llama",
     "vocab_size": 260,
@@ -125,7 +125,7 @@ class Soak:
         if code == -signal.SIGKILL:
             self.kills[where] += 1
         elif code != 0:
-            sys.exit(f"A start exited with {code}:\n{self.output.read_text()}")
+            sys.exit(f"A launch exited with {code}:\n{self.output.read_text()}")
         return code == 0
 
     def run(self, run: Path, kills: int, expected: dict[str, object]) -> tuple[Counter[str], list[list[str]]]:
@@ -176,7 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cold-share", type=float, default=0.05, help="of the starts, those in a new interpreter")
+    parser.add_argument("--cold-share", type=float, default=0.05, help="of the launches, those in a new interpreter")
     parser.add_argument("--folder", help="on the file system to try; default: the temporary one")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     arguments = parser.parse_args()

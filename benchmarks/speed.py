@@ -1,4 +1,4 @@
-"""onward beside Trainer and TRL: the same model and examples, each turn in a process of its own.
+"""onward beside Trainer and TRL: the same model and examples, each trial in a process of its own.
 
     python benchmarks/speed.py --data-dir FOLDER                  # the benchmark job, against every peer
     python benchmarks/speed.py --only onward,tuned --turns 1      # the headline ratio alone
@@ -38,12 +38,12 @@ TITLES = {
 
 
 @dataclass(frozen=True)
-class Turn:
+class Trial:
     tokens_per_second: float
     peak_bytes: int
     first_step_seconds: float
     held_out_loss: float | None = None
-    gflops: float | None = None  # of large products, just after the turn
+    gflops: float | None = None  # of large products, just after the trial
 
 
 def timed(command: list[str], first_step_mark: str) -> tuple[float, int]:
@@ -84,7 +84,7 @@ def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[
     return [sys.executable, "-m", "onward", "train", *flags, *extra]
 
 
-def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, machine: dict, budget: int) -> Turn:
+def take_trial(name: str, options: argparse.Namespace, work: Path, seed: int, machine: dict, budget: int) -> Trial:
     job, run = JOBS[options.job], work / "run"
     tuned = options.tuned or job.tuned[machine["precision"]]
     if not is_onward(name):
@@ -104,7 +104,7 @@ def take_turn(name: str, options: argparse.Namespace, work: Path, seed: int, mac
         peak = int(max(entry["memory/device_reserved (GiB)"] for entry in entries) * 2**30)
     scores = ask_worker("score", work, machine["precision"]) if options.job == "gsm8k" else {}
     shutil.rmtree(run)
-    return Turn((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, **scores)
+    return Trial((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, **scores)
 
 
 def title(name: str) -> str:
@@ -115,40 +115,40 @@ def is_onward(name: str) -> bool:
     return title(name).startswith("onward")
 
 
-def median(turns: list[Turn], field: str) -> float:
-    return statistics.median(getattr(turn, field) for turn in turns)
+def median(trials: list[Trial], field: str) -> float:
+    return statistics.median(getattr(trial, field) for trial in trials)
 
 
-def print_table(results: dict[str, list[Turn]], gflop_per_token: float | None) -> None:
-    rates = [turn.gflops for turns in results.values() for turn in turns if turn.gflops]
+def print_table(results: dict[str, list[Trial]], gflop_per_token: float | None) -> None:
+    rates = [trial.gflops for trials in results.values() for trial in trials if trial.gflops]
     ceiling = statistics.median(rates) / gflop_per_token if gflop_per_token else None
     if ceiling:
         print(f"Products ran at {min(rates):.0f} to {max(rates):.0f} GFLOP/s; at the median, {ceiling:.0f} tokens/s.")
     tuned = median(results["tuned"], "tokens_per_second") if "tuned" in results else None
-    print("\n| Trainer | Tokens/s (each turn) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |")
+    print("\n| Trainer | Tokens/s (each trial) | Times tuned | Of ceiling | Peak GiB | First step, s | Held-out loss |")
     print("|---|---|---|---|---|---|---|")
-    for name, turns in results.items():
-        speed = median(turns, "tokens_per_second")
+    for name, trials in results.items():
+        speed = median(trials, "tokens_per_second")
         cells = (
             title(name),
-            f"{speed:.0f} ({', '.join(f'{turn.tokens_per_second:.0f}' for turn in turns)})",
+            f"{speed:.0f} ({', '.join(f'{trial.tokens_per_second:.0f}' for trial in trials)})",
             f"{speed / tuned:.2f}" if tuned else "",
             f"{speed / ceiling:.0%}" if ceiling else "",
-            f"{max(turn.peak_bytes for turn in turns) / 2**30:.2f}",
-            f"{median(turns, 'first_step_seconds'):.0f}",
-            ", ".join(f"{turn.held_out_loss:.3f}" for turn in turns if turn.held_out_loss),
+            f"{max(trial.peak_bytes for trial in trials) / 2**30:.2f}",
+            f"{median(trials, 'first_step_seconds'):.0f}",
+            ", ".join(f"{trial.held_out_loss:.3f}" for trial in trials if trial.held_out_loss),
         )
         print(f"| {' | '.join(cells)} |")
 
 
-def plot(results: dict[str, list[Turn]], machine: dict, path: Path) -> None:
+def plot(results: dict[str, list[Trial]], machine: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    for (name, turns), marker in zip(results.items(), itertools.cycle("osD^vP*Xp")):
-        peak, colour = max(turn.peak_bytes for turn in turns) / 2**30, "C0" if is_onward(name) else "C1"
-        speeds = [turn.tokens_per_second for turn in turns]
+    for (name, trials), marker in zip(results.items(), itertools.cycle("osD^vP*Xp")):
+        peak, colour = max(trial.peak_bytes for trial in trials) / 2**30, "C0" if is_onward(name) else "C1"
+        speeds = [trial.tokens_per_second for trial in trials]
         axes.vlines(peak, min(speeds), max(speeds), color=colour, linewidth=1)
         axes.scatter(peak, statistics.median(speeds), color=colour, marker=marker, label=title(name))
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"), help="holds the job's public file")
     parser.add_argument("--only", help=f"default: {CONTESTANTS}; budget=F is onward in F of the leanest's peak")
     parser.add_argument("--turns", type=int, default=3, help="each with a seed of its own")
-    parser.add_argument("--single", default="", help="contestants that take only the first turn")
+    parser.add_argument("--single", default="", help="contestants that take only the first trial")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--warm-steps", type=int, default=2, help="steps before tokens are counted")
     parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
@@ -190,12 +190,12 @@ def main() -> None:
             for choice, speed in ask_worker("tune", options.job, work, machine["precision"]).items():
                 print(f"{choice}: {speed} tokens/s")
             return
-        results: dict[str, list[Turn]] = {name: [] for name in names}
+        results: dict[str, list[Trial]] = {name: [] for name in names}
         for seed in range(options.turns):
             for name in (name for name in names if not seed or name not in options.single.split(",")):
                 share = float(name.partition("=")[2] or 0)
                 budget = int(share * median(results["leanest"], "peak_bytes")) if share else 0
-                results[name].append(take_turn(name, options, work, seed, machine, budget))
+                results[name].append(take_trial(name, options, work, seed, machine, budget))
                 print(title(name), results[name][-1], flush=True)
     print_table(results, machine.get("gflop_per_token"))
     if options.plot:

@@ -1,4 +1,4 @@
-"""How fast the token cache is built, in how much memory, and how soon a second start is ready.
+"""How fast the token cache is built, in how much memory, and how soon a second launch is ready.
 
     python benchmarks/token_cache.py --megabytes 100 1000
 
@@ -90,7 +90,7 @@ def main():
     sample = min(SAMPLE_MEGABYTES, *arguments.megabytes)
     own_speed = in_fresh_process(tokenizer_speed, arguments.tokenizer, sample)
     print(f"The tokenizer alone, on {sample} MB and {os.cpu_count()} cores: {own_speed:,.0f} tokens/s\n")
-    print("| Text | Tokens | Build | Tokens/s | Of the tokenizer's speed | Peak resident MiB | Second start |")
+    print("| Text | Tokens | Build | Tokens/s | Of the tokenizer's speed | Peak resident MiB | Second launch |")
     print("|---|---|---|---|---|---|---|")
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory() as folder:

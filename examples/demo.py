@@ -1,4 +1,4 @@
-"""Trains, stops half way, carries on, and shows a held-out reply before and after: demo.py chat, or demo.py offline."""
+"""Trains, stops half way, resumes, and shows a held-out reply before and after: demo.py chat, or demo.py offline."""
 
 import json
 import shutil

@@ -34,7 +34,7 @@ spec:
     spec:
       subdomain: onward
       restartPolicy: Never # which podFailurePolicy requires
-      terminationGracePeriodSeconds: 300 # one pass and one save
+      terminationGracePeriodSeconds: 300 # one micro-batch and one save
       containers:
         - name: onward
           image: YOUR_IMAGE

@@ -7,7 +7,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
-# Five minutes before the limit, to onward and not to this shell. Allow for one pass and one save.
+# Five minutes before the limit, to onward and not to this shell. Allow for one micro-batch and one save.
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

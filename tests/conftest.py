@@ -65,7 +65,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def job(tiny_model, tmp_path):
-    """The settings of a run of 8 steps, 2 epochs, with several passes a step."""
+    """The settings of a run of 8 steps, 2 epochs, with several micro-batches a step."""
     data = tiny.write_rows(tmp_path / "sums.jsonl", tiny.sum_rows(22))
     return {
         "model": tiny_model,
@@ -123,7 +123,7 @@ def odd_model_with_dropout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def short_job(odd_model_with_dropout, tmp_path_factory):
-    """4 steps over an epoch's end, with several passes a step on up to 3 ranks."""
+    """4 steps over an epoch's end, with several micro-batches a step on up to 3 ranks."""
     return {
         "model": odd_model_with_dropout,
         "data": tiny.write_rows(tmp_path_factory.mktemp("sums") / "sums.jsonl", tiny.sum_rows(25)),
