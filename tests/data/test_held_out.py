@@ -69,7 +69,7 @@ def test_a_classifiers_held_out_text_is_left_out_under_any_label(prepare, write)
     assert texts(data.source) == ["w", "x", "z"]
 
 
-def test_a_packed_row_that_holds_a_held_out_one_is_left_out(prepare, write):
+def test_a_packed_row_that_holds_a_held_out_one_is_left_out(prepare, write, chatting):
     packed = [{"input_ids": [1, 2, 3, 4, last], "seq_lengths": [2, 3]} for last in (5, 6)]
     [example] = prepare(packed, eval_data=write("dev.jsonl", [{"input_ids": [3, 4, 5]}])).source
     assert example.input_ids.tolist() == [1, 2, 3, 4, 6]
@@ -106,3 +106,16 @@ def test_the_split_of_distinct_text_is_as_it_was_drawn(prepare, write):
     data, whole = prepare(path, eval_fraction=0.25, max_length=100), prepare(path, max_length=100)
     assert sorted(texts(data.source) + texts(data.evaluation["a"])) == sorted(texts(whole.source))
     assert np.sum(data.source.lengths) + np.sum(data.evaluation["a"].lengths) == data.counts.tokens
+
+
+def test_a_chat_that_learns_the_reply_of_a_shorter_or_longer_held_out_one_is_left_out(prepare, write, chatting):
+    def chat(*words):
+        return {"messages": [{"role": ("user", "assistant")[i % 2], "content": word} for i, word in enumerate(words)]}
+
+    held_out = write("dev.jsonl", [chat("a", "b"), chat("hi", "hello", "c", "d")])
+    kept = [chat("hi", "hello", "e", "f"), chat("a", "other"), chat("a", "b", "g", "h")]
+    kept[-1]["messages"][1]["weight"] = 0
+    data = prepare([chat("a", "b", "c", "d"), chat("hi", "hello"), *kept], chatting(), eval_data=held_out)
+    assert [one.input_ids.tolist() for one in data.source] == [
+        one.input_ids.tolist() for one in prepare(kept, chatting()).source
+    ]

@@ -196,3 +196,11 @@ def test_a_grown_max_length_still_divides_batch_tokens(load, write):
     assert load(text, config, eval_data=held_out, batch_tokens=8192).settings.max_length == 4096
     with pytest.raises(InputError, match="3,000 tokens"):
         load(text, config, eval_data=held_out, batch_tokens=2048)
+
+
+def test_an_aspect_is_not_left_out_of_a_classifiers_text_unasked(prepare):
+    rows = [{"text": "Fine food, rude staff", "aspect": name, "label": name == "food"} for name in ("food", "staff")]
+    with pytest.raises(InputError, match="text_field to text,aspect"):
+        prepare(rows, task="classify")
+    first, second = prepare(rows, task="classify", text_field="text,aspect").source
+    assert first.input_ids.tolist() != second.input_ids.tolist()

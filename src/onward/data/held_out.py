@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onward import signals
 from onward.checksums import new_checksum
 from onward.data.counts import Counts
-from onward.data.datasets import CachedDataset, PackedText, Range, Selection, TrimmedText
+from onward.data.datasets import CachedDataset, Documents, PackedText, Range, Selection, TrimmedText
 from onward.data.entries import Entry
 from onward.engine.examples import TokenizedDataset, count_targets
 
@@ -61,12 +61,11 @@ def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list
             copies += _copies(source, source.ends, windows)
         if isinstance(source, PackedText) and share.entry.has_text_files:
             copies += _excerpts(source.cached.tokens, [one for one in documents if one.source is not source])
-        if not copies:
-            remainders.append((share.selection(), share.counts))
-        elif isinstance(source, PackedText):
-            remainders.append(_trim_text(share, source, _merged(copies)))
+        if isinstance(source, PackedText):
+            trimmed = _trim_text(share, source, _merged(copies)) if copies else (share.selection(), share.counts)
+            remainders.append(trimmed)
         else:
-            remainders.append(_drop_examples(share, _merged(copies)))
+            remainders.append(_drop_examples(share, _whole_copies(share, copies) | _continuations(share, held_out)))
     return remainders
 
 
@@ -221,12 +220,65 @@ def _merged(ranges: Sequence[Range]) -> _Gaps:
     return _Gaps(starts[np.append(True, is_apart)], reach[np.append(is_apart, True)])
 
 
-def _drop_examples(share: Share, gaps: _Gaps) -> tuple[TokenizedDataset, Counts]:
-    """A packed row is dropped if it holds a held-out one. Chats that only begin alike are different chats."""
-    source = share.source
-    copied = gaps.within(source.ends)
-    dropped = share.chosen & (copied > 0 if share.entry.cached.tally.pretokenized else copied == source.lengths)
+def _whole_copies(share: Share, copies: Sequence[Range]) -> NDArray[np.bool_]:
+    """A packed row counts if it holds a held-out one. Chats that only begin alike are different chats."""
+    if not copies:
+        return np.zeros_like(share.chosen)
+    copied = _merged(copies).within(share.source.ends)
+    return copied > 0 if share.entry.cached.tally.pretokenized else copied == share.source.lengths
+
+
+class _Replies(NamedTuple):
+    """The supervised replies of a share, each as the range from its document's start to its own end."""
+
+    tokens: NDArray[Any]
+    starts: Places
+    ends: Places
+    examples: Places
+    is_last: NDArray[np.bool_]  # of its example
+    probes: NDArray[np.uint64]
+
+    def digests(self, among: NDArray[np.uint64]) -> Iterator[tuple[bytes, int, bool]]:
+        """Of those with one of these probes, with the example and whether the reply ends it."""
+        for reply in np.flatnonzero(np.isin(self.probes, among)):
+            digest = _digest(self.tokens, self.starts[reply], self.ends[reply])
+            yield digest, int(self.examples[reply]), bool(self.is_last[reply])
+
+
+def _replies(share: Share) -> _Replies:
+    source, found = share.source, []
+    for first in range(0, len(source.cached.labels), _BLOCK):
+        is_target = np.append(source.cached.labels[first : first + _BLOCK + 1] >= 0, False)[: _BLOCK + 1]
+        found.append(first + 1 + np.flatnonzero(is_target[:-1] & ~is_target[1:]))
+    ends = np.concatenate(found)
+    ends = ends[ends <= source.ends[-1]]
+    ends = ends[share.chosen[np.searchsorted(source.ends, ends)]]
+    examples = np.searchsorted(source.ends, ends)
+    starts = _starts(source.document_ends)[np.searchsorted(source.document_ends, ends)]
+    is_last = np.diff(examples, append=len(source)) > 0
+    return _Replies(source.cached.tokens, starts, ends, examples, is_last, _probes(source.cached.tokens, starts, ends))
+
+
+def _continuations(share: Share, held_out: Sequence[Share]) -> NDArray[np.bool_]:
+    """The chats that go on from a whole held-out one, or that a held-out one goes on from: both have that reply."""
+    found = np.zeros_like(share.chosen)
+    if not isinstance(share.source, Documents):
+        return found
+    ours = _replies(share)
+    for theirs in (_replies(one) for one in held_out if isinstance(one.source, Documents)):
+        held: dict[bytes, bool] = defaultdict(bool)
+        for digest, _, is_last in theirs.digests(ours.probes):
+            held[digest] |= is_last
+        for digest, example, is_last in ours.digests(theirs.probes):
+            found[example] |= digest in held and (is_last or held[digest])
+    return found
+
+
+def _drop_examples(share: Share, repeats: NDArray[np.bool_]) -> tuple[TokenizedDataset, Counts]:
+    source, dropped = share.source, share.chosen & repeats
     indices = np.flatnonzero(dropped).tolist()
+    if not indices:
+        return share.selection(), share.counts
     targets = sum(count_targets(source[index]) for index in indices)
     tokens = int(source.lengths[dropped].sum())
     counts = share.counts.without(_REASON, rows=len(indices), examples=len(indices), tokens=tokens, targets=targets)

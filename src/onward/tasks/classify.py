@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onward.data.formats.classes import CLASS_SHAPES
+from onward.data.formats.classes import CLASS_FORMATS
 from onward.engine.examples import Example
 from onward.engine.metrics import Mean
 from onward.models.collate import PaddedBatch
@@ -13,7 +13,7 @@ from onward.tasks.base import Model, Sums, Task
 
 
 class Classification(Task):
-    formats = CLASS_SHAPES
+    formats = CLASS_FORMATS
     model_kind = CLASSIFIER
     evaluation_metrics = ("accuracy",)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from onward.data.chat.messages import Turn, read_turns, role_of
-from onward.data.formats.classes import CLASS_SHAPES, joined_text
+from onward.data.formats.classes import CLASS_FORMATS, joined_text
 from onward.data.formats.exchanges import (
     Exchange,
     after_prompt,
@@ -153,6 +153,6 @@ PROMPT = DatasetFormat(
 TEXT = DatasetFormat("text", "text", _text, required={"text": ("text",)}, optional={}, outranks=("segments",))
 SEGMENTS = DatasetFormat("segments", "supervised", _segments, required={"segments": ("segments",)}, optional={})
 
-FORMATS = (TOKEN_IDS, TORCHTUNE_TOKENS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_SHAPES)
+FORMATS = (TOKEN_IDS, TORCHTUNE_TOKENS, PAIR, CHAT, ALPACA, PROMPT, TEXT, SEGMENTS, *CLASS_FORMATS)
 # The formats that have prompts, and so can take a system turn.
 WITH_PROMPTS = (PAIR, CHAT, ALPACA, PROMPT)

@@ -70,7 +70,7 @@ _PAIRS = (
     *(("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"), ("question", "passage")),
 )
 
-CLASS_SHAPES = (
+CLASS_FORMATS = (
     DatasetFormat(
         "token ids with a class",
         "classes",

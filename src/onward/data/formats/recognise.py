@@ -28,7 +28,7 @@ _WEIGHTS = frozenset(("weight", "sample_weight", "loss_weight", "loss_scale"))
 _SWITCHES = frozenset(("loss", "train"))  # any other value than true or false is a measurement, or a split's name
 _MASKS = frozenset(("loss_mask", "loss_masks", "loss_weights"))
 _CHAT_MASKS = frozenset(("weights", "mask", "masks"))  # beside a chat, a list under these names is about its turns
-_LABELS = frozenset(("label", "kto_tag", "desirable", "is_desirable"))
+_LABELS = frozenset(("label", "kto_tag", "desirable", "is_desirable", "is_correct"))
 _VERDICTS = {
     **dict.fromkeys(("yes", "good", "desirable", "chosen", "accepted", "preferred", "correct"), True),
     **dict.fromkeys(("no", "bad", "undesirable", "rejected", "non-preferred", "incorrect"), False),
@@ -37,6 +37,7 @@ _NUMBER_VERDICTS = {1.0: True, 0.0: False, -1.0: False}
 _CHOICES = frozenset(("choices", "options"))
 _BETTER_REPLIES = frozenset(("reflection", "corrected", "revision"))
 _WORKINGS = frozenset(("solution", "explanation"))
+_SECOND_TEXTS = frozenset(("aspect", "aspect_term", "aspect_category", "context"))  # on which a class depends
 _QUESTIONS = frozenset(PROMPT.required["prompt"])
 # A field that the settings name is taken as it is, so these roles then add nothing to it.
 _SET_ASIDE = {
@@ -276,6 +277,8 @@ class RowLayout:
         """Fields that affect the example and have no place in it. They are accepted only if they repeat its text."""
         if self.format is TEXT:
             return set() if named else {*COMPLETIONS, "instruction", "system", "system_prompt", "segments"}
+        if self.format.kind == "classes" and not self.format.pretokenized and "text" not in named:
+            return set(_SECOND_TEXTS)
         if self.format not in WITH_PROMPTS:
             return set()
         fields: set[str] = set()
@@ -367,6 +370,12 @@ class RowLayout:
 
     def _check_repeated(self, name: str, row: Fields) -> None:
         key = folded(name)
+        if self.format.kind == "classes":
+            texts = ",".join(self.required[:-1])
+            raise BadRow(
+                f"the class may depend on the field {name}, which is not among the texts",
+                f"Set text_field to {texts},{name} to use it, or to {texts} to leave it out.",
+            )
         if self.format is CHAT and key not in _CHOICES:
             turns = as_list(row.get(self.required[0]), "the messages")
             roles = [role_of(json_in_cell(turn)) for turn in turns]
