@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import shutil
 import subprocess
@@ -22,9 +23,21 @@ def page(tmp_path):
     def of(*paths, **options):
         write_report(paths, tmp_path / "out" / "report.html", **options)
         assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.html"]
-        return (tmp_path / "out" / "report.html").read_text()
+        return without_library((tmp_path / "out" / "report.html").read_text())
 
     return of
+
+
+def without_library(text):
+    return text.partition('<script type="text/javascript">')[0]
+
+
+def rendered(title, parts):
+    return b"".join(render_page(title, [Section(title, parts)])).decode()
+
+
+def figures(text):
+    return [json.loads(found) for found in re.findall('type="application/json">(.*?)</script>', text)]
 
 
 def titles(text):
@@ -37,7 +50,8 @@ def test_a_run_has_its_findings_first_and_then_its_charts(run_folder, page):
     expected = ["Findings", *charts, "Throughput", "Memory"]
     assert [title for title in titles(text) if title in expected] == expected
     assert "gsm8k" in text
-    assert not re.search(r"<script|<link|src=|href=|url\(|@import", text)
+    assert not re.search(r"<link|src=|href=|url\(|@import", text)
+    assert re.search("default-src 'none'; style-src 'unsafe-inline'; script-src( &#39;sha256-\\S+){2}>", text)
 
 
 def test_a_run_with_no_entries_has_a_page(run_folder, page):
@@ -49,14 +63,14 @@ def test_several_runs_are_overlaid_with_what_differs(run_folder, page):
     differs = text.partition("What differs")[2].partition("</table>")[0]
     assert "optimizer" in differs
     assert "seed" not in differs
-    assert text.partition("Training loss by step")[2].partition("</figure>")[0].count('<path class="line"') == 2
+    assert [trace["name"] for trace in figures(text)[0]["traces"]] == ["adamw", "muon"]
 
 
 def test_the_pages_of_other_records(write, page):
     assert {"Accuracy against time", "Accuracy against FLOPs", "Peak memory"} <= set(titles(page(write(METHODS))))
     traces = page(write("10.5\n30.5\n20.5\n", "a"), write("10.5\n50.5\n20.5\n", "b"))
     assert titles(traces).count("Live memory") == 1
-    assert re.findall(">peak ([^<]+)<", traces) == ["30.5 MiB", "50.5 MiB"]
+    assert [mark["text"] for mark in figures(traces)[0]["marks"]] == ["peak 30.5 MiB", "peak 50.5 MiB"]
     assert "differs from step 6" in page(write("seed=1 scenario=omit_rng exact=false first_divergent_step=6\n"))
 
 
@@ -67,10 +81,14 @@ def test_a_caller_adds_sections_after_the_findings(run_folder, page):
 def test_a_spike_survives_downsampling():
     values = np.ones(200_000)
     values[123_457] = 9
-    text = render_page("", [Section("", [LineChart("", "", "", [Line("", np.arange(len(values)), values)])])])
-    points = re.findall(r"([\d.]+),([\d.]+)", re.search('class="line" d="([^"]+)', text)[1])
-    assert len(points) < 1100
-    assert min(points, key=lambda point: float(point[1]))[0] == "61.73"
+    (figure,) = figures(rendered("", [LineChart("", "", "", [Line("", np.arange(len(values)), values)])]))
+    (trace,) = figure["traces"]
+    assert len(trace["x"]) < 2100
+    assert max(zip(trace["y"], trace["x"], strict=True)) == (9, 123_457)
+
+
+def test_a_page_without_charts_has_no_script():
+    assert "<script" not in rendered("", [Sentences(["Hello."]), BarChart("", "", {"a": 1})])
 
 
 def test_text_stays_text_in_every_part():
@@ -82,8 +100,8 @@ def test_text_stays_text_in_every_part():
         AreaChart("empty", "", "", [], {}),
         BarChart(MARKUP, MARKUP, {MARKUP: 1, "none": float("nan")}),
     ]
-    text = render_page(MARKUP, [Section(MARKUP, parts)])
-    assert not re.search("<script|<img|\x1b|\x07", text)
+    text = without_library(rendered(MARKUP, parts))
+    assert not re.search("<script>|<img|\x1b|\x07", text)
     assert html.escape("<script>alert(1)</script>") in text
 
 
@@ -102,16 +120,24 @@ def test_a_report_imports_no_torch(run_folder, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_in_a_browser_the_charts_are_drawn_and_fit_a_phone(run_folder, page, write, tmp_path):
-    text = page(run_folder(settings={"run_name": MARKUP + "x" * 90}), write(METHODS))
+def test_in_a_browser_the_charts_fit_a_phone_zoom_and_show_names_as_text(run_folder, page, write, tmp_path):
+    name = '<a href="x">link</a> %{x}'
+    page(run_folder(settings={"run_name": MARKUP + "x" * 90}), run_folder("b", settings={"run_name": name}))
+    text = (tmp_path / "out" / "report.html").read_text()
     measure = """const inner = event.target.contentDocument, all = (query) => [...inner.querySelectorAll(query)];
-        document.title = [all('path.line').filter((path) => path.getBoundingClientRect().width > 200).length,
-                          inner.documentElement.scrollWidth - 380, all('script, img').length]"""
-    frame = write(f'<iframe width="380" srcdoc="{html.escape(text)}" onload="{measure}"></iframe>', "frame.html")
+        const { Plotly } = inner.defaultView, plot = all('.plot')[0];
+        const drawn = all('path.js-line').filter((path) => path.getBoundingClientRect().width > 200).length;
+        Plotly.Fx.hover(plot, [{ curveNumber: 1, pointNumber: 3 }]);
+        document.title = JSON.stringify([
+            drawn, inner.documentElement.scrollWidth - 380, all('main img, main a[href], svg a').length,
+            all('.nsewdrag').length, all('.hovertext .name')[0].textContent])"""
+    iframe = f'<iframe width="380" srcdoc="{html.escape(text)}" onload="{measure}"></iframe>'
+    frame = write(f'<meta charset="utf-8">{iframe}', "frame.html")
     options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
     command = ["chromium", *options, f"--user-data-dir={tmp_path / 'profile'}", frame.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    drawn, overflow, injected = map(int, re.search("<title>([-0-9,]+)</title>", shown)[1].split(","))
+    drawn, overflow, injected, zoomable, hovered = json.loads(html.unescape(re.search("<title>(.*?)</", shown)[1]))
+    assert (zoomable, hovered) == (len(figures(text)), name)
     assert drawn >= 6
     assert overflow <= 0
     assert injected == 0

@@ -1,8 +1,11 @@
-"""The report as one HTML file, with no scripts and nothing to fetch."""
+"""The report as one HTML file, which holds its own copy of plotly.js and fetches nothing."""
 
+import base64
 import functools
+import hashlib
 import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -11,7 +14,7 @@ import numpy as np
 from onward.console import printable
 from onward.errors import InputError
 from onward.report.html.drawing import bar_lengths, draw_areas, draw_lines
-from onward.report.html.parts import Section
+from onward.report.html.parts import AreaChart, LineChart, Section
 from onward.report.parse.read import read_runs
 from onward.report.sections import standard_sections
 from onward.report.summary import Summary, summarise
@@ -23,6 +26,8 @@ _OWN_PAGE = re.compile(
     rb"<title>[^<]* onward report</title>)"
 )
 _HEAD_BYTES = 2**16
+# Read as bytes, since plotly's own get_plotlyjs takes four times the memory, within a run's budget.
+_SCRIPTS = (("plotly", "package_data/plotly.min.js"), ("onward.report", "templates/charts.js"))
 _OTHER_PLACE = "Choose another name for the page, or move that file away."
 
 
@@ -43,7 +48,7 @@ def write_summaries(summaries: Sequence[Summary], to: Path, sections: Sequence[S
 
 def write_page(title: str, sections: Sequence[Section], to: Path) -> None:
     """A reader of `to` sees the old page or the new one, never a part."""
-    page = render_page(title, sections)
+    pieces = render_page(title, sections)
     check_page_path(to)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
@@ -52,8 +57,8 @@ def write_page(title: str, sections: Sequence[Section], to: Path) -> None:
         unfinished = target.with_name(f".{target.name}.onward-partial")
         unfinished.unlink(missing_ok=True)
         try:
-            with unfinished.open("x", encoding="utf-8") as file:
-                file.write(page)
+            with unfinished.open("xb") as file:
+                file.writelines(pieces)
             unfinished.replace(target)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -82,9 +87,18 @@ def _cannot_be_written(to: Path, error: OSError) -> InputError:
     return InputError(f"{to} cannot be written: {error.strerror}.", "Choose another place for the page.")
 
 
-def render_page(title: str, sections: Sequence[Section]) -> str:
+def render_page(title: str, sections: Sequence[Section]) -> list[bytes]:
+    """The page in pieces, since joining them would hold plotly.js in memory twice."""
+    has_charts = any(isinstance(part, LineChart | AreaChart) for section in sections for part in section.parts)
+    scripts = [resources.files(package).joinpath(name).read_bytes() for package, name in _SCRIPTS if has_charts]
+    # The browser runs only scripts with these hashes, so nothing from a log could run even if it were not escaped.
+    hashes = [f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'" for script in scripts]
     with np.errstate(all="ignore"):
-        return printable(_template().render(title=title, sections=sections))
+        text = _template().render(title=title, sections=sections, allowed_scripts=" ".join(hashes) or "'none'")
+    pieces = [printable(text).encode()]
+    for script in scripts:
+        pieces += [b'<script type="text/javascript">', script, b"</script>\n"]
+    return [*pieces, b"</body>\n</html>\n"]
 
 
 @functools.cache
