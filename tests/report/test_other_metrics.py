@@ -123,3 +123,10 @@ def test_past_the_limit_the_log_is_read_with_a_warning_and_a_nan_still_shows(rea
     run = read({"log_history": [record | {"last": math.nan} for record in RECORDS]})
     assert [name in run.curves for name in ("pass@1", "pass@8", "non_finite/last")] == [True, False, True]
     assert "'pass@8'" in run.warnings[0]
+
+
+def test_onward_s_own_log_is_read_as_it_was_written(run_folder, write):
+    folder = run_folder(settings={"run_name": "small [124m]"})
+    write({"log_history": [{"step": 1, "loss": 2.0, "latency[5m]": 0.25}]}, "run/trainer_state.json")
+    (run,) = read_runs(folder)
+    assert (run.name, run.curve("latency[5m]").values.tolist()) == ("small [124m]", [0.25])

@@ -271,6 +271,13 @@ def test_the_total_that_stands_beside_the_step(write, report, trainer):
     assert "incomplete" in [found["kind"] for found in run["findings"]]
 
 
+def test_litgpt_s_training_lines_alone_give_its_evaluations(read):
+    held_out = {10: "n/a", 20: "3.100", 30: "3.100"}
+    line = "Epoch 1 | iter {} step {} | loss train: {:.3f}, val: {} | iter time: 250.00 ms (step)"
+    run = read(log(lambda step, loss: line.format(4 * step, step, loss, held_out[step])))
+    assert (points(run), points(run, "eval_loss")) == (LOSSES, {20: 3.1})
+
+
 def test_litgpt_s_table_counts_micro_batches_and_the_report_says_so(read):
     header = "iter,step,loss,iter_time,time,tokens,total_tokens,device/items_per_sec,items_per_sec\n"
     run = read(header + log(lambda step, loss: f"{step + 1},{step},{loss},0.25,{step / 4},{step},{2 * step},4,8"))

@@ -153,7 +153,7 @@ def _derive_running_totals(fields: dict[str, Column], axis: StepAxis, restart_pl
 
 
 def _with_a_step(fields: dict[str, Column], axis: StepAxis) -> dict[str, Column]:
-    """Leaves out what a log mentions in passing, such as the rate in a list of settings."""
+    """Leaves out what a log mentions in passing, such as the learning rate in a list of settings."""
     placed = {}
     for key, column in fields.items():
         has_step = np.isfinite(axis.steps.at(column.places))

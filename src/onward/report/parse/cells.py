@@ -25,7 +25,7 @@ _EPOCH = datetime(1970, 1, 1)
 
 def number(cell: object, field: str = "") -> float | None:
     """None for an empty cell. Raises ValueError for one that holds something else."""
-    if isinstance(cell, list):  # a rate for each parameter group
+    if isinstance(cell, list):  # a learning rate for each parameter group
         cell = cell[0] if cell else None
     if cell is None:
         return None

@@ -16,7 +16,7 @@ FILES = 20_000
 
 
 class NotALog(InputError):
-    """A file that holds no log, or none within the limits. The search of a folder passes over it."""
+    """A file that holds no log, or none within the limits. The search of a folder skips it."""
 
 
 class PastLimit(NotALog):

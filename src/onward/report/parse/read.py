@@ -40,7 +40,7 @@ def read_runs(path: str | os.PathLike[str]) -> list[RunLog]:
     """The runs in a log of any trainer, in a run's folder, or in all the logs of a folder or a glob."""
     given = Path(os.path.expanduser(path))
     try:
-        # Logs hold NaN and infinity, and arithmetic on them is no news.
+        # Logs hold NaN and infinity, and arithmetic on them need not warn.
         with np.errstate(all="ignore"):
             if given.is_dir():
                 return _read_all(given, _logs_under(given), given)
@@ -100,19 +100,19 @@ def _logs_under(folder: Path) -> Iterator[Path]:
 
 
 def _read_all(given: Path, found: Iterable[Path], root: Path) -> list[RunLog]:
-    runs, passed_over = [], []
+    runs, skipped = [], []
     for first, *later_events in _grouped(given, found):
         named = first.parent if first.is_file() and events.is_event_file(first) else first
         name = named.resolve().name if named == root else str(named.relative_to(root))
         try:
             runs += _read_folder(first, name) if first.is_dir() else _read_file(first, name, later_events)
         except limits.PastLimit as error:
-            passed_over.append(error.cause)
+            skipped.append(error.cause)
         except limits.NotALog:
             continue
     if not runs:
-        raise InputError("\n".join([f"{given} holds no training log.", *passed_over[:5]]), _FORMATS)
-    return [replace(runs[0], warnings=(*runs[0].warnings, *passed_over)), *runs[1:]]
+        raise InputError("\n".join([f"{given} holds no training log.", *skipped[:5]]), _FORMATS)
+    return [replace(runs[0], warnings=(*runs[0].warnings, *skipped)), *runs[1:]]
 
 
 def _grouped(given: Path, found: Iterable[Path]) -> list[list[Path]]:

@@ -66,7 +66,7 @@ class RunLog:
     total_steps: int | None = None
     status: str | None = None  # running, stopped, failed, unfinished or complete, where the log says
     restarts: tuple[Restart, ...] = ()
-    details: Mapping[str, Any] = field(default_factory=dict)  # settings, and other facts that are no curve
+    details: Mapping[str, Any] = field(default_factory=dict)  # settings, and other facts that are not curves
     cases: tuple[AuditCase, ...] = ()
     assumptions: tuple[str, ...] = ()  # units and meanings that had to be inferred
     warnings: tuple[str, ...] = ()  # what could not be read
@@ -87,7 +87,7 @@ class RunLog:
 
 
 def own_key(name: str) -> str:
-    """The key for a metric that is kept as it was logged. It never passes for a known figure of the same name."""
+    """The key for a metric that is kept as it was logged. It is never mistaken for a known figure of the same name."""
     return f"logged/{name}" if name in _KNOWN_KEYS or name.startswith(_KNOWN_FAMILIES) else name
 
 

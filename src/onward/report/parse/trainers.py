@@ -59,10 +59,21 @@ def with_their_meanings(columns: list[Column]) -> list[Column]:
     for signs, its_own in MEANINGS.items():
         if set(signs) <= set(names):
             meanings |= its_own
-    return [
+    columns = [
         _as_a_loss(replace(column, meaning=meanings.get(name, column.meaning)))
         for column, name in zip(columns, names, strict=True)
     ]
+    if "val" in meanings and not any(column.meaning.field == "eval_loss" for column in columns):
+        return [_where_new(column) if plain(column.name) == "val" else column for column in columns]
+    return columns
+
+
+def _where_new(repeated: Column) -> Column:
+    """Without LitGPT's own lines for evaluations, each shows only as a new value of `val`."""
+    if not len(repeated):
+        return repeated
+    is_new = np.concatenate([[True], repeated.values[1:] != repeated.values[:-1]])
+    return replace(repeated, meaning=Meaning("eval_loss")).where(is_new)
 
 
 def _as_a_loss(column: Column) -> Column:

@@ -16,7 +16,7 @@ def is_event_file(path: Path) -> bool:
 
 
 def read(source: LogFile, later_files: Sequence[Path] = ()) -> list[RunLog]:
-    """Every start of a run writes a new file in the same folder. `later_files` are those after the first."""
+    """Every launch of a run writes a new file in the same folder. `later_files` are those after the first."""
     if not is_event_file(source.path):
         return []
     rows = Rows(source)

@@ -83,14 +83,22 @@ def _is_state(source: LogFile) -> bool:
     return '"log_history":' in source.start
 
 
-def parse_document(source: LogFile) -> tuple[Any, bool]:
-    """The document, and whether it was whole."""
+def check_document_size(source: LogFile) -> None:
     if source.path.stat().st_size > limits.JSON_DOCUMENT_BYTES:
         raise limits.PastLimit(source.path, f"is one JSON document of over {limits.JSON_DOCUMENT_BYTES >> 20} MiB")
+
+
+def parse_document(source: LogFile) -> tuple[Any, bool]:
+    """The document without colour codes and the text around it, and whether it was whole."""
+    check_document_size(source)
     text = source.text()
     if not _DOCUMENT_START.match(text) and (start := text.find("\n{")) >= 0:
         # Text stands around it. Empty lines take its place, so that an error names the right line.
         text = "\n" * text.count("\n", 0, start) + text[start : text.rfind("}") + 1]
+    return parse_json(source, text)
+
+
+def parse_json(source: LogFile, text: str) -> tuple[Any, bool]:
     try:
         return from_json(text), True
     except ValueError as error:

@@ -127,7 +127,7 @@ def _names_in(lead: str, unit: str) -> tuple[str, str, str]:
     known = [(name, suffix) for name, suffix in names if field_of(name + suffix)]
     if not known:
         return "", own_name, lead[: match.end("words") - len(words[-1])]
-    # Any words in front of `loss` pass for a loss of the user's own, so the usual names go first.
+    # Any words in front of `loss` would count as a loss of the user's own, so the usual names go first.
     usual = [(name, suffix) for name, suffix in known if field_of(name + suffix) != "other_loss"]
     name, suffix = (usual or known)[0]
     return name + suffix, own_name, lead[: match.end("words") - len(name)]

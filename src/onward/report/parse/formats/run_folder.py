@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.errors import InputError
 from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
-from onward.report.parse.formats.json_logs import count_in, parse_document
+from onward.report.parse.formats.json_logs import check_document_size, count_in, parse_json
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import Curve, Restart, RunLog, own_key
 from onward.report.parse.steps import merged
@@ -49,7 +49,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def read(folder: Path, name: str) -> RunLog:
-    record = _mapping(parse_document(LogFile(folder / "run.json", name))[0])
+    record = _mapping(_document(LogFile(folder / "run.json", name))[0])
     if (count_in(record, "format_version") or 0) > FORMAT_VERSION:
         raise InputError(
             f"{folder} was written by a newer onward (format {record['format_version']}).", "Upgrade onward."
@@ -106,9 +106,15 @@ def _accuracies_to_fractions(curves: dict[str, Curve]) -> Iterator[str]:
             yield f"{key!r} has no unit, and is read as per cent."
 
 
+def _document(source: LogFile) -> tuple[Any, bool]:
+    """As onward wrote it. The clean-up of other trainers' output would take `[5m` in a name for a colour code."""
+    check_document_size(source)
+    return parse_json(source, source.path.read_text(encoding="utf-8", errors="replace"))
+
+
 def _entries(state: LogFile) -> Iterator[Mapping[str, Any]]:
     if state.path.exists():
-        document, whole = parse_document(state)
+        document, whole = _document(state)
         history = _list(_mapping(document).get("log_history"))
         yield from map(_mapping, history if whole else history[:-1])
 

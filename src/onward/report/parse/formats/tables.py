@@ -58,7 +58,7 @@ class LogTable:
 
 
 def find_table(source: LogFile, is_header: Callable[[tuple[str, ...]], bool]) -> LogTable | None:
-    """The first line that passes for a header and has numbers below it, whatever title stands above."""
+    """The first line that looks like a header and has numbers below it, whatever title stands above."""
     lines = [line for line in source.head if not _RULE.fullmatch(line)]
     for index, line in enumerate(lines):
         # A header with none of them has one column, in which a comma can only be a decimal sign.
