@@ -16,7 +16,7 @@ LINE = re.compile(
     rf"seed=(\d+) scenario=(\w+) exact=(true|false) first_divergent_step=(None|\d+) max_param_error=({NUMBER}) "
     rf"next_batch_match=(true|false) lr_error=({NUMBER})"
 )
-# The rate is 0.03 * 0.7**3 after 12 steps, and 0.03 * 0.7**2 where the scheduler starts again after step 5.
+# The learning rate is 0.03 * 0.7**3 after 12 steps, and 0.03 * 0.7**2 where the scheduler starts again after step 5.
 LATE = f"{0.03 * (0.7**2 - 0.7**3):.9e}"
 ZERO = f"{0:.9e}"
 PATTERN = [
@@ -77,12 +77,12 @@ def forked(monkeypatch):
         if ranks[0] > 1:
             with socket.create_server(("127.0.0.1", 0)) as server:
                 port = server.getsockname()[1]
-            meeting = {
+            rendezvous = {
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
                 "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
             }
-            variables = variables | meeting | {"WORLD_SIZE": str(ranks[0])}
+            variables = variables | rendezvous | {"WORLD_SIZE": str(ranks[0])}
         started = [Python(*command[1:], variables=variables | {"RANK": str(rank)}) for rank in range(ranks[0])]
         ended = [process.finish() for process in started]
         output.write_text("".join(each.stdout for each in ended))
@@ -165,13 +165,13 @@ def test_a_script_that_does_not_repeat_is_reported_as_that(audit_script):
     assert "does not repeat" in result.stderr and "before the first step" in result.stderr
 
 
-def test_steps_of_one_pass_have_no_within(audit_script):
+def test_steps_of_one_micro_batch_are_audited_only_at_boundaries(audit_script):
     result = audit_script("single")
-    assert result.returncode == 0 and "single pass" in result.stderr
+    assert result.returncode == 0 and "single micro-batch" in result.stderr
     assert [case[1] for case in cases(result.stdout)] == ["full_boundary"]
 
 
-def test_a_job_is_audited_within_a_step_even_if_it_has_one_pass(cli, job, tmp_path, forked):
+def test_a_job_is_audited_within_a_step_even_if_it_has_one_micro_batch(cli, job, tmp_path, forked):
     config = tmp_path / "job.yaml"
     settings = job | {"micro_batch_tokens": 4000, "output_dir": tmp_path / "run", "stop_at_step": 1}
     config.write_text(json.dumps(settings, default=str))
@@ -191,12 +191,26 @@ def test_a_job_is_audited_within_a_step_even_if_it_has_one_pass(cli, job, tmp_pa
         (["--", "/no/such/program"], 2, "Cannot run"),
         (["--", sys.executable, "-c", "pass"], 2, "nothing to audit"),
         (["--", sys.executable, "-c", "1 / 0"], 1, "ZeroDivisionError"),
+        (["--", sys.executable, "-c", "print('The Hub is down.'); exit(75)"], 75, "The Hub is down."),
+        (["--", sys.executable, "-c", "print('No such file.'); exit(2)"], 2, "No such file."),
         (["absent.yaml"], 2, "Cannot read the config"),
     ],
 )
 def test_what_cannot_be_audited_says_why(cli, arguments, code, words):
     result = cli("audit", *arguments)
     assert result.returncode == code and words in result.stderr and not result.stdout
+
+
+def test_a_stop_signal_reaches_the_audited_command_and_exits_75(cli, tmp_path):
+    script = (
+        "import os, pathlib, signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path(sys.argv[1]).touch()))\n"
+        "os.kill(os.getppid(), signal.SIGUSR1)\n"
+        "time.sleep(60)"
+    )
+    result = cli("audit", "--", sys.executable, "-c", script, tmp_path / "stopped")
+    assert result.returncode == 75 and "stopped by SIGUSR1" in result.stderr
+    assert (tmp_path / "stopped").exists()
 
 
 def test_the_example_learns_and_passes_its_audit(cli, tmp_path, forked):

@@ -59,7 +59,7 @@ def same_weights(one, other):
     return one and one.keys() == other.keys() and all(one[key].equal(other[key]) for key in one)
 
 
-def test_four_methods_from_one_start_and_train_in_the_same_folder(cli, short):
+def test_four_methods_from_the_same_weights_and_train_in_the_same_folder(cli, short):
     out, settings = short["output_dir"], flags(**short | {"optimizer": "muon", "fast_path": True})
     result = cli("compare", *settings)
     assert result.returncode == 0, result.stderr
@@ -126,7 +126,7 @@ def test_flops_match_the_closed_form_and_memory_falls_in_the_known_order(cli, tm
     assert memory["zo"] < memory["bp_checkpoint"] < memory["bp"] and memory["zo"] < memory["fmad"]
 
 
-def test_rates_seeds_and_the_cosine(cli, classify_job, tmp_path):
+def test_learning_rates_seeds_and_the_cosine(cli, classify_job, tmp_path):
     out = tmp_path / "out"
     settings = classify_job | {"max_steps": 1, "warmup_steps": 0, "eval_fraction": 0.2, "output_dir": out}
     settings |= {"lora_rank": 1, "lora_target_modules": "value", "directions": 12, "batch_size": 2}
@@ -152,7 +152,7 @@ def test_rates_seeds_and_the_cosine(cli, classify_job, tmp_path):
 def test_stop_at_step_takes_every_method_there_and_the_same_command_finishes(cli, short, tmp_path):
     command = ("compare", *flags(**short), "--methods", "bp,zo")
     stopped = cli(*command, "--stop-at-step", 3)
-    assert stopped.returncode == 75 and "Not at the last step, 4: bp, zo." in stopped.stdout
+    assert stopped.returncode == 75 and "not reached the last step, 4: bp, zo." in stopped.stdout
     assert cli(*command, "--stop-at-step", 3).returncode == 0
     assert cli(*command, "--methods", "zo", "--output-dir", tmp_path / "whole").returncode == 0
     assert without_readings(metrics(short["output_dir"])["zo"]) == without_readings(metrics(tmp_path / "whole")["zo"])

@@ -46,7 +46,7 @@ def test_a_state_with_text_around_it(write, report):
 
 
 @pytest.mark.parametrize("row", ["Total,,3", "Total,3,3", "mean,1.5,1.5", ",3,3"])
-def test_a_row_of_totals_is_no_run(write, read, row):
+def test_a_row_of_totals_is_not_a_run(write, read, row):
     run = read(f"method,step,loss\na,1,2\na,2,1\n{row}\n")
     assert (run.name, len(run.curve("loss"))) == ("a", 2)
     assert "left out" in run.warnings[0]
@@ -94,7 +94,7 @@ def test_what_is_left_out_is_said(cli, write, text, warning):
         bytes(range(256)) * 20,
     ],
 )
-def test_what_is_no_log_gets_the_list_of_formats(cli, write, content):
+def test_what_is_not_a_log_gets_the_list_of_formats(cli, write, content):
     result = cli("report", write(content), "--json")
     assert (result.returncode, result.stdout) == (2, "")
     assert "trainer_state.json" in result.stderr

@@ -177,7 +177,7 @@ HEAVY_TAILS = {
 
 
 @pytest.mark.parametrize("kind", HEAVY_TAILS)
-def test_heavy_tails_seldom_pass_for_spikes(kind):
+def test_heavy_tails_seldom_count_as_spikes(kind):
     runs = [HEAVY_TAILS[kind](np.linspace(0, 1, 3000), np.random.default_rng(seed)) for seed in range(20)]
     assert sum(bool(findings(loss=loss)) for loss in runs) <= 4
 
@@ -195,7 +195,7 @@ def test_a_loss_that_drops_to_zero_for_good_has_diverged():
     assert not findings(loss=np.exp(-np.arange(400) / 20).round(4))
 
 
-def test_fp16_finding_its_scale_is_no_fault():
+def test_fp16_finding_its_scale_is_not_a_fault():
     early = np.arange(400) < 5
     assert findings(loss=falling(), grad_norm=np.where(early, np.nan, 1)) == [("loss_scale", 1)]
     assert findings(loss=falling(), skipped_steps=early * 1.0, loss_scale=np.full(400, 4096)) == [("loss_scale", 1)]

@@ -48,7 +48,7 @@ def test_a_newer_format_is_refused(run_folder):
         read_runs(path.parent)
 
 
-def test_a_folder_gives_its_logs_and_passes_over_the_rest(run_folder, write, tmp_path):
+def test_a_folder_gives_its_logs_and_skips_the_rest(run_folder, write, tmp_path):
     run_folder("own")
     write("step,loss\n1,2\n", "a/metrics.csv")
     write({"hidden_size": 8}, "a/run.json")

@@ -154,12 +154,12 @@ def test_without_a_step_the_epoch_serves_and_then_the_place(read):
     assert points(read(lines("loss: LOSS"))) == {1: 3.5, 2: 2.25, 3: 1.75}
 
 
-def test_a_step_that_starts_again_in_each_epoch_is_no_restart(read):
+def test_a_step_that_starts_again_in_each_epoch_is_not_a_restart(read):
     run = read("".join(f"epoch {epoch} step {step}/20 loss 1.0\n" for epoch in (1, 2) for step in (10, 20)))
     assert (list(points(run)), run.restarts, run.total_steps) == ([10, 20, 30, 40], (), None)
 
 
-def test_an_estimate_beside_step_losses_is_no_point(read):
+def test_an_estimate_beside_step_losses_is_not_a_point(read):
     run = read("step 10: train loss 9.0, val loss 4.5\n" + lines("iter STEP: loss LOSS"))
     assert (points(run), points(run, "eval_loss"), run.restarts) == (LOSSES, {10: 4.5}, ())
 
@@ -250,7 +250,7 @@ def test_the_test_set_does_not_replace_the_validation_set(read):
 @pytest.mark.parametrize(
     "template", ["step STEP: train loss LOSS (acc LOSS)", "step STEP loss LOSS accuracy: 980/1000"]
 )
-def test_what_is_no_share_is_no_accuracy(read, template):
+def test_what_is_not_a_share_is_not_an_accuracy(read, template):
     assert "accuracy" not in read(lines(template)).curves
 
 

@@ -53,7 +53,7 @@ def test_an_epoch_is_as_long_as_the_log_says_and_may_be_named_above_its_steps(re
     assert (steps_of(run), steps_of(run, "eval_loss"), run.assumptions) == ([10, 20, 35, 45], [20, 45], ())
 
 
-def test_a_progress_bar_that_starts_each_epoch_with_the_last_loss_is_no_restart(read):
+def test_a_progress_bar_that_starts_each_epoch_with_the_last_loss_is_not_a_restart(read):
     bar = "Epoch {}:  5%|#  | {}/20 [00:01<00:09,  2.00s/it, train_loss={}]\r"
     run = read("".join(bar.format(epoch, step, 50 - 20 * epoch - step) for epoch in (0, 1) for step in (0, 10, 20)))
     assert (steps_of(run), run.restarts, run.unchecked) == ([0, 10, 20, 30, 40], (), ())

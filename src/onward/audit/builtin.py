@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 from onward import console, signals
 from onward.audit.hooks import AuditHooks
+from onward.audit.runner import stopped_by_signal
 from onward.audit.traces import AuditTrace, Case, TracePosition, compare
 from onward.checkpoint.registry import GRADIENTS, RANDOM, STREAM
 from onward.engine import rng
@@ -65,7 +66,7 @@ def _run(folder: Path, seed: int, stop_at: TracePosition | None = None, omit: tu
     with installed(hooks), console.silenced(), rng.preserved(), contextlib.suppress(Stopped):
         _train(str(folder), seed)
     if signals.received():
-        raise KeyboardInterrupt
+        raise stopped_by_signal()
     seen = AuditTrace.read(trace)
     assert seen is not None
     return seen

@@ -1,4 +1,4 @@
-"""Why two runs part, as far as their traces tell."""
+"""Why two runs differ, as far as their traces tell."""
 
 from collections.abc import Collection
 
@@ -48,7 +48,7 @@ def why_not_resumed(expected: AuditTrace, stopped: AuditTrace, resumed: AuditTra
             "the dataset or collate_fn has state of its own, such as a generator or a counter. "
             f"Use the global generators there, which onward seeds for each example.{suspects}"
         )
-    carried = "from pass to pass within a step" if before["passes"] else "from step to step"
+    carried = "from one micro-batch to the next within a step" if before["passes"] else "from step to step"
     return (
         f"a value that the script carries {carried} is not tracked, or is missing from a state_dict.{suspects} "
         "Keep it in a tracked dict, or derive it from micro.step."

@@ -17,12 +17,12 @@ from onward.errors import Stopped
 @dataclass
 class AuditHooks(LoopHooks):
     folder: str  # in place of the run's own
-    stop_at: tuple[int, int] | None = None  # steps done, and passes of the next: save and stop there
+    stop_at: tuple[int, int] | None = None  # steps done, and micro-batches of the next: save and stop there
     omit: tuple[str, ...] = ()  # names that a resume does not restore
     trace: str | None = None  # a folder for what each rank's recorder sees
     steps: int | None = None  # leave without a save after this many, or at the run's last
-    looks_around: bool = False  # also watch the script's variables, for state that is not tracked
-    halves_steps: bool = False  # give a step of one pass two, so that there is a place within it
+    watches_variables: bool = False  # also watch the script's variables, for state that is not tracked
+    halves_steps: bool = False  # split a step of one micro-batch in two, so that it can stop within the step
 
     def __post_init__(self) -> None:
         self._recorder: Recorder | None = None
@@ -49,7 +49,7 @@ class AuditHooks(LoopHooks):
         self._world = world
         self._last_step = None if self.steps is None else min(clock.step + self.steps, total_steps)
         if self.trace:
-            self._recorder = Recorder(Path(self.trace), world.rank, registry, looks_around=self.looks_around)
+            self._recorder = Recorder(Path(self.trace), world.rank, registry, watches_variables=self.watches_variables)
             self._recorder.see_start(clock, seed, world.size)
 
     def after_micro_batch(self, clock: Clock, micro: MicroBatch, registry: Registry) -> bool:
@@ -70,7 +70,7 @@ class _Halved:
     split: BatchSplitter
 
     def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
-        passes = self.split(lengths, ranks)
-        if len(passes) > 1 or all(len(group) < 2 for group in passes[0]):
-            return passes
-        return [[group[start::2] for group in passes[0]] for start in (0, 1)]
+        plan = self.split(lengths, ranks)
+        if len(plan) > 1 or all(len(group) < 2 for group in plan[0]):
+            return plan
+        return [[group[start::2] for group in plan[0]] for start in (0, 1)]

@@ -1,6 +1,6 @@
 """Writes down what an audited run does, as checksums, so that an audit can compare two runs.
 
-A rank's trace is a JSON object a line: one for the start, then one for each pass.
+A rank's trace is a JSON object a line: one for the start, then one for each micro-batch.
 """
 
 import json
@@ -21,7 +21,7 @@ from onward.engine.dataloader import Clock, MicroBatch
 
 
 def trace_file(folder: Path, rank: int) -> Path:
-    return folder / f"passes-{rank}.jsonl"
+    return folder / f"trace-{rank}.jsonl"
 
 
 def weights_file(folder: Path, rank: int) -> Path:
@@ -29,8 +29,8 @@ def weights_file(folder: Path, rank: int) -> Path:
 
 
 class Recorder:
-    def __init__(self, folder: Path, rank: int, registry: Registry, *, looks_around: bool) -> None:
-        self._folder, self._rank, self._registry, self._looks_around = folder, rank, registry, looks_around
+    def __init__(self, folder: Path, rank: int, registry: Registry, *, watches_variables: bool) -> None:
+        self._folder, self._rank, self._registry, self._watches_variables = folder, rank, registry, watches_variables
         # Every optimizer that steps, so that weights are compared even in a script that tracks nothing.
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._hook = register_optimizer_step_pre_hook(self._notice)
@@ -57,13 +57,13 @@ class Recorder:
             file.write(json.dumps(line) + "\n")
 
     def _variables(self) -> dict[str, Any]:
-        return script_variables() if self._looks_around else {}
+        return script_variables() if self._watches_variables else {}
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         """The tracked ones and those that any optimizer updates, under the best names that are known."""
         known = {id(p): (name, p) for name, p in self._registry.parameters().items()}
         updated = set()
-        for number, optimizer in enumerate(self._optimizers.values() if self._looks_around else ()):
+        for number, optimizer in enumerate(self._optimizers.values() if self._watches_variables else ()):
             for place, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
                 known.setdefault(id(p), (f"unnamed.{number}.{place}", p))
                 updated.add(id(p))
@@ -89,5 +89,5 @@ class Recorder:
         optimizers = [*registry.of_kind(torch.optim.Optimizer), *self._optimizers.values()]
         rates = [float(group["lr"]) for optimizer in optimizers for group in optimizer.param_groups if "lr" in group]
         stepping = list(self._optimizers.values())
-        untracked = describe_untracked(self._variables(), stepping, registry.objects) if self._looks_around else {}
+        untracked = describe_untracked(self._variables(), stepping, registry.objects) if self._watches_variables else {}
         return {"weights": weights, "state": state, "untracked": untracked, "rates": rates}

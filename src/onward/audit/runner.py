@@ -1,4 +1,8 @@
-"""Audits the first steps of a user's job. Every start is a process of its own, steered into a scratch folder."""
+"""Audits the first steps of a user's job. Every launch is a process of its own, which writes to a scratch folder.
+
+These are subprocesses and not a pool's workers, because the command may be any program, such as torchrun or another
+environment's Python. A config is audited through the same `onward train` that its user runs, with its launcher.
+"""
 
 import contextlib
 import os
@@ -26,7 +30,7 @@ class AuditRunner:
     command: Sequence[str]
     scratch: Path
     steps: int
-    is_script: bool  # as against `onward train`, whose every part is tracked
+    is_script: bool  # False for `onward train`, which tracks all its state
 
     def audit(self) -> Iterator[Case]:
         """A case for each kind of resume; or the one case `repeat`, if two plain runs already differ."""
@@ -39,13 +43,13 @@ class AuditRunner:
             return
         if unchecked := sorted(unsteady & set(expected.last["state"])):
             console.warn(f"The weights repeat, but {', '.join(unchecked[:4])} does not, and so is not compared.")
-        for scenario, (step, passes) in _stops(expected).items():
-            where = f"{passes} of the passes into step {step + 1}" if passes else f"after step {step}"
+        for scenario, (step, micro_batches) in _stops(expected).items():
+            where = f"after micro-batch {micro_batches} of step {step + 1}" if micro_batches else f"after step {step}"
             console.note(f"Stopping {where}, and resuming in a new process.")
-            stopped = self._run(scenario, self.steps, stop_at=(step, passes))
+            stopped = self._run(scenario, self.steps, stop_at=(step, micro_batches))
             resumed = self._run(scenario, expected.last["step"] - step)
-            if place_of(resumed.start) != (step, passes):
-                raise OnwardError(f"The job stopped {where}, but did not carry on from there.")
+            if place_of(resumed.start) != (step, micro_batches):
+                raise OnwardError(f"The job stopped {where}, but did not resume from there.")
             case = compare(scenario, expected, resumed, unsteady)
             yield case if case.exact else replace(case, cause=why_not_resumed(expected, stopped, resumed, unsteady))
 
@@ -71,7 +75,7 @@ class AuditRunner:
             )
         if code == 0 and trace is not None:
             return InputError(
-                f"{command} left its loop after step {trace.last['step']}, before the audit's stretch ended.",
+                f"{command} left its loop after step {trace.last['step']}, before the audit's last step.",
                 "Give fewer --steps, or end the loop with run.finish().",
             )
         ending = "\n".join(output.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
@@ -84,15 +88,21 @@ def _stops(expected: AuditTrace) -> dict[str, TracePosition]:
     first, last = expected.start["step"], expected.last["step"]
     middle = first + max(1, (last - first - 1) // 2)
     stops = {BOUNDARY: (middle, 0)} if middle < last else {}
-    if within := [place for place in expected.passes if place[1]]:
+    if within := [place for place in expected.lines if place[1]]:
         stops[WITHIN] = min(within, key=lambda place: (abs(place[0] - middle), place))
     if not stops:
-        raise InputError("The job has only one pass, so there is no place to stop.", "Audit a job of 2 steps or more.")
+        raise InputError(
+            "The job has only one micro-batch, so there is no place to stop.", "Audit a job of 2 steps or more."
+        )
     if WITHIN not in stops:
-        console.note("Every step is a single pass, so this job never stops within a step: there is nothing to audit.")
+        console.note("Every step is a single micro-batch, so there is no stop within a step to audit.")
     if BOUNDARY not in stops:
         console.note("The job has a single step, so there is no boundary between steps to audit.")
     return stops
+
+
+def stopped_by_signal() -> TemporaryError:
+    return TemporaryError(f"The audit was stopped by {signals.received()}.", "Run the same command to start it again.")
 
 
 def execute(command: Sequence[str], variables: Mapping[str, str], output: Path) -> int:
@@ -109,8 +119,8 @@ def execute(command: Sequence[str], variables: Mapping[str, str], output: Path) 
             while not signals.received():
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return process.wait(0.2)
-            process.terminate()  # a launcher passes this on to its ranks, as it could not a kill
+            process.terminate()  # a launcher passes this on to its ranks, which a kill would not allow
             process.wait()
-            raise KeyboardInterrupt
+            raise stopped_by_signal()
         finally:
             process.kill()

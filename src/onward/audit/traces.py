@@ -1,4 +1,4 @@
-"""Reads what the recorders wrote, and finds where two runs part."""
+"""Reads what the recorders wrote, and finds where two runs first differ."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -13,16 +13,16 @@ from onward.audit.untracked import GENERATOR, VALUE
 from onward.checkpoint.safetensors_io import TensorReader
 
 TraceLine = dict[str, Any]
-TracePosition = tuple[int, int]  # steps done, and passes of the next
+TracePosition = tuple[int, int]  # steps done, and micro-batches of the next
 
 
 @dataclass(frozen=True)
 class AuditTrace:
-    """One start of a job. A line holds all ranks' checksums, the other ranks' under names that say so."""
+    """One launch of a job. A line holds all ranks' checksums, the other ranks' under names that say so."""
 
     folder: Path
     start: TraceLine
-    passes: dict[TracePosition, TraceLine]
+    lines: dict[TracePosition, TraceLine]
 
     @classmethod
     def read(cls, folder: Path) -> "AuditTrace | None":
@@ -37,11 +37,11 @@ class AuditTrace:
 
     @property
     def last(self) -> TraceLine:
-        return next(reversed(self.passes.values()), self.start)
+        return next(reversed(self.lines.values()), self.start)
 
     @property
     def steps(self) -> dict[int, TraceLine]:
-        return {step: line for (step, passes), line in self.passes.items() if not passes}
+        return {step: line for (step, micro_batches), line in self.lines.items() if not micro_batches}
 
     @property
     def reached_end(self) -> bool:
@@ -116,7 +116,7 @@ def compare(scenario: str, expected: AuditTrace, actual: AuditTrace, unsteady: C
 
 
 def _divergences(expected: AuditTrace, actual: AuditTrace, unsteady: Collection[str]) -> Iterator[tuple[int, str]]:
-    """The weights' first. Other state counts where the stretch is too short for it to reach them."""
+    """Differences in weights come first. Other state counts where the audit ends before it has affected them."""
     watched = expected.untracked_state()
     for key in ("weights", "state", "untracked"):
         for first, second in _same_steps(expected, actual):
@@ -134,7 +134,7 @@ def _largest_difference(expected: AuditTrace, actual: AuditTrace) -> float:
         for name in set.intersection(*(set(safe_open(path, "pt").keys()) for path in paths)):
             first, second = (reader.read(paths[0].name, name) for reader in readers)
             if first.numel() and first.shape == second.shape:
-                # Equal infinities, and NaN on both sides, are no difference.
+                # Equal infinities, and NaN on both sides, count as equal.
                 same = (first == second) | (first.isnan() & second.isnan())
                 gap = (first - second).abs().masked_fill(same, 0).double().nan_to_num(float("inf"), float("inf"))
                 largest = max(largest, float(gap.max()))
@@ -142,5 +142,5 @@ def _largest_difference(expected: AuditTrace, actual: AuditTrace) -> float:
 
 
 def first_batch_matches(expected: AuditTrace, actual: AuditTrace) -> bool:
-    place, line = next(iter(actual.passes.items()))
-    return all(expected.passes.get(place, {}).get(key) == line[key] for key in ("indices", "batch"))
+    place, line = next(iter(actual.lines.items()))
+    return all(expected.lines.get(place, {}).get(key) == line[key] for key in ("indices", "batch"))

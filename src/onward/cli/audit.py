@@ -37,7 +37,7 @@ class _AuditCommand(SettingsCommand):
 @click.option(
     "--steps",
     type=click.IntRange(min=2),
-    help=f"The length of the audited stretch. Default: {_JOB_STEPS} for a CONFIG, {_SCRIPT_STEPS} for a COMMAND.",
+    help=f"The number of steps to audit. Default: {_JOB_STEPS} for a CONFIG, {_SCRIPT_STEPS} for a COMMAND.",
 )
 @click.option(
     "--scratch",

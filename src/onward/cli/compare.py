@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 def command(
     config: str | None, flags: dict[str, Any], methods: str, seeds: str | None, no_cosine: bool, as_json: bool
 ) -> int:
-    """Run gradient methods side by side, from one start on the same batches.
+    """Run gradient methods side by side, from the same weights and on the same batches.
 
-    It writes metrics.csv and report.html in output_dir/compare. The same command again carries on where it stopped.
+    It writes metrics.csv and report.html in output_dir/compare. The same command again resumes where it stopped.
     """
     started = time.monotonic()
     with signals.catching():
@@ -41,16 +41,16 @@ def command(
         folder = comparison_folder(settings)
         comparison = compare(make_trials(settings, methods, seeds), folder, started, with_cosine=not no_cosine)
     if as_json:
-        outcomes = list(map(dataclasses.asdict, comparison.outcomes))
-        print_json({"status": comparison.status, "methods": outcomes, "sentences": comparison.sentences})
-    elif comparison.outcomes:
+        summaries = list(map(dataclasses.asdict, comparison.summaries))
+        print_json({"status": comparison.status, "methods": summaries, "sentences": comparison.sentences})
+    elif comparison.summaries:
         click.echo(
-            console.printable("\n".join(["", *_aligned(table_of(comparison.outcomes)), "", *comparison.sentences]))
+            console.printable("\n".join(["", *_aligned(table_of(comparison.summaries)), "", *comparison.sentences]))
         )
-    if comparison.outcomes:
+    if comparison.summaries:
         console.note(f"metrics.csv and report.html are in {folder}.")
     if comparison.stopped_by:
-        console.note(f"The comparison was stopped by {comparison.stopped_by}. Run the same command to carry on.")
+        console.note(f"The comparison was stopped by {comparison.stopped_by}. Run the same command to resume.")
         return EXIT_STOPPED
     return EXIT_FAILED if comparison.failures else 0
 

@@ -31,7 +31,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="onward")
 def onward() -> None:
-    """Train language models: stop anywhere, carry on bit for bit, stay inside a memory budget.
+    """Train language models: stop anywhere, resume bit for bit, stay inside a memory budget.
 
     Exit codes: 0 done; 1 failed, or a check found a fault; 2 bad input or settings; 75 stopped early and saved,
     or met a fault that a retry may mend.

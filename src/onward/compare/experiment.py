@@ -15,7 +15,7 @@ from onward.checkpoint.run_dir import REPORT
 from onward.compare.page import write_comparison
 from onward.compare.process import call_in_child
 from onward.compare.results import Result, read_results, write_metrics
-from onward.compare.summary import MethodSummary, outcome_of, sentences_of
+from onward.compare.summary import MethodSummary, sentences_of, summary_of
 from onward.compare.trials import Trial
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 from onward.ledger import Ledger
@@ -26,7 +26,7 @@ from onward.settings.units import parse_duration
 class Comparison:
     stopped_by: str | None = None
     failures: dict[str, str] = field(default_factory=dict)  # causes, by the run's name
-    outcomes: list[MethodSummary] = field(default_factory=list)
+    summaries: list[MethodSummary] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)
 
     @property
@@ -35,7 +35,7 @@ class Comparison:
 
 
 def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosine: bool) -> Comparison:
-    """Each trial is a run that carries on where it stopped, so the comparison has no state of its own."""
+    """Each trial is a run that resumes where it stopped, so the comparison has no state of its own."""
     comparison, settings = Comparison(), [trial.settings.model_dump(mode="json") for trial in trials]
     try:
         prepared = call_in_child("prepare", trials=settings, started=started)
@@ -43,12 +43,12 @@ def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosin
         return Comparison(stopped_by=stop.reason)
     limit = trials[0].settings.time_limit
     # Starting a trial takes about as long as preparing has, and one that started too late would overrun the limit.
-    last_start = started + parse_duration(limit) - (time.monotonic() - started) if limit else math.inf
+    last_launch = started + parse_duration(limit) - (time.monotonic() - started) if limit else math.inf
     waiting = [place for place, complete in enumerate(prepared["complete"]) if not complete]
     with contextlib.ExitStack() as exits:
         exits.callback(_lock(folder).release)
         for place in waiting:
-            if signals.received() or (place != waiting[0] and time.monotonic() > last_start):
+            if signals.received() or (place != waiting[0] and time.monotonic() > last_launch):
                 comparison.stopped_by = signals.received() or "time_limit"
                 break
             name = trials[place].folder.name
@@ -79,7 +79,7 @@ def _lock(folder: Path) -> FolderLock:
 
 def _publish(comparison: Comparison, results: Sequence[Result], folder: Path) -> None:
     with np.errstate(all="ignore"):  # a diverged method's figures are not finite
-        comparison.outcomes = list(map(outcome_of, results))
+        comparison.summaries = list(map(summary_of, results))
         comparison.sentences = sentences_of(results, comparison.failures)
         if results:
             write_metrics(results, folder)

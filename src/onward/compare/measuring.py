@@ -30,7 +30,7 @@ ExampleIndices = list[int]  # the indices of its examples
 
 @dataclass(frozen=True)
 class MeasuredEvaluation:
-    """Stands in for the trainer's evaluation. Its figures join the log's entry, and so are in every checkpoint."""
+    """Replaces the trainer's evaluation. Its figures join the log's entry, and so are in every checkpoint."""
 
     evaluation: Evaluation
     job: Job
@@ -52,64 +52,64 @@ class MeasuredEvaluation:
         """Along the next step's directions, which the weights have not just been moved by."""
         job, method = self.job, self.job.train_state.method
         largest: ExampleIndices = []
-        for passes in _passes_of_steps(job, since, step):
-            largest = max([largest, *passes], key=lambda indices: _room_for(job, indices))
+        for micro_batches in _micro_batches_of_steps(job, since, step):
+            largest = max([largest, *micro_batches], key=lambda indices: _size_of(job, indices))
         with rng.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
-            self._accumulate(passes, step + 1)
+            self._accumulate(micro_batches, step + 1)
             if math.isfinite(method.reduce(step + 1)):
                 method.apply(job.train_state.optimizers, 0.0, 1.0, step + 1)
         figures = {results.GIGAFLOPS: flops.total / 1e9, results.MEBIBYTES: memory.peak_bytes / 2**20}
         if self.with_cosine and isinstance(method, ForwardOnly):
             with rng.preserved():
-                figures[results.COSINE] = _cosine(job, method, passes, step + 1)
+                figures[results.COSINE] = _cosine(job, method, micro_batches, step + 1)
         method.clear()
-        if largest not in passes:
+        if largest not in micro_batches:
             with MemoryTracer() as memory:
                 self._accumulate([largest], step + 1)
             method.clear()
             figures[results.MEBIBYTES] = max(figures[results.MEBIBYTES], memory.peak_bytes / 2**20)
         return figures
 
-    def _accumulate(self, passes: Sequence[ExampleIndices], step: int) -> None:
-        for batch, scale in _batches(self.job, passes):
+    def _accumulate(self, micro_batches: Sequence[ExampleIndices], step: int) -> None:
+        for batch, scale in _batches(self.job, micro_batches):
             self.job.train_state.method.accumulate(batch, scale, step)
 
 
-def _passes_of_steps(job: Job, since: int, until: int) -> Iterator[list[ExampleIndices]]:
-    """Worked out again from the order, since a restart has not seen the steps before it."""
-    order, size = sampling.example_sampler(job.inputs), sampling.step_examples(job.inputs.settings)
+def _micro_batches_of_steps(job: Job, since: int, until: int) -> Iterator[list[ExampleIndices]]:
+    """Worked out again from the sampler, since a resumed launch has not seen the steps before it."""
+    sampler, size = sampling.example_sampler(job.inputs), sampling.step_examples(job.inputs.settings)
     split, end = job.stream.batcher.split, 0
     lengths = job.inputs.data.source.lengths
     for step in range(until):
-        start, end = end, order.step_end(end, size)
+        start, end = end, sampler.step_end(end, size)
         if step >= since:
-            indices = order.draws(start, end)[1].tolist()
+            indices = sampler.draws(start, end)[1].tolist()
             yield [[indices[place] for place in groups[0]] for groups in split(lengths[indices].tolist(), 1)]
 
 
-def _room_for(job: Job, indices: ExampleIndices) -> tuple[int, int]:
-    """The tokens that a pass holds, padding included, and then its longest example."""
+def _size_of(job: Job, indices: ExampleIndices) -> tuple[int, int]:
+    """The tokens that a micro-batch holds, padding included, and then its longest example."""
     lengths = job.inputs.data.source.lengths[indices]
     longest = int(lengths.max(initial=0))
     return int(lengths.sum()) if job.inputs.model_spec.kind.generates else longest * len(lengths), longest
 
 
-def _batches(job: Job, passes: Sequence[ExampleIndices]) -> Iterator[tuple[SupportsBatch, float]]:
+def _batches(job: Job, micro_batches: Sequence[ExampleIndices]) -> Iterator[tuple[SupportsBatch, float]]:
     objective = job.train_state.objective
-    groups = [[job.inputs.data.source[index] for index in indices] for indices in passes]
+    groups = [[job.inputs.data.source[index] for index in indices] for indices in micro_batches]
     divisors = objective.count([example for group in groups for example in group])
     for group in groups:
         yield objective.collate(group, divisors).to(job.trainer.device), 1 / first_of(divisors)
 
 
-def _cosine(job: Job, method: ForwardOnly, passes: Sequence[ExampleIndices], step: int) -> float:
+def _cosine(job: Job, method: ForwardOnly, micro_batches: Sequence[ExampleIndices], step: int) -> float:
     """Against backprop on the same batch and dropout masks."""
     masters = job.train_state.weights.masters
     # Not `open_gradients`: its sums would stay, and count against a method that needs none.
     gradients = {name: torch.zeros_like(master) for name, master in masters.items()}
     for name, master in masters.items():
         master.grad = gradients[name]
-    for batch, scale in _batches(job, passes):
+    for batch, scale in _batches(job, micro_batches):
         job.train_state.objective(batch, scale).scaled.backward()
     job.train_state.weights.drop_gradients()
     sums = np.zeros(3)
@@ -121,7 +121,7 @@ def _cosine(job: Job, method: ForwardOnly, passes: Sequence[ExampleIndices], ste
 
 @contextlib.contextmanager
 def _undone(job: Job) -> Iterator[None]:
-    """What a step at a rate of 0 may change waits in a file, where it takes none of the memory being measured."""
+    """Keeps what a step at learning rate 0 may change in a file, where it takes none of the measured memory."""
     states = [optimizer.state for optimizer in job.train_state.optimizers.by_name.values()]
     known = [set(state) for state in states]
     moments = [value for state in states for held in state.values() for value in held.values()]

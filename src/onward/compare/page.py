@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.compare.results import Result
-from onward.compare.summary import outcome_of, table_of
+from onward.compare.summary import summary_of, table_of
 from onward.report.html.page import write_page
 from onward.report.html.parts import BarChart, Facts, Line, LineChart, PagePart, Section, Sentences
 
@@ -17,20 +17,20 @@ _STEPS: Axis = ("step", lambda result: result.mean("step"))
 _SECONDS: Axis = ("seconds of training", lambda result: result.mean("elapsed_train_s"))
 _GIGAFLOPS: Axis = ("GFLOPs", lambda result: result.spent_flops() / 1e9)
 
-_HOW = (
+_METHODOLOGY = (
     "Every method starts from the same weights and sees the same batches, in a process of its own.",
     "Time leaves out evaluation, saving and measuring.",
     "At each evaluation the last step is repeated under a tracer, and undone. That gives the FLOPs of its matrix "
     "products and attention. Memory is the peak of live tensors, weights included, in that step and in the largest "
-    "pass since the evaluation before.",
+    "micro-batch since the evaluation before.",
     "The cosine compares an estimate with backprop's gradient on the same batch and dropout masks. For n directions "
-    "among d trained weights, expect about the square root of n / d.",
+    "among d trained parameters, expect about the square root of n / d.",
 )
 _SEEDS = "With several seeds, the table gives mean and standard deviation, and the curves are means."
 
 
 def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Path) -> None:
-    outcomes = list(map(outcome_of, results))
+    summaries = list(map(summary_of, results))
     several = any(len(result.rows) > 1 for result in results)
     accuracy = "per cent of targets"
     axes = {"steps": _STEPS, "time": _SECONDS, "FLOPs": _GIGAFLOPS}
@@ -43,17 +43,19 @@ def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Pa
         for title, column in (("Validation loss", "val_loss"), ("Training loss", "train_loss"))
     ]
     costs = [
-        BarChart("Peak memory", "MiB of live tensors", {one.method: one.peak_memory_mb for one in outcomes}),
-        BarChart("Arithmetic", "GFLOPs a step", {one.method: one.step_flops / 1e9 for one in outcomes}),
+        BarChart("Peak memory", "MiB of live tensors", {one.method: one.peak_memory_mb for one in summaries}),
+        BarChart("Arithmetic", "GFLOPs a step", {one.method: one.step_flops / 1e9 for one in summaries}),
     ]
     cosines = _chart("Cosine between the estimate and the true gradient", "", results, "cosine", _STEPS)
     sections = [
-        Section("Results", [Sentences(sentences), table_of(outcomes)]),
+        Section("Results", [Sentences(sentences), table_of(summaries)]),
         Section("Accuracy", accuracies),
         Section("Loss", losses),
         Section("Memory and arithmetic", costs),
         Section("Quality of the estimates", [cosines] if cosines.lines else []),
-        Section("How it was measured", [_facts(results[0]), Sentences([*_HOW, *([_SEEDS] if several else [])])]),
+        Section(
+            "How it was measured", [_facts(results[0]), Sentences([*_METHODOLOGY, *([_SEEDS] if several else [])])]
+        ),
     ]
     write_page("Gradient methods compared", [section for section in sections if section.parts], to)
 
@@ -83,12 +85,12 @@ def _facts(result: Result) -> Facts:
     facts = {
         "Model": settings["model"],
         "Data": ", ".join(entry["path"] for entry in settings["data"]),
-        "Trained": f"LoRA of rank {settings['lora_rank']}" if settings["lora_rank"] else "every weight",
+        "Trained": f"LoRA of rank {settings['lora_rank']}" if settings["lora_rank"] else "all parameters",
         "Optimizer": settings["optimizer"],
-        "A step": f"{settings['batch_size']} examples"
+        "Batch size": f"{settings['batch_size']} examples"
         if settings["batch_size"]
         else f"{settings['batch_tokens']} tokens",
-        "A pass": f"at most {rounding['micro_batch_tokens']:,} tokens",
+        "Micro-batch": f"at most {rounding['micro_batch_tokens']:,} tokens",
         "Directions": str(settings["directions"]),
         "Device": f"{rounding['device']}, {rounding['precision']}",
         "Seeds": ", ".join(map(str, result.rows)),

@@ -47,7 +47,7 @@ class MethodSummary:
     cosine: float | None  # the mean; None where it was not measured
 
 
-def outcome_of(result: Result) -> MethodSummary:
+def summary_of(result: Result) -> MethodSummary:
     cosines = result.each("cosine")[np.isfinite(result.each("cosine"))]
     is_exact = result.settings["gradient_method"] not in FORWARD_ONLY
     last = {column: Spread.of(result.each(column)[:, -1]) for column in ("val_loss", "val_accuracy", "elapsed_train_s")}
@@ -63,21 +63,31 @@ def outcome_of(result: Result) -> MethodSummary:
     )
 
 
-def table_of(outcomes: Sequence[MethodSummary]) -> Table:
-    header = ["method", "rate", "steps", "val loss", "accuracy %", "seconds", "peak MiB", "GFLOPs/step", "cosine"]
+def table_of(summaries: Sequence[MethodSummary]) -> Table:
+    header = [
+        "method",
+        "learning rate",
+        "steps",
+        "val loss",
+        "accuracy %",
+        "seconds",
+        "peak MiB",
+        "GFLOPs/step",
+        "cosine",
+    ]
     rows = [
         [
-            outcome.method,
-            f"{outcome.learning_rate:g}",
-            f"{outcome.step:,}",
-            outcome.val_loss.written("{:.4f}".format),
-            outcome.val_accuracy.written(lambda share: f"{100 * share:.1f}"),
-            outcome.elapsed_train_s.written("{:,.1f}".format),
-            figure(outcome.peak_memory_mb),
-            figure(outcome.step_flops / 1e9),
-            "not measured" if outcome.cosine is None else f"{outcome.cosine:.2g}",
+            summary.method,
+            f"{summary.learning_rate:g}",
+            f"{summary.step:,}",
+            summary.val_loss.written("{:.4f}".format),
+            summary.val_accuracy.written(lambda share: f"{100 * share:.1f}"),
+            summary.elapsed_train_s.written("{:,.1f}".format),
+            figure(summary.peak_memory_mb),
+            figure(summary.step_flops / 1e9),
+            "not measured" if summary.cosine is None else f"{summary.cosine:.2g}",
         ]
-        for outcome in outcomes
+        for summary in summaries
     ]
     return Table(header, rows)
 
@@ -88,32 +98,32 @@ def sentences_of(results: Sequence[Result], failures: Mapping[str, str]) -> list
 
 
 def _findings(results: Sequence[Result]) -> Iterator[str]:
-    outcomes = list(map(outcome_of, results))
+    summaries = list(map(summary_of, results))
     if early := [result.label for result in results if result.mean("step")[-1] < result.total_steps]:
-        yield f"Not at the last step, {results[0].total_steps:,}: {', '.join(early)}."
-    if finite := [outcome for outcome in outcomes if math.isfinite(outcome.val_loss.mean)]:
-        lowest = min(outcome.val_loss.mean for outcome in finite)
-        best = [outcome for outcome in finite if outcome.val_loss.mean == lowest]
+        yield f"These methods have not reached the last step, {results[0].total_steps:,}: {', '.join(early)}."
+    if finite := [summary for summary in summaries if math.isfinite(summary.val_loss.mean)]:
+        lowest = min(summary.val_loss.mean for summary in finite)
+        best = [summary for summary in finite if summary.val_loss.mean == lowest]
         yield (
-            f"{' and '.join(outcome.method for outcome in best)} reached the lowest validation loss, {lowest:.4f}, "
-            f"from {results[outcomes.index(best[0])].mean('val_loss')[0]:.4f} at the start, "
-            f"in {' and '.join(figure(outcome.peak_memory_mb) for outcome in best)} MiB."
+            f"{' and '.join(summary.method for summary in best)} reached the lowest validation loss, {lowest:.4f}, "
+            f"from {results[summaries.index(best[0])].mean('val_loss')[0]:.4f} at the start, "
+            f"in {' and '.join(figure(summary.peak_memory_mb) for summary in best)} MiB."
         )
-    if len(outcomes) > 1:
-        lean = min(outcomes, key=lambda outcome: (outcome.peak_memory_mb, outcome.val_loss.mean))
-        heavy = max(outcomes, key=lambda outcome: outcome.peak_memory_mb)
+    if len(summaries) > 1:
+        lean = min(summaries, key=lambda summary: (summary.peak_memory_mb, summary.val_loss.mean))
+        heavy = max(summaries, key=lambda summary: summary.peak_memory_mb)
         yield (
             f"{lean.method} needed the least memory, {figure(lean.peak_memory_mb)} MiB against "
             f"{figure(heavy.peak_memory_mb)} for {heavy.method}. Its validation loss ended at {lean.val_loss.mean:.4f}."
         )
-        quick = min(outcomes, key=lambda outcome: outcome.elapsed_train_s.mean / outcome.step)
+        quick = min(summaries, key=lambda summary: summary.elapsed_train_s.mean / summary.step)
         yield f"{quick.method} took the least time, {figure(quick.elapsed_train_s.mean / quick.step)} seconds a step."
     if stuck := [result.label for result in results if not result.mean("val_loss")[-1] < result.mean("val_loss")[0]]:
         yield f"The validation loss did not fall under {', '.join(stuck)}."
 
 
 def _agreements(results: Sequence[Result]) -> Iterator[str]:
-    """fmad and zo estimate the same derivative, so at one rate only rounding and zo_epsilon part them."""
+    """fmad and zo estimate the same derivative, so at one learning rate they differ only by rounding and zo_epsilon."""
     by_kind = {(result.settings["gradient_method"], result.settings["learning_rate"]): result for result in results}
     for (method, rate), fmad in by_kind.items():
         if method == "fmad" and (zo := by_kind.get(("zo", rate))) and list(zo.rows) == list(fmad.rows):

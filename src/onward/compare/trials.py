@@ -23,7 +23,7 @@ _ONE_RANK = {"nproc_per_node": 1, "nnodes": 1, "node_rank": None, "rdzv_endpoint
 
 @dataclass(frozen=True)
 class Trial:
-    label: str  # the method, with its own rate if it has one: `zo@0.001`
+    label: str  # the method, with its own learning rate if it has one: `zo@0.001`
     settings: Settings
 
     @property
@@ -38,16 +38,16 @@ def comparison_folder(settings: Settings) -> Path:
 def make_trials(settings: Settings, methods: str, seeds: str | None) -> list[Trial]:
     """`methods` and `seeds` are comma-separated, as the user wrote them."""
     _check_comparable(settings)
-    entrants = [_entrant(word, settings) for word in _words("--methods", methods)]
+    variants = [_variant(word, settings) for word in _words("--methods", methods)]
     numbers = [settings.seed] if seeds is None else [_seed(word) for word in _words("--seeds", seeds)]
-    _refuse_repeats("--methods", [label for label, _ in entrants])
+    _refuse_repeats("--methods", [label for label, _ in variants])
     _refuse_repeats("--seeds", numbers)
     common: dict[str, Any] = {**_ONE_RANK, "compile": False, "logging_steps": settings.eval_steps}
-    if settings.precision == "auto" and any(own["gradient_method"] in FORWARD_ONLY for _, own in entrants):
+    if settings.precision == "auto" and any(own["gradient_method"] in FORWARD_ONLY for _, own in variants):
         common["precision"] = "fp32"
     trials = []
     for seed in numbers:
-        for label, own in entrants:
+        for label, own in variants:
             name = f"{label}-seed-{seed}"
             place = {
                 "output_dir": str(comparison_folder(settings) / "runs" / name),
@@ -80,10 +80,13 @@ def _words(option: str, text: str) -> list[str]:
     raise InputError(f"{option} is empty.", "Give a comma-separated list, or leave it out.")
 
 
-def _entrant(word: str, settings: Settings) -> tuple[str, dict[str, Any]]:
+def _variant(word: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     method, has_rate, written = word.lower().partition("@")
     if method not in METHODS:
-        raise InputError(f"--methods does not take {word!r}.", f"Use: {', '.join(METHODS)}; with a rate, zo@1e-3.")
+        raise InputError(
+            f"--methods does not take {word!r}.",
+            f"Use: {', '.join(METHODS)}. A learning rate may follow, as in zo@1e-3.",
+        )
     own = dict(METHODS[method])
     share = settings.activation_checkpointing
     if method == "bp_checkpoint" and not isinstance(share, str) and share > 0:
@@ -95,7 +98,9 @@ def _entrant(word: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     except ValueError:
         rate = math.nan
     if not 0 <= rate < math.inf:
-        raise InputError(f"--methods: the rate in {word!r} is no number of 0 or more.", f"Write it as {method}@1e-3.")
+        raise InputError(
+            f"--methods: the learning rate in {word!r} is not a number of 0 or more.", f"Write it as {method}@1e-3."
+        )
     return f"{method}@{abs(rate):g}", own | {"learning_rate": abs(rate)}
 
 

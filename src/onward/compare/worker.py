@@ -17,15 +17,15 @@ from onward.train.ranks import joined_world
 
 
 def prepare(trials: list[dict[str, Any]], started: float) -> dict[str, Any]:
-    """Makes every refusal before any method takes a step. Returns the complete trials, and one size of pass for all.
+    """Checks every trial before any takes a step. Returns which are complete, and one micro-batch size for all.
 
-    Passes of other sizes would draw other dropout masks, and would blur the difference in memory.
+    Micro-batches of different sizes would draw other dropout masks, and would blur the difference in memory.
     """
     every = [Settings.model_validate(trial) for trial in trials]
     with console.silenced():  # each trial says the same again
         complete = [_is_complete(settings, started) for settings in every]
         kinds = {(settings.gradient_method, settings.activation_checkpointing): settings for settings in every}
-        tokens = None if all(complete) else min(map(_checked_pass_tokens, kinds.values()))
+        tokens = None if all(complete) else min(map(_planned_micro_batch_tokens, kinds.values()))
     return {"complete": complete, "micro_batch_tokens": tokens}
 
 
@@ -37,7 +37,7 @@ def _is_complete(settings: Settings, started: float) -> bool:
         return job is None
 
 
-def _checked_pass_tokens(settings: Settings) -> int:
+def _planned_micro_batch_tokens(settings: Settings) -> int:
     signals.leave_if_stopped()
     with joined_world(settings) as world:
         inputs = load_inputs(settings)

@@ -51,7 +51,7 @@ class Charts:
     def reward(self) -> Iterator[LineChart]:
         return self._by_step("Reward", "mean reward", _keys(reward="reward"))
 
-    def rate(self) -> Iterator[LineChart]:
+    def learning_rate(self) -> Iterator[LineChart]:
         return self._by_step("Learning rate", "rate", _keys(rate="learning_rate"), from_zero=True)
 
     def gradient_norm(self) -> Iterator[LineChart]:

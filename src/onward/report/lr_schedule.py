@@ -1,4 +1,4 @@
-"""Recovers the learning-rate schedule from the logged rates.
+"""Recovers the learning-rate schedule from the logged learning rates.
 
 The curve's geometry suggests a few whole-numbered schedules, and each is then held against the log itself.
 """
@@ -27,7 +27,7 @@ class RecoveredSchedule:
     kind: ScheduleKind
     peak: float
     warmup_steps: int
-    total_steps: int | None  # a constant rate does not show it
+    total_steps: int | None  # a constant learning rate does not show it
     min_ratio: float
     decay_steps: int | None = None  # of `wsd`
 
@@ -203,8 +203,8 @@ def _falls(
         for lag in _LAGS if len(rise) else ():
             # The peak lies between two entries, where the warm-up's line meets the fall's.
             climb = rise.values[-1] / highest / max(1, rise.steps[-1] - lag)
-            meeting = (first - slope * fall.steps[0] / span + climb * lag) / (climb - slope / span)
-            yield "linear", climb * (meeting - lag) * highest, meeting, end
+            crossing = (first - slope * fall.steps[0] / span + climb * lag) / (climb - slope / span)
+            yield "linear", climb * (crossing - lag) * highest, crossing, end
     if len(fall) >= 4:
         turn = _best_turn(along, scaled)
         middle, cosine, sine = _wave(turn, along, scaled)[0]

@@ -27,7 +27,7 @@ def standard_sections(summaries: Sequence[Summary]) -> list[Section]:
         Section("Loss", [*charts.loss(summaries), *charts.loss_by_tokens()]),
         Section("Evaluation", [*charts.evaluation_loss(), *charts.accuracy(), *charts.reward()]),
         Section("Accuracy for the cost", list(charts.accuracy_for_cost()) if len(runs) > 1 else []),
-        Section("Optimizer", [*charts.rate(), *charts.gradient_norm()]),
+        Section("Optimizer", [*charts.learning_rate(), *charts.gradient_norm()]),
         Section("Throughput and memory", [*charts.throughput(), *charts.memory(), *_peaks(summaries, names)]),
         Section("Other metrics", _other_metrics(runs, charts)),
         Section("Memory trace", list(charts.traces())),

@@ -49,7 +49,7 @@ def extremes(values: Floats, buckets: int) -> Indices:
 
 
 def current_loss(run: RunLog) -> Curve:
-    """Without the points of abandoned starts, which would zigzag with those that replaced them."""
+    """Without the points of abandoned launches, which would zigzag with those that replaced them."""
     loss, stale = run.curve("loss"), run.curve("superseded_loss")
     return loss.where(~np.isin(loss.steps, stale.steps)) if len(stale) else loss
 

@@ -30,7 +30,9 @@ def compact(value: float) -> str:
 
 
 def unchecked_figures(names: Sequence[str]) -> str:
-    return f"onward does not know these figures, and has not judged their course: {', '.join(names)}."
+    return (
+        f"onward does not know these figures, so it cannot tell whether their values are healthy: {', '.join(names)}."
+    )
 
 
 def place(run: RunLog, step: float) -> str:

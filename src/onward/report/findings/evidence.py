@@ -13,7 +13,7 @@ _EARLIER, _NEAR = 20, 2  # entries
 def evidence_at(run: RunLog, step: float) -> str:
     """Sentences to follow a finding's, each after a space."""
     norms, rates = run.curve("grad_norm").finite(), run.curve("learning_rate").finite()
-    return "".join(f" {sentence}" for sentence in (*_gradient(norms, step), *_rate(rates, step)))
+    return "".join(f" {sentence}" for sentence in (*_gradient(norms, step), *_learning_rate(rates, step)))
 
 
 def _gradient(norms: Curve, step: float) -> Iterator[str]:
@@ -25,7 +25,7 @@ def _gradient(norms: Curve, step: float) -> Iterator[str]:
             yield f"Around then, the gradient norm rose from about {figure(usual)} to {figure(near.max())}."
 
 
-def _rate(rates: Curve, step: float) -> Iterator[str]:
+def _learning_rate(rates: Curve, step: float) -> Iterator[str]:
     if not len(rates) or (peak := rates.values.max()) <= 0:
         return
     rate = np.interp(step, rates.steps, rates.values)

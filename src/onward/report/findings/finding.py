@@ -8,4 +8,4 @@ class Finding:
     kind: str
     step: float | None
     message: str  # with the evidence
-    alarm: bool = True  # False for what is worth knowing but is no fault
+    alarm: bool = True  # False for what is worth knowing but is not a fault

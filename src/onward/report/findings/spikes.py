@@ -10,7 +10,7 @@ from onward.report.series import in_blocks, noise_of
 from onward.report.wording import figure, place
 
 _FEWEST_POINTS = 8
-_CHANCE = 0.001  # that noise alone passes its estimated reach, anywhere in a run
+_CHANCE = 0.001  # that noise alone exceeds its estimated reach, anywhere in a run
 _HEAVIEST_TAIL = 1.5  # a little above that of Student's t with 3 degrees of freedom
 
 
@@ -59,7 +59,7 @@ def _stands_out(values: Floats, level: Floats, latest: Floats) -> Mask:
     beyond_drift = excess > 5 * np.quantile(judged - latest, 0.7) / 0.52
     # Once nearly everything is learned, one wrong example multiplies the loss of its batch.
     hard_batch = (height < 0.05 * start) & (rise < start / 3)
-    # A short run says little about its tail, and frequent spikes must not pass for one.
+    # A short run says little about its tail, and frequent spikes must not be mistaken for one.
     reach = np.clip(_reach_of_tail(judged), 7 * noise, max(7, 0.8 * math.sqrt(len(values))) * noise)
     alone = (excess > reach) & ~hard_batch
     beyond_noise = alone | (held > 4 * noise)
