@@ -117,7 +117,7 @@ def test_the_pattern_is_that_of_the_reference_record():
 
 
 def test_the_built_in_audit_fails_when_the_engine_loses_gradients(cli, monkeypatch):
-    monkeypatch.setattr("onward.checkpoint.stateful.GradientsPart.restore", lambda *arguments: None)
+    monkeypatch.setattr("onward.checkpoint.stateful.GradientsState.restore", lambda *arguments: None)
     result = cli("audit", "--seeds", 1, "--json")
     by_name = {case["scenario"]: case["exact"] for case in json.loads(result.stdout)["cases"]}
     assert result.returncode == 1 and by_name["full_boundary"] and not by_name["full_mid_accumulation"]
