@@ -128,8 +128,12 @@ def test_a_name_stays_as_it_was_typed(from_yaml, name):
     assert [*names, settings.eval_data[0].path, settings.eval_data[1].split] == [name] * 6
 
 
+def test_a_name_may_be_tagged_as_text(from_yaml):
+    assert from_yaml("run_name: !!str null").run_name == "null"
+
+
 def test_a_template_gets_switches_and_numbers_but_dates_as_text(from_yaml):
-    settings = from_yaml("chat_template_kwargs: {think: no, n: 3, heat: 0.5, date: 2024-01-05, id: 007, say: 'no'}")
+    settings = from_yaml("chat_template_kwargs: {think: no, n: 3, heat: .5, date: 2024-01-05, id: 007, say: 'no'}")
     expected = {"think": False, "n": 3, "heat": 0.5, "date": "2024-01-05", "id": "007", "say": "no"}
     assert settings.model_dump(mode="json")["chat_template_kwargs"] == expected
 

@@ -1,7 +1,6 @@
 """From a YAML file and flags to checked settings."""
 
 import difflib
-import json
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor, SafeConstructor
+from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from onward.errors import InputError
@@ -100,10 +100,11 @@ def _template_argument(constructor: SafeConstructor, node: ScalarNode) -> Any:
     text = str(node.value)
     if text.lower() in _SWITCHES:
         return _SWITCHES[text.lower()]
-    try:
-        return json.loads(text)
-    except ValueError:  # such as a date, or 007
-        return text
+    if re.fullmatch(r"[-+]?(0|[1-9]\d*)", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", text, re.IGNORECASE):
+        return float(text)
+    return text  # such as a date, or 007
 
 
 def _parser(read_scalar: Callable[[SafeConstructor, ScalarNode], Any]) -> YAML:
@@ -114,6 +115,7 @@ def _parser(read_scalar: Callable[[SafeConstructor, ScalarNode], Any]) -> YAML:
 
     for kind in ("bool", "int", "float", "timestamp", "value"):
         Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", read_scalar)
+    Constructor.add_constructor("tag:yaml.org,2002:str", lambda _, node: str(node.value))
     Constructor.add_constructor(None, SafeConstructor.construct_undefined)
     parser = YAML()
     parser.Constructor, parser.version = Constructor, (1, 1)
@@ -137,7 +139,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     except DuplicateKeyError as error:
         key = error.problem.split('"')[1] if '"' in error.problem else "<<"
         raise InputError(f"{path}, line {error.problem_mark.line + 1}: {key} is set twice.", "Keep one.") from None
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, AssertionError) as error:  # the last is for an unknown `%YAML` version
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", remedy) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", remedy) from None
