@@ -132,6 +132,10 @@ def test_a_name_may_be_tagged_as_text(from_yaml):
     assert from_yaml("run_name: !!str null").run_name == "null"
 
 
+def test_folded_text_is_joined_by_spaces(from_yaml):
+    assert from_yaml("system_prompt: >\n  Be\n  brief.\n\n  Go.\n").system_prompt == "Be brief.\nGo.\n"
+
+
 def test_a_template_gets_switches_and_numbers_but_dates_as_text(from_yaml):
     settings = from_yaml("chat_template_kwargs: {think: no, n: 3, heat: .5, date: 2024-01-05, id: 007, say: 'no'}")
     expected = {"think": False, "n": 3, "heat": 0.5, "date": "2024-01-05", "id": "007", "say": "no"}

@@ -115,7 +115,7 @@ def _parser(read_scalar: Callable[[SafeConstructor, ScalarNode], Any]) -> YAML:
 
     for kind in ("bool", "int", "float", "timestamp", "value"):
         Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", read_scalar)
-    Constructor.add_constructor("tag:yaml.org,2002:str", lambda _, node: str(node.value))
+    Constructor.add_constructor("tag:yaml.org,2002:str", lambda self, node: str(self.construct_scalar(node)))
     Constructor.add_constructor(None, SafeConstructor.construct_undefined)
     parser = YAML()
     parser.Constructor, parser.version = Constructor, (1, 1)
