@@ -80,4 +80,4 @@ def set_aside(folder: Path, name: str) -> None:
     place = next(place for place in places if not os.path.lexists(place))
     place.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(folder / name, place)
-    console.note(f"Moved {folder / name} to {place}, as onward has no record of writing it that way.")
+    console.note(f"Moved {folder / name} to {place}, since onward cannot confirm that it wrote it.")

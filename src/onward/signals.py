@@ -1,4 +1,4 @@
-"""Stop signals. They only set a flag, which the loop reads between passes, where the state is whole."""
+"""Stop signals. They only set a flag, which the loop reads between micro-batches, where the state is whole."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ def received() -> str | None:
 def leave_if_stopped() -> None:
     """For long work before the first step, when there is nothing to save yet."""
     if name := received():
-        console.note(f"{name} arrived before training began. Run the same command to carry on.")
+        console.note(f"{name} arrived before training began. Run the same command to resume.")
         raise Stopped(name)
 
 

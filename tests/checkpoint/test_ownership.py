@@ -126,7 +126,7 @@ def test_a_file_that_changes_behind_the_same_settings_never_replaces_the_run(tra
     assert "Replacing the run" in train(seed=1, **same).stderr
 
 
-def test_spelling_out_the_precision_that_was_chosen_is_no_change(train, run):
+def test_spelling_out_the_precision_that_was_chosen_is_not_a_change(train, run):
     train(precision="auto", stop_at_step=1)
     resumed = train(precision=tiny.record(run)["plan"]["rounding"]["precision"], overwrite_output_dir=True)
     assert resumed.returncode == 0 and "from step 1" in resumed.stderr

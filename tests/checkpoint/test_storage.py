@@ -39,7 +39,7 @@ def at_step_2(tmp_path_factory):
 
 
 def test_a_full_disk_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends_the_same, monkeypatch, capsys):
-    """Pitfall 8: an error at any stage of a save is named, and leaves a whole checkpoint."""
+    """An error at any stage of a save is named, and leaves a whole checkpoint."""
 
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -60,7 +60,7 @@ def test_a_full_disk_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends
 
 
 def test_a_kill_at_every_file_operation_of_a_save(tmp_path, at_step_2, ends_the_same):
-    """Pitfall 8: a process killed at any stage of a save or a prune leaves a whole checkpoint."""
+    """A process killed at any stage of a save or a prune leaves a whole checkpoint."""
     for nth in itertools.count(1):
         run = shutil.copytree(at_step_2, tmp_path / str(nth))
         ending = run_python(faults.__file__, run, nth, json.dumps(SAVING | {"stop_at_step": 3}))
@@ -106,7 +106,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(tmp_path, ends_the_same, capsys, cli, damage):
-    """Pitfall 9: nobody has to remove the newest folder by hand."""
+    """Nobody has to remove the newest folder by hand."""
     loop.stopped(tmp_path / "whole", save_steps=2, stop_at_step=4)
     names = os.listdir(Checkpoint.at(tmp_path / "whole", 4).path)
     assert len(names) >= 6
@@ -135,7 +135,7 @@ def test_with_no_whole_checkpoint_left_the_run_is_refused(tmp_path, at_step_2, c
 
 @pytest.mark.parametrize(("file", "key"), [("state-00000.json", "optimizer"), ("tensors.json", "/exp_avg_sq")])
 def test_a_checkpoint_without_the_optimizers_state_is_refused(tmp_path, at_step_2, file, key):
-    """Pitfall 3: also where its checksums hold."""
+    """Also where its checksums hold."""
     checkpoint = Checkpoint.at(shutil.copytree(at_step_2, tmp_path / "run"), 2)
     rest = {name: value for name, value in checkpoint.read_json(file).items() if not name.endswith(key)}
     entry = atomic_io.write_file(checkpoint.path / file, [atomic_io.json_bytes(rest)])
@@ -183,7 +183,7 @@ def test_a_disk_too_small_is_warned_of_at_the_start(tmp_path, monkeypatch, capsy
 
 
 def test_rotation_goes_by_the_step_and_not_by_the_time(tmp_path):
-    """Pitfall 10: step 10 is newer than step 9, whatever the names' order and the files' times."""
+    """Step 10 is newer than step 9, whatever the names' order and the files' times."""
 
     def reverse_times(run, micro, number):
         for checkpoint in list_checkpoints(tmp_path):
@@ -197,7 +197,7 @@ def test_rotation_goes_by_the_step_and_not_by_the_time(tmp_path):
 @pytest.mark.parametrize("limit", [1, 2])
 @pytest.mark.parametrize(("metric", "sign"), [("eval_loss", 1), ("eval_accuracy", -1)])
 def test_the_best_and_the_latest_both_stay(tmp_path, limit, metric, sign):
-    """Pitfall 11: keeping the best does not cost the checkpoint to carry on from."""
+    """Keeping the best does not cost the checkpoint to resume from."""
 
     def evaluate(run, micro, number):
         if micro.last:
@@ -211,7 +211,7 @@ def test_the_best_and_the_latest_both_stay(tmp_path, limit, metric, sign):
 
 
 def test_a_rewound_run_keeps_what_it_has_just_written(tmp_path, ends_the_same):
-    """Pitfall 12: later checkpoints, here damaged ones, do not evict a new one."""
+    """Later checkpoints, here damaged ones, do not evict a new one."""
     loop.stopped(tmp_path, save_steps=1, save_total_limit=9, stop_at_step=7)
     for step in (4, 5, 6, 7):
         flip(Checkpoint.at(tmp_path, step).path / "state-00000.json")

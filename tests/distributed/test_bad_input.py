@@ -26,7 +26,7 @@ def test_ranks_that_differ_are_refused(short_job, tmp_path, fault):
     ("extra", "message"),
     [
         ({"nnodes": 2}, "rdzv_endpoint"),
-        ({"nnodes": 2, "rdzv_endpoint": "127.0.0.1:port"}, "is no host and port"),
+        ({"nnodes": 2, "rdzv_endpoint": "127.0.0.1:port"}, "is not a host and port"),
         ({"nnodes": 2, "rdzv_endpoint": "127.0.0.1:29400", "node_rank": 2}, "node_rank is 2, but nnodes is 2"),
         ({"nproc_per_node": 2, "parallel": "fsdp", "optimizer": "muon"}, "does not go with"),
         ({"nproc_per_node": 2, "parallel": "fsdp", "precision": "fp16"}, "does not go with"),
@@ -58,7 +58,7 @@ def test_a_rank_of_torchrun_is_not_to_start_more(cli, short_job, monkeypatch):
     assert result.returncode == 2 and "already one of 2" in result.stderr
 
 
-def test_an_audit_is_no_rank(cli, short_job, monkeypatch):
+def test_an_audit_is_not_a_rank(cli, short_job, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     result = cli("audit", *tiny.flags(**short_job))
     assert result.returncode == 2 and "Run it alone" in result.stderr

@@ -25,7 +25,7 @@ def summed_loss(model, rows):
 
 
 def sgd_job(model, rows, tmp_path):
-    """At a rate of 1, the change of the weights is the gradient."""
+    """At a learning rate of 1, the change of the weights is the gradient."""
     return {
         "model": model,
         "data": tiny.write_rows(tmp_path / "rows.jsonl", rows),
@@ -58,7 +58,7 @@ def sgd_job(model, rows, tmp_path):
     ids=str,
 )
 def test_gradient_loss_and_evaluation_match_one_whole_batch(odd_model, tmp_path, ranks, examples, extra):
-    """Pitfall 13: examples of 1 to 200 targets, over ranks, give the gradient and the loss of one batch."""
+    """Examples of 1 to 200 targets, over ranks, give the gradient and the loss of one batch."""
     rows, held_out = ROWS[-examples:], tiny.sum_rows(7)
     job = sgd_job(odd_model, rows, tmp_path) | extra | {"eval_data": tiny.write_rows(tmp_path / "e.jsonl", held_out)}
     ended = on_ranks(ranks, scenarios.train, job).expect(0)

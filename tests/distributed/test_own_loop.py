@@ -1,4 +1,4 @@
-"""`onward.Run` in one's own loop, on ranks that torchrun's variables describe."""
+"""`onward.Run` in a custom loop, on ranks that torchrun's variables describe."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def test_three_ranks_train_as_plain_torch_does(tmp_path, sharded):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["plain", "fully_shard"])
 def test_uneven_shards_come_back_as_they_were(tmp_path, sharded):
-    """Pitfall 2: after saves at steps 10 and 20, the loaded weights are the live ones, and step 21 is the same."""
+    """After saves at steps 10 and 20, the loaded weights are the live ones, and step 21 is the same."""
     options = {"sharded": sharded, "dropout": 0.2, "steps": 23, "save_steps": 10}
     on_ranks(2, scenarios.own_loop, tmp_path / "a", **options).expect(0)
     on_ranks(2, scenarios.own_loop, tmp_path / "b", **options, stop_at_step=20).expect(75)

@@ -1,4 +1,4 @@
-"""Stops and resumes on several ranks. Every start is a set of new processes."""
+"""Stops and resumes on several ranks. Every launch is a set of new processes."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def test_stops_at_a_boundary_and_within_a_step_end_on_the_uninterrupted_bits(sho
     assert tiny.history(tmp_path / "b") == tiny.history(tmp_path / "a")
 
 
-def test_a_half_done_step_carries_on_with_other_ranks_in_either_mode(short_job, odd_model, tmp_path):
+def test_a_half_done_step_resumes_with_other_ranks_in_either_mode(short_job, odd_model, tmp_path):
     """Without dropout, a repeated or a skipped example is all that could move the weights beyond rounding."""
     job = short_job | {"model": odd_model, "max_steps": 5, "adam_epsilon": 1e-3}
     on_ranks(1, scenarios.train, job | {"output_dir": tmp_path / "a"}).expect(0)
@@ -52,7 +52,7 @@ def test_a_half_done_step_carries_on_with_other_ranks_in_either_mode(short_job, 
         assert tiny.losses(tmp_path / name, "total_tokens") == tiny.losses(tmp_path / "a", "total_tokens")
 
 
-def test_a_rank_killed_in_a_save_leaves_no_checkpoint_and_the_job_carries_on(cli, short_job, tmp_path):
+def test_a_rank_killed_in_a_save_leaves_no_checkpoint_and_the_job_resumes(cli, short_job, tmp_path):
     job = short_job | {"parallel": "fsdp", "save_steps": 1, "output_dir": tmp_path / "run"}
     ended = on_ranks(2, scenarios.train, job, dies_saving="step-00000002")
     assert ended.codes == [1, -signal.SIGKILL]

@@ -89,7 +89,7 @@ def test_a_half_done_step_starts_again_under_a_changed_batch(train, tmp_path, mo
     assert tiny.checkpoint_names(tmp_path / "within") == ["step-00000002.0001"]
     for name in ("boundary", "within"):
         assert train(name, batch_size=5, allow_changes="batch_size", gradient_method=method).returncode == 0
-    # The dropout masks differ, as the abandoned pass has drawn some.
+    # The dropout masks differ, as the abandoned micro-batch has drawn some.
     for key in ("step", "total_tokens"):
         assert tiny.losses(tmp_path / "within", key) == tiny.losses(tmp_path / "boundary", key)
 
@@ -117,7 +117,7 @@ def test_a_branch_has_all_the_state_and_then_needs_no_parent(train, tmp_path, en
 
 
 def test_a_reused_folder_is_refused_or_replaced_whole(train, tmp_path):
-    """Pitfall 12: an old run's checkpoints never evict a new run's."""
+    """An old run's checkpoints never evict a new run's."""
     train(save_steps=1)
     assert train(resume_from_checkpoint=Checkpoint.at(tmp_path / "run", 6).path).returncode == 2
     assert train(seed=1).returncode == 2
@@ -133,7 +133,7 @@ def test_status_verify_and_export(train, cli, tmp_path):
     status = json.loads(cli("status", run, "--json").stdout)
     assert (status["status"], status["step"], status["total_steps"]) == ("stopped", 5, 8)
     assert [checkpoint["step"] for checkpoint in status["checkpoints"]] == [2, 4, 5]
-    assert "To carry on: cd " in cli("status", run).stdout
+    assert "To resume: cd " in cli("status", run).stdout
     train(**job)
     assert "complete, at step 8 of 8" in cli("status", run).stdout
     assert cli("verify", run).returncode == cli("verify", Checkpoint.at(run, 2).path).returncode == 0
@@ -151,10 +151,10 @@ def test_status_verify_and_export(train, cli, tmp_path):
     assert json.loads(cli("verify", run, "--json").stdout)["checkpoints"][-1]["status"] == "damaged"
 
 
-def test_the_commands_name_a_folder_that_is_no_run_of_theirs(train, cli, tmp_path):
+def test_the_commands_name_a_folder_that_is_not_a_run_of_theirs(train, cli, tmp_path):
     for words in (["status"], ["verify"], ["export", "--to", tmp_path / "x"]):
         assert cli(*words, tmp_path / "absent").returncode == cli(*words, tmp_path).returncode == 2
     loop.train(tmp_path / "own")
     exported = cli("export", tmp_path / "own", "--to", tmp_path / "x")
     for refused in (exported, train("own"), train(resume_from_checkpoint=tmp_path / "own")):
-        assert refused.returncode == 2 and "one's own loop" in refused.stderr
+        assert refused.returncode == 2 and "a custom loop" in refused.stderr

@@ -82,7 +82,7 @@ def test_damaged_results_are_named_and_written_again(train, cli, run, name, dama
     assert cli("verify", run).returncode == 0 and status(cli, run)["status"] == "complete"
 
 
-def test_an_edited_model_card_is_no_damage(train, cli, run):
+def test_an_edited_model_card_is_not_damage(train, cli, run):
     train()
     (run / "final/README.md").write_text("mine")
     assert cli("verify", run).returncode == 0 and "Nothing to do" in train().stderr

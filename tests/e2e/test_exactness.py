@@ -41,7 +41,7 @@ def test_any_stops_under_any_split_end_on_the_same_bits(tmp_path, ends_the_same,
 
 @pytest.mark.parametrize("step", [2, 3, 4])
 def test_stops_around_an_epochs_end(tmp_path, ends_the_same, step):
-    """Pitfall 1: the generators are restored at an epoch's end too. Ten examples make an epoch of three steps."""
+    """The generators are restored at an epoch's end too. Ten examples make an epoch of three steps."""
     loop.stopped(tmp_path, stop_at_step=step)
     assert run_python(loop.__file__, tmp_path).returncode == 0
     ends_the_same(tmp_path)
@@ -49,7 +49,7 @@ def test_stops_around_an_epochs_end(tmp_path, ends_the_same, step):
 
 @pytest.mark.parametrize("passes", [1, 2])
 def test_adams_state_comes_back_with_and_without_gradients(tmp_path, passes):
-    """Pitfall 3: the optimizer's state is whole, whether or not the weights hold gradients at the save."""
+    """The optimizer's state is whole, whether or not the weights hold gradients at the save."""
     held = {}
 
     def stop(run, micro, number):
@@ -69,7 +69,7 @@ def test_adams_state_comes_back_with_and_without_gradients(tmp_path, passes):
 
 
 def test_a_stop_within_the_second_epoch_keeps_its_shuffle(tmp_path):
-    """Pitfall 4: a resume within a later epoch goes on in that epoch's order."""
+    """A resume within a later epoch goes on in that epoch's order."""
     expected, seen, job = [], [], {"batches": {"steps": None, "epochs": 3}}
     loop.train(tmp_path / "a", seen=expected, **job)
     loop.stopped(tmp_path / "b", seen=seen, after_pass=loop.signal_at(5, 1), **job)
@@ -82,7 +82,7 @@ def test_a_stop_within_the_second_epoch_keeps_its_shuffle(tmp_path):
 
 
 def test_later_epochs_lose_no_batches(tmp_path):
-    """Pitfall 5: what a resume skips, it skips once."""
+    """What a resume skips, it skips once."""
     epochs = []
     job = {"batches": {"batch_size": 1, "steps": None, "epochs": 3}}
     job["after_pass"] = lambda run, micro, number: epochs.append(micro.epoch)
@@ -93,7 +93,7 @@ def test_later_epochs_lose_no_batches(tmp_path):
 
 
 def test_the_schedule_goes_on_in_warm_up_and_in_decay(tmp_path):
-    """Pitfall 6: the schedule does not start again."""
+    """The schedule does not start again."""
     expected, seen = [], []
     loop.train(tmp_path / "a", seen=expected)
     for step in (2, 5):
@@ -104,8 +104,8 @@ def test_the_schedule_goes_on_in_warm_up_and_in_decay(tmp_path):
 
 
 @pytest.mark.parametrize("stops", [[3], [4], [5], [3, 4], [4, 5]])
-def test_a_drop_of_the_rate_comes_once_and_on_time(tmp_path, stops):
-    """Pitfall 7: the schedule is not a step late."""
+def test_a_drop_of_the_learning_rate_comes_once_and_on_time(tmp_path, stops):
+    """The schedule is not a step late."""
     job = {"schedule": lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [4], gamma=0.5)}
     for step in stops:
         loop.stopped(tmp_path, stop_at_step=step, **job)
@@ -114,7 +114,7 @@ def test_a_drop_of_the_rate_comes_once_and_on_time(tmp_path, stops):
 
 
 def test_what_was_read_is_released_before_the_first_step(tmp_path, monkeypatch):
-    """Pitfall 18: a resume holds no second copy of the state."""
+    """A resume holds no second copy of the state."""
     loop.stopped(tmp_path, after_pass=loop.signal_at(4, 1))
     read, loaded, alive = TensorReader.read, [], []
 
@@ -135,7 +135,7 @@ def test_what_was_read_is_released_before_the_first_step(tmp_path, monkeypatch):
     assert len(loaded) >= 20 and max(alive) == 1 and alive[len(loaded)] == 0
 
 
-def test_a_resume_loads_no_example_of_an_earlier_pass(tmp_path, monkeypatch):
+def test_a_resume_loads_no_example_of_an_earlier_micro_batch(tmp_path, monkeypatch):
     job = {"size": 1000, "batches": {"steps": 51}}
     loop.stopped(tmp_path, after_pass=loop.signal_at(51, 1), **job)
     loaded, seen, load = [], [], loop.Noisy.__getitem__
@@ -144,7 +144,7 @@ def test_a_resume_loads_no_example_of_an_earlier_pass(tmp_path, monkeypatch):
     assert [tuple(loaded)] == [indices for _, indices, _ in seen]
 
 
-def test_the_time_limit_stops_within_a_step_and_each_start_gets_on(tmp_path, ends_the_same, monkeypatch):
+def test_the_time_limit_stops_within_a_step_and_each_launch_gets_on(tmp_path, ends_the_same, monkeypatch):
     hours, now = [0], time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: now() + 3600 * hours[0])
     job = {"time_limit": "3h50m", "save_minutes": 0, "after_pass": lambda *_: hours.insert(0, hours[0] + 1)}
@@ -168,7 +168,7 @@ def test_saves_by_minutes(tmp_path, ends_the_same, monkeypatch):
     ends_the_same(tmp_path)
 
 
-def test_another_split_gives_the_weaker_promise_and_repeats_no_example(tmp_path, capsys):
+def test_another_split_is_not_bitwise_identical_and_repeats_no_example(tmp_path, capsys):
     expected, seen = [], []
     loop.train(tmp_path / "a", seen=expected)
     loop.stopped(tmp_path / "b", seen=seen, after_pass=loop.signal_at(2, 1))

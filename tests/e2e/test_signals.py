@@ -70,7 +70,7 @@ def test_loader_workers_leave_with_a_killed_run(tmp_path, ends_the_same):
     tiny.wait_until(lambda: all(map(is_gone, workers)), seconds=60)
 
 
-def test_a_signal_after_the_last_pass_is_not_swallowed(tmp_path, ends_the_same):
+def test_a_signal_after_the_last_micro_batch_is_not_swallowed(tmp_path, ends_the_same):
     with pytest.raises(onward.Stopped), onward.Run(tmp_path / "a") as run:
         assert len(list(run.batches([1, 2], batch_size=1))) == 2
         signal.raise_signal(signal.SIGTERM)
@@ -113,7 +113,7 @@ SABOTAGE = {
         "on_call(Trainer, 'accumulate', 1, signal.SIGINT, where=lambda _, micro: micro.step == 3)\n"
         "on_call(checkpointer, 'write_rank', 2, signal.SIGINT)",
         130,
-        "The checkpoint step-00000002 stands",
+        "The last checkpoint is step-00000002",
     ),
     "SIGTERM in an evaluation": (
         "from onward.train.evaluation import Evaluation; on_call(Evaluation, 'run', 3, signal.SIGTERM)",
@@ -140,7 +140,7 @@ SABOTAGE = {
 }
 
 
-def test_the_train_command_carries_on_after_each_kind_of_signal(cli, job, tmp_path, ends_the_same, no_report):
+def test_the_train_command_resumes_after_each_kind_of_signal(cli, job, tmp_path, ends_the_same, no_report):
     settings = ("train", *flags(**job, save_steps=2, eval_fraction=0.1))
     assert cli(*settings, "--output-dir", tmp_path / "a").returncode == 0
     for number, (name, (code, exit_code, words)) in enumerate(SABOTAGE.items()):

@@ -46,7 +46,7 @@ def fit(folder, make_model, make_optimizer, make_scheduler, stop=None):
         model = make_model()
         optimizer = make_optimizer(model.parameters())
         run.track(model=model, optimizer=optimizer)
-        scheduler = make_scheduler(optimizer)  # its constructor sets the restored rates back
+        scheduler = make_scheduler(optimizer)  # its constructor sets the restored learning rates back
         run.track(scheduler=scheduler)
         batches = run.batches(POINTS, batch_size=6, micro_batch_size=3, steps=6)
         torch.rand(1)

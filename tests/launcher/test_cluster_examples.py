@@ -1,4 +1,4 @@
-"""The cluster examples, without a cluster: the script meets stand-ins for Slurm's commands."""
+"""The cluster examples, without a cluster: the script runs against fake Slurm commands."""
 
 import os
 import subprocess

@@ -18,7 +18,7 @@ from support import chores, scenarios, tiny
 from support.ranks import free_port, on_ranks, torchrun_variables
 
 
-def test_a_signal_to_the_launcher_saves_and_two_machines_carry_on(cli, short_job, tmp_path):
+def test_a_signal_to_the_launcher_saves_and_two_machines_resume(cli, short_job, tmp_path):
     job = short_job | {"max_steps": 5000, "save_steps": 1, "parallel": "fsdp", "output_dir": tmp_path / "run"}
     process = tiny.start_onward("train", *tiny.flags(**job, nproc_per_node=2))
     try:
@@ -47,7 +47,7 @@ def is_running(pid):
         return False
 
 
-def test_a_time_limit_and_a_killed_launcher_both_save_and_the_same_command_carries_on(short_job, tmp_path):
+def test_a_time_limit_and_a_killed_launcher_both_save_and_the_same_command_resumes(short_job, tmp_path):
     def launched(settings, **options):
         return on_ranks(1, scenarios.launcher, settings, variables=lambda *_: {}, **options)
 
@@ -143,10 +143,10 @@ def test_a_rank_that_waits_for_others_says_so_and_can_be_stopped():
     assert "Waiting for 2 ranks" in ended.expect(75).output
 
 
-def test_machines_that_do_not_meet_call_for_a_retry(cli, short_job, monkeypatch):
+def test_a_rendezvous_that_times_out_calls_for_a_retry(cli, short_job, monkeypatch):
     monkeypatch.setattr("onward.launcher.rendezvous._ARRIVAL_SECONDS", 0)
     result = cli("train", *tiny.flags(**short_job, nnodes=2, node_rank=0, rdzv_endpoint=f"127.0.0.1:{free_port()}"))
-    assert result.returncode == 75 and "did not meet" in result.stderr
+    assert result.returncode == 75 and "did not all join" in result.stderr
 
 
 @pytest.mark.parametrize("node_ranks", [[0, 1, 1, 2], [0, None, None, None]], ids=["numbered", "unnumbered"])

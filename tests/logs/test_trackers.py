@@ -61,7 +61,7 @@ def test_overwriting_a_run_removes_its_events_and_nothing_else(job, tmp_path):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """A stand-in for W&B on loopback, which is all that the client is told of."""
+    """A fake W&B server on loopback, which is all that the client is told of."""
     with Server() as server:
         variables = {"BASE_URL": server.url, "API_KEY": "0" * 40, "ERROR_REPORTING": "false", "MODE": "online"}
         variables |= {f"{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")}

@@ -1,6 +1,6 @@
-"""One's own loop with every source of randomness, for use in a test's process or as a script.
+"""A custom loop with every source of randomness, for use in a test's process or as a script.
 
-As a script: loop.py FOLDER [OPTIONS_AS_JSON], where `signal_at` is [signal, step, pass] and is sent to the group.
+As a script: loop.py FOLDER [OPTIONS_AS_JSON]. Its `signal_at`, [signal, step, micro-batch], is sent to the group.
 """
 
 import json
@@ -50,7 +50,7 @@ def train(
     seen=None,
     **options,
 ):
-    """`seen` gets each pass's step, examples and rate. `after_pass(run, micro, number)` counts passes within a step."""
+    """`seen` gets each micro-batch's step, examples and learning rate. `after_pass` gets its number in the step."""
     with onward.Run(folder, **options) as run:
         model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(0.3), nn.Tanh(), nn.Linear(5, 1))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)

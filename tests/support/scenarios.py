@@ -23,7 +23,7 @@ from onward.distributed.world import World, join_ranks
 from onward.engine import checkpointer
 from onward.errors import TemporaryError
 from onward.launcher import agent
-from onward.launcher import rendezvous as meeting_module
+from onward.launcher import rendezvous as rendezvous_module
 from onward.launcher.launch import launch
 from onward.launcher.outcome import Outcome
 from onward.launcher.rendezvous import Rendezvous
@@ -45,12 +45,12 @@ def own_rank():
 
 
 def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving=None):
-    """`onward train`. The last rank may get other settings, signal itself in a pass, or die in a save."""
+    """`onward train`. The last rank may get other settings, signal itself in a micro-batch, or die in a save."""
     is_last = own_rank() == int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]) - 1
     if stop_at:
         os.environ.update(AuditHooks(str(settings["output_dir"]), stop_at).as_variables())
     if signal_at and is_last:
-        _signal_in_pass(*signal_at)
+        _signal_in_micro_batch(*signal_at)
     if dies_saving and is_last:
         _die_in_save(dies_saving)
     main(["train", *flags(**settings | (last_rank if is_last and last_rank else {}))])
@@ -61,11 +61,11 @@ def launcher(settings, *, killed_at=None):
     agent.start_processes = functools.partial(agent.start_processes, start_method="fork")
     if killed_at:
         os.register_at_fork(after_in_child=lambda: (settings["output_dir"] / f"{os.getpid()}.pid").touch())
-        _signal_in_pass(signal.SIGKILL, *killed_at, pid=os.getpid())
+        _signal_in_micro_batch(signal.SIGKILL, *killed_at, pid=os.getpid())
     main(["train", *flags(**settings)])
 
 
-def _signal_in_pass(number, step, passes, pid=None):
+def _signal_in_micro_batch(number, step, passes, pid=None):
     accumulate = Trainer.accumulate
 
     def signalling(trainer, micro):
@@ -138,7 +138,7 @@ def loading_memory(warm_up, jobs):
 
 
 def backward_memory(settings):
-    """Prints by how many bytes a pass of one document, and then of three, raises the peak of resident memory."""
+    """Prints by how many bytes a micro-batch of one document, and then of three, raises the resident peak."""
     join_ranks(use_cuda=False)
     inputs, rises = load_inputs(load_settings(None, settings), None, {}), []
     with using_allocator("release"):
@@ -209,38 +209,40 @@ def train_as_machine(settings):
 def meet(endpoint, node_ranks):
     """As a launcher. It prints the trouble that the last machine announces, and its own ranks."""
     given = {"nnodes": len(node_ranks), "node_rank": node_ranks[own_rank()], "nproc_per_node": own_rank() + 2}
-    meeting = Rendezvous(load_settings(None, {"model": "unused", "data": "unused", "rdzv_endpoint": endpoint, **given}))
-    if meeting.node == len(node_ranks) - 1:
-        meeting.announce(Outcome("failed", "Broken."))
-    while not (failures := meeting.failures()):
+    rendezvous = Rendezvous(
+        load_settings(None, {"model": "unused", "data": "unused", "rdzv_endpoint": endpoint, **given})
+    )
+    if rendezvous.node == len(node_ranks) - 1:
+        rendezvous.announce(Outcome("failed", "Broken."))
+    while not (failures := rendezvous.failures()):
         time.sleep(0.01)
-    print(failures[0].cause, *meeting.ranks)
-    meeting.leave()
+    print(failures[0].cause, *rendezvous.ranks)
+    rendezvous.leave()
 
 
 def meet_with_a_replacement(endpoint, folder, node_ranks):
     """Of four launchers for three places, the second dies while it waits. Only then do the last two come."""
     given = {"nnodes": 3, "node_rank": node_ranks[own_rank()], "rdzv_endpoint": endpoint}
-    meeting_module._ROLL_CALL_SECONDS = 1
+    rendezvous_module._ROLL_CALL_SECONDS = 1
 
-    def die(meeting, me):
-        meeting._store.add(f"onward/waiting/{me.arrival}", 1)
+    def die(rendezvous, me):
+        rendezvous._store.add(f"onward/waiting/{me.arrival}", 1)
         (folder / "died").touch()
         os._exit(0)
 
     if own_rank() == 1:
         Rendezvous._await_members = die
     wait_until(lambda: own_rank() < 2 or (folder / "died").exists())
-    meeting = Rendezvous(load_settings(None, {"model": "unused", "data": "unused", **given}))
-    print(meeting.node)
-    meeting.leave()
+    rendezvous = Rendezvous(load_settings(None, {"model": "unused", "data": "unused", **given}))
+    print(rendezvous.node)
+    rendezvous.leave()
 
 
 def launch_on_two_machines(endpoint, chore):
     """As the command does, with forked ranks. This process stands for a machine."""
     given = {"nnodes": 2, "node_rank": int(os.environ["NODE"]), "rdzv_endpoint": endpoint, "device": "cpu"}
     agent.start_processes = functools.partial(agent.start_processes, start_method="fork")
-    agent._GRACE_SECONDS, agent._NEWS_SECONDS, meeting_module._SILENCE_SECONDS = 1, 1, 5
+    agent._GRACE_SECONDS, agent._NEWS_SECONDS, rendezvous_module._SILENCE_SECONDS = 1, 1, 5
     try:
         launch(load_settings(None, {"model": "unused", "data": "unused", **given}), chore)
     except onward.OnwardError as error:
@@ -288,11 +290,11 @@ def meet_again(endpoint):
     """The second machine is restarted while the first is still in the job that both were in."""
     given = {"nnodes": 2, "node_rank": own_rank(), "rdzv_endpoint": endpoint}
     settings = load_settings(None, {"model": "unused", "data": "unused", **given})
-    meeting = Rendezvous(settings)
-    while own_rank() == 0 and meeting._calls(2) < 1:
+    rendezvous = Rendezvous(settings)
+    while own_rank() == 0 and rendezvous._calls(2) < 1:
         time.sleep(0.01)
     time.sleep(1 - own_rank())  # for the second to read that it is not a member
-    del meeting
+    del rendezvous
     Rendezvous(settings).leave()
 
 

@@ -62,7 +62,7 @@ def stock_loss(model, pieces):
     return sum(model(one, labels=one).loss * (one.numel() - 1) for one in ids) / sum(one.numel() - 1 for one in ids)
 
 
-def test_a_mix_keeps_its_shares_and_the_start_says_how_often_each_source_is_seen(cli, mix, tmp_path, monkeypatch):
+def test_a_mix_keeps_its_shares_and_the_launch_says_how_often_each_source_is_seen(cli, mix, tmp_path, monkeypatch):
     (tmp_path / "mix.yaml").write_text(json.dumps(mix))
     result = cli("train", tmp_path / "mix.yaml", "--output-dir", tmp_path / "said")
     assert result.returncode == 0 and "web 0.25 times, books 6 times" in result.stderr
@@ -170,7 +170,7 @@ def test_a_classifier_learns_from_a_spreadsheets_table_without_a_header(cli, pla
 
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_a_model_learns_to_stop_where_the_pad_token_is_the_end_token(tmp_path, as_chat):
-    """Pitfall 16: each answer has one supervised end token, no padding is supervised, and the model stops."""
+    """Each answer has one supervised end token, no padding is supervised, and the model stops."""
     model = tiny.write_model(tmp_path / "model", tie_word_embeddings=True)
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, TEMPLATE
@@ -196,7 +196,7 @@ def test_a_model_learns_to_stop_where_the_pad_token_is_the_end_token(tmp_path, a
 
 
 def test_rows_whose_answer_is_cut_off_are_counted_and_never_logged_as_no_loss(cli, tiny_model, tmp_path):
-    """Pitfall 17: such rows are reported, every loss is finite and above 0, and with no others the run is refused."""
+    """Such rows are reported, every loss is finite and above 0, and with no others the run is refused."""
     long, short = [{"prompt": "p" * 40, "completion": "yes"}] * 5, [{"prompt": "p", "completion": "yes"}] * 2
     settings = flags(model=tiny_model, max_length=LENGTH, batch_size=1, max_steps=6, logging_steps=1, eval_steps=2)
     some, every = tiny.write_rows(tmp_path / "some.jsonl", long + short), tiny.write_rows(tmp_path / "all.jsonl", long)

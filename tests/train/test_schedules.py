@@ -44,7 +44,7 @@ def stock_rates(name, warmup, steps, **keys):
     ],
     ids=str,
 )
-def test_the_rates_are_those_of_transformers(ours, name, theirs, warmup):
+def test_the_learning_rates_are_those_of_transformers(ours, name, theirs, warmup):
     schedule = lr_schedule(settings_with(learning_rate=PEAK, warmup_steps=warmup, **ours), STEPS)
     assert list(map(schedule.rate, range(STEPS))) == pytest.approx(stock_rates(name, warmup, STEPS, **theirs), rel=1e-9)
 
@@ -62,13 +62,13 @@ def test_a_count_below_one_is_a_fraction_of_the_run(count, total, steps):
     assert count_of_steps(count, total) == steps
 
 
-def test_the_logged_rate_is_the_one_that_the_update_used(job, tmp_path):
+def test_the_logged_learning_rate_is_the_one_that_the_update_used(job, tmp_path):
     onward.train(**job | {"learning_rate": PEAK}, warmup_steps=2, logging_steps=1, output_dir=tmp_path / "run")
     assert tiny.losses(tmp_path / "run", "learning_rate") == pytest.approx(stock_rates("cosine", 2, 8), rel=1e-9)
 
 
 @pytest.mark.shared
-def test_a_budget_of_50_billion_tokens_gives_the_rates_of_the_public_pretraining_log():
+def test_a_budget_of_50_billion_tokens_gives_the_learning_rates_of_the_public_pretraining_log():
     with (SHARED / "reference/pretraining_log.csv").open() as file:
         logged = {int(row["training_steps"]): float(row["learning_rate"]) for row in csv.DictReader(file)}
     first, warmup = min(logged), 201
@@ -81,12 +81,12 @@ def test_a_budget_of_50_billion_tokens_gives_the_rates_of_the_public_pretraining
     data = SimpleNamespace(train=[SimpleNamespace(source=range(1000), weight=None)])
     schedule = lr_schedule(settings, total_steps(SimpleNamespace(settings=settings, data=data)))
     assert schedule.total_steps == 11_921
-    # That trainer logs the rate of the next update.
+    # That trainer logs the learning rate of the next update.
     assert {step: schedule.rate(step) for step in logged} == pytest.approx(logged, rel=1e-6, abs=0)
 
 
 @pytest.mark.shared
-def test_a_cosine_with_a_floor_gives_the_rates_of_the_public_trainer_state():
+def test_a_cosine_with_a_floor_gives_the_learning_rates_of_the_public_trainer_state():
     state = json.loads((SHARED / "reference/trainer_state.json").read_text())
     logged = {entry["step"]: entry["learning_rate"] for entry in state["log_history"]}
     schedule = lr_schedule(settings_with(learning_rate=5e-6, warmup_steps=100, min_lr_ratio=0.14), state["max_steps"])

@@ -40,7 +40,7 @@ def test_the_same_command_after_a_stop_ends_on_the_uninterrupted_bits(cli, job, 
 
 
 def test_a_model_overfitted_on_four_rows_answers_and_stops(tmp_path):
-    """Pitfall 16: the end token is learnt. Pitfall 20: tied weights stay tied in the export."""
+    """The end token is learnt. Tied weights stay tied in the export."""
     model = tiny.write_model(tmp_path / "model", tie_word_embeddings=True)
     rows = [{"prompt": word, "completion": word[::-1]} for word in ("one", "two", "three", "four")]
     result = onward.train(
@@ -86,7 +86,7 @@ def token_rows(targets):
     [("sgd", torch.optim.SGD, 1), ("sgd", torch.optim.SGD, 250), ("adamw", torch.optim.AdamW, 4000)],
 )
 def test_steps_equal_those_of_one_stock_batch_however_they_are_split(tmp_path, name, optimizer, pass_tokens):
-    """Pitfall 13: examples of 1 to 200 targets, one a pass, a few a pass, and all in one."""
+    """Examples of 1 to 200 targets, in micro-batches of one, of a few, and of all."""
     folder, rows = tiny.write_model(tmp_path / "model"), token_rows([1, 200, 7, 30, 2, 120, 64, 15])
     expected, logged = stock_steps(folder, rows, optimizer, steps=3, clip=0.2)
     onward.train(
@@ -112,7 +112,7 @@ def test_steps_equal_those_of_one_stock_batch_however_they_are_split(tmp_path, n
 
 
 def test_an_epochs_short_last_step_has_the_same_loss_and_norm(tmp_path):
-    """Pitfall 14: five like examples in steps of two."""
+    """Five like examples in steps of two."""
     onward.train(
         model=tiny.write_model(tmp_path / "model"),
         data=token_rows([9]) * 5,
@@ -128,7 +128,7 @@ def test_an_epochs_short_last_step_has_the_same_loss_and_norm(tmp_path):
 
 
 def test_the_logs_are_trainers_kind_and_count_real_tokens_only(job, tmp_path):
-    """Pitfall 19: the total is a hand count, across evaluations and a resume."""
+    """The total is a hand count, across evaluations and a resume."""
     rows, run = tiny.sum_rows(22), tmp_path / "run"
     settings = job | {
         "eval_data": tiny.write_rows(tmp_path / "held-out.jsonl", tiny.sum_rows(30)[22:]),

@@ -1,4 +1,4 @@
-"""Refuses to carry a run on under other settings or data, unless the user says so."""
+"""Refuses to resume a run with other settings or data, unless the user allows the change."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -22,6 +22,6 @@ def describe(key: str, change: Change) -> str:
 def refusal(changes: Mapping[str, Change], allowed: Collection[str], place: str, other_way: str) -> InputError:
     lines = "".join(f"\n  {describe(key, change)}" for key, change in changes.items() if key not in allowed)
     return InputError(
-        f"Cannot carry on from {place}, because these have changed:{lines}",
+        f"Cannot resume from {place}, because these have changed:{lines}",
         f"Put them back, or accept the change with allow_changes: {other_way.format(keys=','.join(changes))}",
     )

@@ -31,7 +31,7 @@ class FolderLock:
             if error.errno not in _UNSUPPORTED:
                 raise
             console.warn(f"The file system of {folder} has no locks. Make sure yourself that only one run uses it.")
-        # While the file is open, no other file can get its number.
+        # While the file is open, no other file can get its inode number.
         self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o666)
 
     def check_held(self) -> None:
@@ -59,7 +59,7 @@ class FolderLost(OnwardError):
 
 
 def is_locked(folder: Path) -> bool | None:
-    """None where the file system cannot tell. filelock would need to write, and the folder may be read-only."""
+    """Gives None where the file system cannot tell. filelock would fail on a read-only folder."""
     try:
         with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -41,12 +41,13 @@ def refuse_newer_format(document: Any, path: Path) -> None:
 @dataclass(frozen=True, order=True)
 class Checkpoint:
     step: int
-    passes: int  # into the next step
+    passes: int  # the micro-batches done of the next step
     path: Path
 
     @classmethod
     def at(cls, run_folder: Path, step: int, passes: int = 0) -> "Checkpoint":
-        return cls(step, passes, run_folder / CHECKPOINTS / (f"step-{step:08d}" + (f".{passes:04d}" if passes else "")))
+        name = f"step-{step:08d}.{passes:04d}" if passes else f"step-{step:08d}"
+        return cls(step, passes, run_folder / CHECKPOINTS / name)
 
     @property
     def name(self) -> str:
@@ -79,7 +80,7 @@ class Checkpoint:
         atomic_io.sync(self.path.parent)
 
     def remove(self, ledger: Ledger) -> None:
-        """Only if the run wrote it, and only a checkpoint's own files: what the user has put beside them stays."""
+        """Removes it only if the run wrote it. Files that the user has put beside the checkpoint's own stay."""
         if self.name_in_run not in ledger.names():
             return
         # A link leads to a copy that the user has made.

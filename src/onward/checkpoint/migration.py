@@ -1,4 +1,4 @@
-"""Older formats of a run, as the present one. No other code knows that they existed."""
+"""Converts older formats of a run to the present one. No other code knows that they existed."""
 
 import contextlib
 import glob
@@ -38,7 +38,7 @@ _FORMAT_1_DATA_FILE = re.compile(
 
 def migrate(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`document` is the `run.json` of `folder`, which is a run or one of its checkpoints."""
-    if document["format_version"] == 1 and "origins" in document.get("plan", {}):  # not so for one's own loop
+    if document["format_version"] == 1 and "origins" in document.get("plan", {}):  # a custom loop has no origins
         _from_format_1(document, folder)
     return document | {"format_version": FORMAT_VERSION}
 
@@ -73,7 +73,7 @@ def _optimized_parameters(checkpoint: Path) -> list[str] | None:
 
 
 def _final_files(document: dict[str, Any], final: Path) -> list[str]:
-    """Those that format 1 wrote for such a run."""
+    """The files that format 1 wrote in `final/` for such a run."""
     settings = document["settings"]
     names = ["README.md", "generation_config.json" if settings["task"] == "lm" else "labels.json"]
     if settings["lora_rank"]:
@@ -131,7 +131,7 @@ def migrate_state(trees: dict[str, Any], version: int) -> dict[str, Any]:
 def restated_fingerprints(
     record: "RunRecord", present: Mapping[str, str], folders: Mapping[str, Path], run_folder: Path
 ) -> dict[str, Any]:
-    """The stored ones, but with the `present` value where the same files only have another checksum than before.
+    """The stored fingerprints, with the `present` value wherever the same files only have a new checksum.
 
     Format 1 took more files, or other ones, for a part of the model, the tokenizer or the data. `folders` has the
     first two. This only recognises a run's files: nothing is read from them in the old way.
@@ -148,7 +148,7 @@ def restated_fingerprints(
 
 
 def restated_dataset(record: "RunRecord", present: str) -> dict[str, Any]:
-    """The fingerprints of one's own loop. Format 1 did not read the rows of a `datasets.Dataset`."""
+    """The fingerprints of a custom loop. Format 1 did not read the rows of a `datasets.Dataset`."""
     is_same = record.fingerprints.get("data") == present.partition(TABLE_MARK)[0]
     is_old = "onward_source" not in record.starts[-1].environment
     return record.fingerprints | ({"data": present} if is_same and is_old else {})

@@ -21,7 +21,7 @@ _STAGING = ".onward-partial"
 
 
 def check_export_target(folder: Path) -> None:
-    """It must be new or empty, but for what an export that failed or was killed has left."""
+    """The folder must be new or empty, apart from what a failed or killed export has left."""
     leftovers = {*Ledger(folder).names(), LEDGER, f".{LEDGER}{atomic_io.PARTIAL_SUFFIX}"}
     if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - leftovers):
         raise InputError(f"{folder} exists and is not empty.", "Give --to a new folder, or remove that one.")
@@ -112,15 +112,17 @@ def faults_of_final(run_folder: Path, record: RunRecord, *, by_size_only: bool =
         if name == _CARD or not is_within_folder(name):  # the card is there to be edited
             continue
         fault = (
-            atomic_io.find_fault(final / name, entry, by_size_only=by_size_only) if entry else _misread(final / name)
+            atomic_io.find_fault(final / name, entry, by_size_only=by_size_only)
+            if entry
+            else _fault_on_opening(final / name)
         )
         if fault:
             faults.append(f"{final / name} {fault}")
     return faults
 
 
-def _misread(path: Path) -> str | None:
-    """What can be told of a file without its checksum."""
+def _fault_on_opening(path: Path) -> str | None:
+    """The fault of a file that has no recorded checksum, as far as opening it can tell."""
     if not path.is_file():
         return "is missing"
     try:

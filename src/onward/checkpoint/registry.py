@@ -1,5 +1,6 @@
 """Everything that decides the next step, by name. A checkpoint is exactly this registry."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ class Registry:
         return names
 
     def check_storable(self) -> None:
-        """Again, for state that appears in training. Modules are left out: a look reads their frozen weights."""
+        """Checks state that appeared in training. It skips modules, whose frozen weights are slow to checksum."""
         for name, part in self.parts.items():
             if name not in OWN_NAMES and not isinstance(part, ModuleState):
                 StateEncoder().encode(part.state(), name)
@@ -87,18 +88,17 @@ class Registry:
         return next((parameter.device for _, parameter in self._parameters.values()), torch.device("cpu"))
 
     def expected_bytes(self) -> int:
-        """Of one checkpoint over all ranks. Before its first step, an optimizer is taken to keep two moments."""
+        """The size of one checkpoint over all ranks. An optimizer that has not stepped yet is estimated."""
         encoder = StateEncoder()
         encoder.encode(self.states(), "")
         total = sum(tensor.numel() * tensor.element_size() for tensor in encoder.tensors.values())
         for optimizer in self.of_kind(torch.optim.Optimizer):
-            for group in optimizer.param_groups if not optimizer.state else ():
-                moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
-                total += moments * sum(p.numel() * p.element_size() for p in group["params"] if p.requires_grad)
+            if not optimizer.state:
+                total += sum(map(_expected_moment_bytes, optimizer.param_groups))
         return total
 
     def pending_bytes(self) -> int:
-        """What a save within a step adds."""
+        """The bytes of gradients that a save within a step adds."""
         trained = [parameter for parameter in self.parameters().values() if parameter.requires_grad]
         return self._world.size * sum(local_part(parameter)[0].nbytes for parameter in trained)
 
@@ -110,10 +110,18 @@ class Registry:
         if self._world.size == 1:
             return
         whole = [p for p in self.parameters().values() if p.requires_grad and not is_sharded(p)]
-        # A rank whose examples never reached a weight must still join in its sum.
+        # A rank whose examples never reached a parameter must still join in its sum.
         used = self._world.all_max(*(parameter.grad is not None for parameter in whole)) if whole else []
         gradients = []
-        for parameter in (parameter for parameter, anywhere in zip(whole, used, strict=True) if anywhere):
+        for parameter in itertools.compress(whole, used):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             gradients.append(parameter.grad)
         self._world.sum_in_place(gradients)
+
+
+def _expected_moment_bytes(group: Mapping[str, Any]) -> int:
+    """Adam keeps two moments for each trained parameter, and SGD with momentum keeps one."""
+    trained: int = sum(p.numel() * p.element_size() for p in group["params"] if p.requires_grad)
+    if "betas" in group:
+        return 2 * trained
+    return trained if group.get("momentum") else 0

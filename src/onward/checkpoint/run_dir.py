@@ -70,7 +70,7 @@ class HeldFolder:
             ledger.claim(RECORD, *LOGS)
 
     def clear(self, final: FinalModel | None) -> None:
-        """Remove what the run wrote, but for run.json, by which a launch after a kill still knows the folder."""
+        """Removes what the run wrote, except run.json, by which a launch after a kill still knows the folder."""
         with self.writing() as ledger:
             remove_final(self.path, final)
             for checkpoint in list_folders(self.path):
@@ -108,7 +108,7 @@ def _refuse_foreign(path: Path, may_hold_other_files: bool) -> None:
 
 
 def _try_commit_protocol(probe: Path) -> float:
-    """Go through a save's file operations before any work depends on them. Returns the rate of writing."""
+    """Go through a save's file operations before any work depends on them. Returns the bytes written a second."""
     try:
         began = time.perf_counter()
         atomic_io.write_file(probe, [bytes(_PROBE_BYTES)])
@@ -134,7 +134,7 @@ def refuse_own_outputs(folder: Path, read: Mapping[str, Iterable[Path]]) -> None
 
 
 def find_losses(folder: Path, record: RunRecord, *, by_size_only: bool = False) -> list[str]:
-    """What the record of the run in `folder` says to be there, and is not. Read the record first, if it is running."""
+    """What `record` lists but `folder` lacks. For a running job, read the record before calling this."""
     if (folder / MANIFEST).exists():  # it is one checkpoint
         return []
     faults = faults_of_results(folder, record, by_size_only=by_size_only) if record.status == "complete" else []
@@ -153,7 +153,7 @@ def faults_of_results(folder: Path, record: RunRecord, *, by_size_only: bool = F
         read_log_history(folder)
     except (ValueError, KeyError, TypeError):
         faults.append(f"{folder / TRAINER_STATE} is damaged")
-    if record.origins:  # one's own loop writes no model
+    if record.origins:  # a custom loop writes no model
         faults += faults_of_final(folder, record, by_size_only=by_size_only)
     return faults
 
@@ -166,8 +166,8 @@ def inspect_run(folder: Path) -> RunRecord:
     if record is None and locked:  # still loading its model and data
         return RunRecord(id="")
     if record is None:
-        cause = f"{folder} holds no onward run: it has no {RECORD}." if folder.is_dir() else f"{folder} is no folder."
-        raise InputError(cause, "Give the output_dir of a run.")
+        cause = f"holds no onward run: it has no {RECORD}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {cause}.", "Give the output_dir of a run.")
     if locked:
         record.status = "running"
     elif record.status == "running" and locked is not None:

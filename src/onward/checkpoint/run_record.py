@@ -1,4 +1,4 @@
-"""`run.json`: what a run is, and each of its starts. Every checkpoint holds a copy."""
+"""`run.json`: what a run is, and each of its launches. Every checkpoint holds a copy."""
 
 import json
 from datetime import UTC, datetime
@@ -35,7 +35,7 @@ class LaunchRecord(BaseModel):
     promise: Literal["exact", "weaker"] = "exact"
     weaker_because: list[str] = []
     changes: dict[str, Change] = {}  # those that allow_changes accepted
-    corrections: list[str] = []  # what a newer onward does otherwise than the one that saved the checkpoint
+    corrections: list[str] = []  # what a newer onward does differently from the one that saved the checkpoint
     environment: dict[str, Any] = {}
     command: list[str] = []
     working_directory: str = ""
@@ -78,7 +78,7 @@ class RunRecord(BaseModel):
     settings: dict[str, Any] = {}
     fingerprints: dict[str, Any] = {}
     plan: dict[str, Any] = {}
-    origins: Origins | None = None  # none for one's own loop
+    origins: Origins | None = None  # None for a custom loop
     final: FinalModel | None = None
     starts: list[LaunchRecord] = []
 
@@ -90,7 +90,7 @@ class RunRecord(BaseModel):
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """Of a run or a checkpoint; None where it is missing or is no record."""
+    """The record of a run or a checkpoint, or None where the file is missing or is not a record."""
     try:
         document = json.loads((folder / RECORD).read_bytes())
         refuse_newer_format(document, folder / RECORD)

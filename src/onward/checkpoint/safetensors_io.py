@@ -70,7 +70,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Writable]) -> FileEntry:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for key, tensor in ordered:
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
         header[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -114,13 +115,13 @@ class StoredTensor:
         return DTYPES[self.entry["dtype"]]
 
     def load(self) -> torch.Tensor:
-        """On the kind of device that it was saved from, where there is one."""
+        """Loads it to the kind of device that it was saved from, if this machine has one."""
         kind = self.entry["device"]
         device = kind if kind in ("cuda", "mps") and torch.get_device_module(kind).is_available() else "cpu"
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device=device))
 
     def load_like(self, model: torch.Tensor) -> torch.Tensor:
-        """With the device, strides and sharding of `model`, but its own type."""
+        """With the device, strides and sharding of `model`, but in the stored dtype."""
         return self.read_into(torch.empty_like(model, dtype=self.dtype, requires_grad=False))
 
     def written_by(self, keep: Callable[[int], bool]) -> "StoredTensor":
@@ -132,20 +133,27 @@ class StoredTensor:
         local.zero_()
         filled = set()
         for piece in self.entry["pieces"]:
-            spans = [
-                (max(mine, its), min(mine + my_size, its + its_size))
-                for mine, my_size, its, its_size in zip(
-                    origin, local.shape, piece["offsets"], piece["shape"], strict=True
-                )
-            ]
+            spans = _overlap(origin, local.shape, piece)
             if any(start >= stop for start, stop in spans):
                 continue
             source = self.reader.read(piece["file"], self.key)[_slices(spans, piece["offsets"])]
             place = local[_slices(spans, origin)]
             # Copying keeps the sign of a zero, which adding to zero would lose.
-            place.add_(source.to(place.device)) if tuple(spans) in filled else place.copy_(source)
+            if tuple(spans) in filled:
+                place.add_(source.to(place.device))
+            else:
+                place.copy_(source)
             filled.add(tuple(spans))
         return target
+
+
+def _overlap(origin: Sequence[int], shape: Sequence[int], piece: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """For each dimension, the start and stop of what a piece has in common with the block at `origin`."""
+    dimensions = zip(origin, shape, piece["offsets"], piece["shape"], strict=True)
+    return [
+        (max(start, piece_start), min(start + size, piece_start + piece_size))
+        for start, size, piece_start, piece_size in dimensions
+    ]
 
 
 def _slices(spans: Sequence[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:

@@ -83,12 +83,12 @@ class CheckpointReader:
         return decode(self.trees[name], self.find, lazy=lazy)
 
     def tensors_under(self, name: str) -> dict[str, StoredTensor]:
-        """Those of any rank."""
+        """The tensors of that state, whichever rank wrote them."""
         return {key.removeprefix(f"{name}/"): self.find(key) for key in self._table if key.startswith(f"{name}/")}
 
 
 def checksum_of(value: Any) -> str:
-    """Of any value that can be stored; of this rank's part where it is sharded."""
+    """The checksum of any value that can be stored. Of a sharded tensor, it covers this rank's part."""
     encoder = StateEncoder()
     checksum = new_checksum(json_bytes(encoder.encode(value, "")))
     for tensor in encoder.tensors.values():

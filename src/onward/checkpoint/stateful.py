@@ -19,7 +19,7 @@ from onward.errors import InputError
 
 # Below this, a copy costs little and spares the user from having to rebuild the very same frozen weights.
 _FROZEN_BYTES_COPIED = 64 * 2**20
-_SAME_CODE = "Carry on with the model and optimizer that wrote it, or choose another folder."
+_SAME_CODE = "Resume with the model and optimizer that wrote it, or choose another folder."
 
 
 @runtime_checkable
@@ -32,18 +32,18 @@ class Stateful(Protocol):
 class TrackedState(Protocol):
     def state(self) -> Any: ...
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None: ...
+    def restore(self, reader: CheckpointReader, name: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class PlainState:
-    """Each rank stores its own."""
+    """State that each rank stores for itself."""
 
     state: Callable[[], Any]
     load: Callable[[Any], Any]
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None:
-        self.load(snapshot.state(name))
+    def restore(self, reader: CheckpointReader, name: str) -> None:
+        self.load(reader.state(name))
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class TensorState:
     def state(self) -> Any:
         return Replicated(self.tensor) if self.tensor.requires_grad else self.tensor
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None:
-        _read_in_place(snapshot.state(name, lazy=True), self.tensor)
+    def restore(self, reader: CheckpointReader, name: str) -> None:
+        _read_in_place(reader.state(name, lazy=True), self.tensor)
 
 
 class ModuleState:
@@ -92,46 +92,44 @@ class ModuleState:
         training = [module.training for module in self.module.modules()]
         return {"values": values, "frozen": frozen, "training": training, "requires_grad": switched}
 
-    def _replace_buffers(self, nodes: Mapping[str, Any], snapshot: CheckpointReader) -> set[str]:
+    def _replace_buffers(self, nodes: Mapping[str, Any], reader: CheckpointReader) -> set[str]:
         """Restore those that cannot be read into place, as where training has put another tensor in their stead."""
         replaced, taken = set(), set()
         for prefix, module in self.module.named_modules():
             for field, buffer in list(module._buffers.items()):
-                if (node := nodes.get(key := f"{prefix}.{field}".removeprefix("."))) is None:
+                key = f"{prefix}.{field}".removeprefix(".")
+                node = nodes.get(key)
+                if node is None:
                     continue
-                if (
-                    buffer is None
-                    or id(buffer) in taken
-                    or not _has_room(buffer, decode(node, snapshot.find, lazy=True))
-                ):
-                    value = decode(node, snapshot.find)
+                if buffer is None or id(buffer) in taken or not _has_room(buffer, decode(node, reader.find, lazy=True)):
+                    value = decode(node, reader.find)
                     setattr(module, field, value if buffer is None else value.to(buffer.device))
                     replaced.add(key)
                 taken.add(id(getattr(module, field)))
         return replaced
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None:
-        tree = snapshot.trees[name]
-        replaced = self._replace_buffers(tree["values"], snapshot)
+    def restore(self, reader: CheckpointReader, name: str) -> None:
+        tree = reader.trees[name]
+        replaced = self._replace_buffers(tree["values"], reader)
         live = self._live()
         stored = {*tree["values"], *tree["frozen"]}
         tied = {id(live[key]) for key in stored & set(live)}
-        odd = stored - set(live) | {key for key, value in live.items() if key not in stored and id(value) not in tied}
-        if odd:
-            raise InputError(f"{name} does not fit {snapshot.checkpoint.path}: only one has {min(odd)}.", _SAME_CODE)
+        only_live = {key for key, value in live.items() if key not in stored and id(value) not in tied}
+        if odd := only_live | (stored - set(live)):
+            raise InputError(f"{name} does not fit {reader.checkpoint.path}: only one has {min(odd)}.", _SAME_CODE)
         for key, checksum in tree["frozen"].items():
             if (self._frozen.get(key) or checksum_of(live[key])) != checksum:
                 raise InputError(
-                    f"The frozen weight {name}.{key} is not the one that {snapshot.checkpoint.path} trained with.",
+                    f"The frozen weight {name}.{key} is not the one that {reader.checkpoint.path} trained with.",
                     "Frozen weights are not copied into checkpoints: load the same ones before run.track.",
                 )
         buffers = dict(self.module.named_buffers())
         extra = {}
         for key, node in tree["values"].items():
             if not (isinstance(live[key], nn.Parameter) or key in buffers):
-                extra[key] = decode(node, snapshot.find)
+                extra[key] = decode(node, reader.find)
             elif key not in replaced:
-                _read_in_place(decode(node, snapshot.find, lazy=True), live[key])
+                _read_in_place(decode(node, reader.find, lazy=True), live[key])
         if extra:
             self.module.load_state_dict(extra, strict=False)
         for module, training in zip(self.module.modules(), tree["training"], strict=False):
@@ -158,7 +156,7 @@ def _other_shape(key: str, stored: torch.Size, live: torch.Size) -> InputError:
 
 
 class OptimizerState:
-    """Keyed by the parameters' names, and restored in the types that it had."""
+    """Keyed by the parameters' names, and restored in the dtypes that it had."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, name_of: Callable[[torch.Tensor], str]) -> None:
         self.optimizer = optimizer
@@ -179,30 +177,30 @@ class OptimizerState:
         }
         return dict(state)
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None:
-        tree = snapshot.trees[name]
-        state = decode({**tree, "state": {}}, snapshot.find)
+    def restore(self, reader: CheckpointReader, name: str) -> None:
+        tree = reader.trees[name]
+        state = decode({**tree, "state": {}}, reader.find)
         parameters = {self._name_of(parameter): parameter for parameter in self.parameters()}
         if [key for group in state["param_groups"] for key in group["params"]] != list(parameters):
-            raise InputError(f"{name} has other parameters than in {snapshot.checkpoint.path}.", _SAME_CODE)
+            raise InputError(f"{name} has other parameters than in {reader.checkpoint.path}.", _SAME_CODE)
         places = {key: place for place, key in enumerate(parameters)}
         for group in state["param_groups"]:
             group["params"] = [places[key] for key in group["params"]]
         try:
-            moments = {key: _load_beside(node, parameters.get(key), snapshot) for key, node in tree["state"].items()}
+            moments = {key: _load_beside(node, parameters.get(key), reader) for key, node in tree["state"].items()}
         except KeyError as error:
             remedy = "Remove that checkpoint, and the one before it is used."
-            raise InputError(f"{snapshot.checkpoint.path} lacks the optimizer's {error}.", remedy) from None
+            raise InputError(f"{reader.checkpoint.path} lacks the optimizer's {error}.", remedy) from None
         self.optimizer.load_state_dict({**state, "state": {places.get(key, key): moments[key] for key in moments}})
-        # torch has cast the state to each weight's type, which would round fp32 moments beside bf16 weights.
+        # torch has cast the state to each parameter's dtype, which would round fp32 moments beside bf16 weights.
         for key, values in moments.items():
             if key in parameters and isinstance(values, dict):
                 live = self.optimizer.state[parameters[key]]
-                live.update({field: _back(value, live.get(field)) for field, value in values.items()})
+                live.update({field: _on_device_of(value, live.get(field)) for field, value in values.items()})
 
-    def restore_groups(self, snapshot: CheckpointReader, name: str) -> None:
-        """The rates again, after the constructor of a scheduler has set them back to those of its first step."""
-        stored = decode(snapshot.trees[name]["param_groups"], snapshot.find)
+    def restore_groups(self, reader: CheckpointReader, name: str) -> None:
+        """Restores the learning rates again, after a scheduler's constructor has reset them."""
+        stored = decode(reader.trees[name]["param_groups"], reader.find)
         for group, values in zip(self.optimizer.param_groups, stored, strict=True):
             group.update({key: value for key, value in values.items() if key != "params"})
 
@@ -213,18 +211,18 @@ def _replicated(values: Any) -> Any:
     return {field: Replicated(value) if isinstance(value, torch.Tensor) else value for field, value in values.items()}
 
 
-def _load_beside(node: Any, parameter: torch.Tensor | None, snapshot: CheckpointReader) -> Any:
+def _load_beside(node: Any, parameter: torch.Tensor | None, reader: CheckpointReader) -> Any:
     if parameter is None or any(field.startswith("$") for field in node):
-        return decode(node, snapshot.find)
+        return decode(node, reader.find)
     values = {}
     for field, child in node.items():
-        stored = snapshot.find(child["$tensor"]) if isinstance(child, dict) and "$tensor" in child else None
+        stored = reader.find(child["$tensor"]) if isinstance(child, dict) and "$tensor" in child else None
         like_parameter = stored is not None and field != "step" and stored.shape == parameter.shape
-        values[field] = stored.load_like(parameter) if stored and like_parameter else decode(child, snapshot.find)
+        values[field] = stored.load_like(parameter) if stored and like_parameter else decode(child, reader.find)
     return values
 
 
-def _back(stored: Any, placed: Any) -> Any:
+def _on_device_of(stored: Any, placed: Any) -> Any:
     """The stored value, on the device where the optimizer wants it."""
     both = isinstance(stored, torch.Tensor) and isinstance(placed, torch.Tensor)
     return stored.to(placed.device) if both else stored
@@ -240,11 +238,11 @@ class GradientsState:
     def state(self) -> dict[str, Any]:
         return {key: Partial(p.grad) for key, p in self.parameters().items() if p.grad is not None}
 
-    def restore(self, snapshot: CheckpointReader, name: str) -> None:
-        stored, own = snapshot.tensors_under(name), snapshot.trees[name]
+    def restore(self, reader: CheckpointReader, name: str) -> None:
+        stored, own = reader.tensors_under(name), reader.trees[name]
         for key, parameter in self.parameters().items():
             if "$sparse" in own.get(key, ()):
-                parameter.grad = decode(own[key], snapshot.find)
+                parameter.grad = decode(own[key], reader.find)
             elif key in stored and is_sharded(parameter):
                 parameter.grad = stored[key].load_like(parameter)
             elif key in stored:

@@ -14,7 +14,7 @@ from onward.cli.options import json_option, print_json
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
 def command(folder: Path, as_json: bool) -> None:
-    """Show where a run stands, and the command that carries on."""
+    """Show where a run stands, and the command that resumes it."""
     record = inspect_run(folder)
     checkpoints = list_checkpoints(folder)
     damaged = {one for one in checkpoints if one.faults(by_size_only=True) and one.committed}  # or it was just pruned
@@ -25,8 +25,8 @@ def command(folder: Path, as_json: bool) -> None:
     step = record.step
     if record.status in ("stopped", "failed"):
         step = whole[-1].step if whole else 0
-    weaker = any(start.promise == "weaker" for start in record.starts)
-    carry_on = None if record.status in ("complete", "running") else _command(record, folder)
+    weaker = any(launch.promise == "weaker" for launch in record.starts)
+    resume_command = None if record.status in ("complete", "running") else _command(record, folder)
     if as_json:
         listed = [
             {"name": c.name, "step": c.step, "passes": c.passes, "bytes": size_of(c), "damaged": c in damaged}
@@ -40,7 +40,7 @@ def command(folder: Path, as_json: bool) -> None:
                 "checkpoints": listed,
                 "best_step": record.best_step,
                 "promise": "weaker" if weaker else "exact",
-                "command": carry_on,
+                "command": resume_command,
                 "faults": faults,
             }
         )
@@ -48,24 +48,24 @@ def command(folder: Path, as_json: bool) -> None:
     total = record.total_steps
     lines = [f"{folder}: {record.status}, " + (f"at step {step} of {total}" if total else "before its first step")]
     if record.starts and record.status != "running":
-        lines.append(f"Start {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
-    lines.append("Promise: the same examples, but not identical bits" if weaker else "Promise: identical bits")
+        lines.append(f"Launch {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
+    lines.append("Resumes: not bitwise identical" if weaker else "Resumes: bitwise identical")
     lines.append("Checkpoints:" if checkpoints else "Checkpoints: none")
     for checkpoint in checkpoints:
         best = "  best" if checkpoint.step == record.best_step and not checkpoint.passes else ""
         remark = "  damaged" if checkpoint in damaged else best
         lines.append(f"  {checkpoint.name:<20}{console.format_bytes(size_of(checkpoint)):>10}{remark}")
     lines += [f"Fault: {fault}" for fault in faults]
-    if carry_on:
-        lines.append(f"To carry on: {carry_on}")
+    if resume_command:
+        lines.append(f"To resume: {resume_command}")
     click.echo(console.printable("\n".join(lines)))
 
 
 def _command(record: RunRecord, folder: Path) -> str | None:
     if not record.starts or not record.starts[-1].command:
         return None
-    start = record.starts[-1]
-    words, written_to = start.command, record.settings.get("output_dir")
-    if "train" in words and written_to and Path(start.working_directory, written_to).resolve() != folder.resolve():
+    launch = record.starts[-1]
+    words, written_to = launch.command, record.settings.get("output_dir")
+    if "train" in words and written_to and Path(launch.working_directory, written_to).resolve() != folder.resolve():
         words = [*words, "--output-dir", str(folder.absolute())]  # the folder has moved
-    return f"cd {shlex.quote(start.working_directory)} && {shlex.join(words)}"
+    return f"cd {shlex.quote(launch.working_directory)} && {shlex.join(words)}"

@@ -11,7 +11,7 @@ from onward.settings.schema import Settings
 
 @settings_command("train")
 def command(config: str | None, flags: dict[str, Any]) -> int:
-    """Train. The same command again carries on where it stopped.
+    """Train a model. Run the same command again to resume where it stopped.
 
     CONFIG is a flat YAML file with the same keys as the flags; flags win.
     """

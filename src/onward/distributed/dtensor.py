@@ -19,7 +19,7 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
 
 
 def sum_sharded_gradients(model: nn.Module) -> None:
-    """FSDP averages over the ranks by default, but each pass's weight is already its share of the whole step."""
+    """FSDP averages over the ranks by default, but each micro-batch's weight is already its share of the whole step."""
     from torch.distributed.fsdp import FSDPModule
 
     for module in model.modules():

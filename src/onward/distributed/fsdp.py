@@ -1,4 +1,4 @@
-"""FSDP2: each rank keeps some rows of every weight, and a block is gathered only while it runs."""
+"""FSDP2: each rank keeps some rows of every parameter, and a block is gathered only while it runs."""
 
 import collections
 import math
@@ -16,7 +16,7 @@ from onward.errors import InputError
 
 
 def own_rows(world: World, rows: int) -> slice:
-    """As FSDP divides a weight. The last ranks may get fewer rows, or none."""
+    """As FSDP divides a parameter. The last ranks may get fewer rows, or none."""
     share = math.ceil(rows / world.size)
     return slice(min(rows, world.rank * share), min(rows, (world.rank + 1) * share))
 
@@ -33,7 +33,7 @@ def shard(
     if scalars := [name for name, parameter in root.named_parameters() if parameter.dim() == 0]:
         raise InputError(f"parallel: fsdp cannot shard {scalars[0]}, which is a single number.", "Use parallel: ddp.")
     mesh = init_device_mesh(device.type, (world.size,))
-    # Inputs keep their types: some blocks are given rotary tables in fp32 on purpose.
+    # Inputs keep their dtypes: some blocks are given rotary tables in fp32 on purpose.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for unit in (*_self_contained(blocks, root), root):
         parameters = [parameter for parameter in unit.parameters() if not is_sharded(parameter)]
@@ -47,7 +47,7 @@ def shard(
 
 
 def _self_contained(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
-    """A weight belongs to one unit, so a block that shares one with another module stays with the root."""
+    """A parameter belongs to one unit, so a block that shares one with another module stays with the root."""
 
     def uses(module: nn.Module) -> collections.Counter[int]:
         return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))

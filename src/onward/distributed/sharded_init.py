@@ -69,7 +69,7 @@ class OwnRows(TorchDispatchMode):
                 matrix.bring_back()
             if parameter.detach()[self._rows_of(len(parameter))].isnan().any():
                 raise InputError(
-                    "This architecture initialises some weights from others, which a sharded start cannot follow.",
-                    "Train one step with parallel: ddp, and carry on with parallel: fsdp.",
+                    "This architecture initialises some parameters from others, which fsdp cannot do shard by shard.",
+                    "Train one step with parallel: ddp, and resume with parallel: fsdp.",
                 )
         self._in_memory.clear()

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # A dead rank closes its connections, which ends the wait at once. This only has to outlast slow work on one rank.
 _PATIENCE = timedelta(hours=24)
-_QUIET_SECONDS = 10.0  # in which ranks that start together have met
+_QUIET_SECONDS = 10.0  # in which ranks that start together have joined
 _BUCKET_BYTES = 8 * 2**20
 
 
@@ -109,37 +109,37 @@ def join_ranks(use_cuda: bool) -> bool:
         return False
     if use_cuda:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    store, rank, size = _meet()
+    store, rank, size = _rendezvous()
     backend = "cpu:gloo,cuda:nccl" if use_cuda else "gloo"
     store = dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return True
 
 
-def _meet() -> tuple[Any, int, int]:
+def _rendezvous() -> tuple[Any, int, int]:
     """torch waits for the other ranks in native code, where it says nothing and no signal handler runs."""
-    meeting: Future[tuple[Any, int, int]] = Future()
+    result: Future[tuple[Any, int, int]] = Future()
 
-    def meet() -> None:
+    def connect() -> None:
         try:
-            meeting.set_result(next(rendezvous("env://")))
+            result.set_result(next(rendezvous("env://")))
         except Exception as error:
-            meeting.set_exception(error)
+            result.set_exception(error)
 
     ranks = f"{os.environ['WORLD_SIZE']} ranks"
     place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-    thread = threading.Thread(target=meet, name="onward-rendezvous", daemon=True)
+    thread = threading.Thread(target=connect, name="onward-rendezvous", daemon=True)
     thread.start()
     thread.join(_QUIET_SECONDS)
     if thread.is_alive():
-        console.note(f"Waiting for {ranks} to meet at {place}.")
+        console.note(f"Waiting for {ranks} to join the rendezvous at {place}.")
     while thread.is_alive():
         signals.leave_if_stopped()
         thread.join(0.1)
     try:
-        return meeting.result()
+        return result.result()
     except dist.DistError as error:
         raise TemporaryError(
-            f"The {ranks} did not meet at {place}: {str(error).splitlines()[0]}",
+            f"The rendezvous of {ranks} at {place} failed: {str(error).splitlines()[0]}",
             "Check that all of them start and that the port is free, and run the same command.",
         ) from None

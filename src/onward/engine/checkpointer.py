@@ -56,8 +56,12 @@ class Checkpointer:
             "eval_steps": self._options.eval_steps,
             "save_steps": self._options.save_steps,
         }
+        in_steps = {
+            key: epoch_steps if interval == "epoch" else count_of_steps(interval, total_steps)
+            for key, interval in intervals.items()
+        }
         self._summary = {
-            **{k: epoch_steps if v == "epoch" else count_of_steps(v, total_steps) for k, v in intervals.items()},
+            **in_steps,
             "epoch": epoch,
             "max_steps": total_steps,
             "num_train_epochs": math.ceil(total_steps / epoch_steps),
@@ -65,8 +69,12 @@ class Checkpointer:
         }
 
     def checkpoints_to_expect(self) -> int:
-        keep, steps, epochs = self._options.keep_steps, self._summary["max_steps"], self._summary["num_train_epochs"]
-        kept: int = epochs if keep == "epoch" else steps // count_of_steps(keep, steps) if keep else 0
+        keep, steps = self._options.keep_steps, self._summary["max_steps"]
+        kept: int = 0
+        if keep == "epoch":
+            kept = self._summary["num_train_epochs"]
+        elif keep:
+            kept = steps // count_of_steps(keep, steps)
         return self._options.save_total_limit + kept
 
     def best(self, also_step: int | None = None) -> LogEntry | None:
@@ -79,8 +87,8 @@ class Checkpointer:
         self._launch.update(step=step)
         self._summary["epoch"] = epoch
 
-    def save(self, step: int, passes: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
-        began, checkpoint = time.perf_counter(), Checkpoint.at(self._directory.path, step, passes)
+    def save(self, step: int, micro_batches: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
+        began, checkpoint = time.perf_counter(), Checkpoint.at(self._directory.path, step, micro_batches)
         if checkpoint != self._newest:
             self._write(checkpoint, states, keep)
             self._newest = checkpoint
@@ -95,7 +103,7 @@ class Checkpointer:
 
     def _write(self, checkpoint: Checkpoint, states: Mapping[str, Any], keep: bool) -> None:
         best = self.best(None if checkpoint.passes else checkpoint.step)
-        news = {
+        record_fields = {
             "last_checkpoint": checkpoint.name,
             "best_step": best.step if best else None,
             "kept_steps": sorted({*self._launch.record.kept_steps, *([checkpoint.step] if keep else [])}),
@@ -112,16 +120,16 @@ class Checkpointer:
         try:
             self._world.on_rank0(begin)
             written = self._world.gather_from_all(write)
-            self._world.on_rank0(lambda: self._commit(checkpoint, written, news, best))
+            self._world.on_rank0(lambda: self._commit(checkpoint, written, record_fields, best))
         except OnwardError:
             if self._world.is_first and not checkpoint.committed:
                 with contextlib.suppress(OnwardError), self._directory.held.writing() as ledger:
                     checkpoint.remove(ledger)  # gives a full disk its space back
             raise
-        self._launch.update(**news)
+        self._launch.update(**record_fields)
 
     def _commit(
-        self, checkpoint: Checkpoint, written: Sequence[RankFiles], news: dict[str, Any], best: LogEntry | None
+        self, checkpoint: Checkpoint, written: Sequence[RankFiles], record_fields: dict[str, Any], best: LogEntry | None
     ) -> None:
         entries = {name: entry for rank in written for name, entry in rank.files.items()}
         with self._directory.held.writing(checkpoint.path) as ledger:
@@ -129,7 +137,7 @@ class Checkpointer:
             shared = {
                 TENSOR_TABLE: atomic_io.json_bytes(tensor_table(written)),
                 LOG_HISTORY: json.dumps(self._metrics_logger.clock_readings() | log).encode(),
-                RECORD: self._launch.record.model_copy(update=news).to_bytes(),
+                RECORD: self._launch.record.model_copy(update=record_fields).to_bytes(),
             }
             for name, content in shared.items():
                 entries[name] = atomic_io.write_file(checkpoint.path / name, [content])

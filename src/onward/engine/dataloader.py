@@ -1,4 +1,4 @@
-"""Loads a run's passes, and remembers how far it has come."""
+"""Loads a run's micro-batches, and remembers how far it has come."""
 
 import contextlib
 import copy
@@ -26,15 +26,15 @@ from onward.errors import InputError
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One forward and backward pass of one rank."""
+    """The examples of one forward and backward pass on one rank."""
 
     batch: Any
-    weight: float  # its share of the step over all ranks; 0 for a pass that only keeps the ranks in step
+    weight: float  # its share of the step over all ranks; 0 if it only keeps the ranks in step
     last: bool  # of its step: time for the optimizer
     step: int  # the step that it belongs to, from 1
     epoch: int  # from 0
     indices: tuple[int, ...]  # of its examples in the dataset
-    first: bool = False  # of its step; not so for the first pass after a resume within a step
+    first: bool = False  # of its step; false for the first one after a resume within a step
 
 
 @dataclass
@@ -49,7 +49,7 @@ class _Counters:
 @dataclass
 class Clock(_Counters):
     step: int = 0  # steps done
-    passes: int = 0  # passes done of the next
+    passes: int = 0  # micro-batches done of the next step, under the name that checkpoints store
     finished: bool = False  # by `Run.finish`: the step in progress, if any, is the last
 
 
@@ -106,24 +106,24 @@ class BatchStream(Protocol):
     def batch_size(self) -> int: ...
 
     def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
-        """Those of these steps, counted from 1. At the start of each step, it sets `cursor.targets`."""
+        """Gives the micro-batches of `steps`, counted from 1. At each step's start, it sets `cursor.targets`."""
 
 
 def remaining_micro_batches(
-    passes: MicroBatchPlan, done: Collection[int], draws: Sequence[tuple[int, int]], span: tuple[int, int], world: World
+    plan: MicroBatchPlan, done: Collection[int], draws: Sequence[tuple[int, int]], span: tuple[int, int], world: World
 ) -> Iterator[PlannedMicroBatch]:
     """This rank's column of a step's split. `span` has the step's first and last position in the order."""
-    left = without(passes, set(done))
+    left = without(plan, set(done))
     for number, groups in enumerate(left, start=1):
         places, own = tuple(itertools.chain(*groups)), groups[world.rank]
-        yield PlannedMicroBatch(
-            tuple(draws[place] for place in own or places[-1:]), not own, places, number == len(left), *span
-        )
+        # A rank with no example of its own repeats another's, to stay in step.
+        own_draws = tuple(draws[place] for place in own or places[-1:])
+        yield PlannedMicroBatch(own_draws, not own, places, number == len(left), *span)
 
 
 @dataclass(frozen=True)
 class DatasetStream:
-    """For one's own loop: a map-style dataset, whose examples workers may load ahead."""
+    """For a custom loop: a map-style dataset, whose examples workers may load ahead."""
 
     dataset: Any
     order: Sampler
@@ -152,9 +152,9 @@ class DatasetStream:
         for _ in range(steps):
             end = self.order.step_end(position, self.batch_size)
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(position, end))
-            passes = self.split([1] * len(indices), world.size)
+            plan = self.split([1] * len(indices), world.size)
             yield from remaining_micro_batches(
-                passes, done, list(zip(epochs, indices, strict=True)), (position, end), world
+                plan, done, list(zip(epochs, indices, strict=True)), (position, end), world
             )
             position, done = end, set()
 
@@ -225,7 +225,7 @@ def _leave_with_parent() -> None:
 def check_map_style(dataset: Any) -> None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
-            f"run.batches needs a dataset with len() and [i], and {type(dataset).__name__} is none.",
+            f"run.batches needs a dataset with len() and [i], which a {type(dataset).__name__} does not offer.",
             "Pass the map-style dataset itself, not a DataLoader or an iterator.",
         )
     if len(dataset) == 0:

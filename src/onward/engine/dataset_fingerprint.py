@@ -1,4 +1,4 @@
-"""Recognises the dataset of one's own loop, so that a resume on other data is refused."""
+"""Recognises the dataset of a custom loop, so that a resume on other data is refused."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from onward.checkpoint.migration import TABLE_MARK
 from onward.checkpoint.state_files import checksum_of
 from onward.errors import InputError
 
-# Past these, evenly spaced rows stand for the whole, so that a start stays quick.
+# Past these, evenly spaced rows stand for the whole, so that a launch stays quick.
 _MOST_BYTES = 256 * 2**20
 _MOST_ITEMS = 20_000
 _MOST_TABLE_CHARACTERS = 32 * 2**20

@@ -1,4 +1,4 @@
-"""What a start records of its process: the machine, the libraries, the command, and the memory in use."""
+"""What a launch records of its process: the machine, the libraries, the command, and the memory in use."""
 
 import contextlib
 import functools
@@ -59,7 +59,7 @@ def describe_environment(device: torch.device, ranks: int) -> dict[str, Any]:
 
 @functools.cache
 def _source_checksum() -> str:
-    """Of the code that computes a step, since an install from git can change it under one version number."""
+    """Covers the code that computes a step, since an install from git can change it under one version number."""
     package = Path(__file__).parent.parent
     return checksum_of_files(sorted(path for name in _COMPUTING for path in (package / name).rglob("*.py")))[:12]
 

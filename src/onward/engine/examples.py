@@ -55,7 +55,7 @@ class TokenizedDataset(Protocol):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """The tokens in each example, so that passes are planned without loading any."""
+        """The tokens in each example, so that micro-batches are planned without loading any."""
 
     def __len__(self) -> int: ...
 

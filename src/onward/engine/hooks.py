@@ -20,7 +20,7 @@ VARIABLE = "ONWARD_LOOP_HOOKS"
 
 
 class LoopHooks:
-    """These change nothing."""
+    """The default hooks, which change nothing."""
 
     writes_report = True
     may_redo_steps = True  # a stop within a step may store the step's start, in place of its gradients so far

@@ -35,7 +35,7 @@ class Launch:
 
     @property
     def record(self) -> RunRecord:
-        """To be read only."""
+        """Do not change it: call `update`."""
         return self._record
 
     def update(self, **fields: Any) -> None:
@@ -56,7 +56,7 @@ class Launch:
             moved |= changes.differences(point.stored.plan.get("rounding", {}), job.plan.get("rounding", {}))
             reasons += [changes.describe(key, change) for key, change in moved.items()]
         _announce(point, step, total_steps, reasons)
-        start = LaunchRecord(
+        launch = LaunchRecord(
             started=now(),
             from_step=step,
             promise="weaker" if reasons else "exact",
@@ -67,7 +67,7 @@ class Launch:
             command=typed_command(),
             working_directory=os.getcwd(),
         )
-        starts = [*self._record.starts, start]
+        starts = [*self._record.starts, launch]
         self.update(**vars(job), status="running", step=step, total_steps=total_steps, starts=starts)
         self._directory.world.on_rank0(self._take_over)
 
@@ -75,18 +75,19 @@ class Launch:
         held, replaced = self._directory.held, self._point.replaced
         held.adopt(self._point.run_ids)
         if replaced:
-            console.note(f"Replacing the run of other settings in {held.path}.")
+            console.note(f"Replacing the run in {held.path}, which had other settings.")
             held.clear(replaced.previous.final if replaced.previous else None)
         self.write()
 
     def end(self, error: BaseException | None, *, reached_end: bool) -> None:
         if isinstance(error, KeyboardInterrupt):
             last = self._record.last_checkpoint
-            console.note("Left without a save. " + (f"The checkpoint {last} stands." if last else "There is none yet."))
+            kept = f"The last checkpoint is {last}." if last else "There is no checkpoint yet."
+            console.note(f"Exited without saving. {kept}")
         status, outcome = _outcome(error, reached_end)
-        *earlier, start = self._record.starts
-        start = start.model_copy(update={"ended": now(), "to_step": self._record.step, "outcome": outcome})
-        self.update(status=status, starts=[*earlier, start])
+        *earlier, launch = self._record.starts
+        launch = launch.model_copy(update={"ended": now(), "to_step": self._record.step, "outcome": outcome})
+        self.update(status=status, starts=[*earlier, launch])
         if self._directory.world.is_first:
             # On a full disk, the error that ended the run says more than this one would.
             with contextlib.suppress(OnwardError) if error else contextlib.nullcontext():
@@ -142,7 +143,7 @@ def _outcome(error: BaseException | None, reached_end: bool) -> tuple[Status, st
 
 
 def _over_ranks(environments: list[dict[str, Any]]) -> dict[str, Any]:
-    """One value for each key, or a list by rank where they differ: any machine may be another after a preemption."""
+    """One value for each key, or a list by rank where they differ: a preemption may replace any machine."""
     merged = {}
     for key in {key: None for environment in environments for key in environment}:
         values = [environment.get(key) for environment in environments]

@@ -1,4 +1,4 @@
-"""What happens between two passes, for onward's trainer and for one's own loop alike."""
+"""What happens between two micro-batches, for onward's trainer and for a custom loop alike."""
 
 import contextlib
 import time
@@ -75,8 +75,8 @@ class Loop:
         self._seed, self._timer = seed, Timer(options, started)
         self._restorer: Restorer | None = None
         if point.checkpoint:
-            snapshot = CheckpointReader(point.checkpoint, self.world.rank)
-            self._restorer = Restorer(snapshot, self.registry, options.allow_changes, hooks.restores)
+            reader = CheckpointReader(point.checkpoint, self.world.rank)
+            self._restorer = Restorer(reader, self.registry, options.allow_changes, hooks.restores)
             self.metrics_logger.load_history(read_history(point.checkpoint))
         self._outdated: set[str] = set()
         self._stream: BatchStream | None = None
@@ -159,12 +159,12 @@ class Loop:
     def _finish_restoring(self, restorer: Restorer, point: ResumePoint) -> None:
         restorer.refuse_untracked(self._outdated)
         if self.cursor.done and point.changes_the_step:
-            console.note(f"Step {self.clock.step + 1} was half done, and starts again under what has changed.")
+            console.note(f"Step {self.clock.step + 1} was half done, and starts again with the changes.")
             self.cursor.done = []  # the clock's micro-batches count on, so that later checkpoints sort after this one
             self.metrics_logger.abandon_step()
         else:
             restorer.restore(GRADIENTS)
-        if self.world.rank < restorer.snapshot.ranks and "seed" not in point.changes:
+        if self.world.rank < restorer.reader.ranks and "seed" not in point.changes:
             restorer.restore(RANDOM)
 
     def micro_batches(
@@ -234,7 +234,7 @@ class Loop:
 
     @property
     def is_in_closing_micro_batch(self) -> bool:
-        """Whether the caller holds the pass after which `finish` ends the run."""
+        """Whether the caller holds the micro-batch after which `finish` ends the run."""
         return self.clock.finished and self._current is not None and self._current.plan.last
 
     def _micro_batch(self, loaded: LoadedMicroBatch) -> MicroBatch:
@@ -298,7 +298,7 @@ class Loop:
     def should_stop(self) -> bool:
         """Agreed over the ranks, so all must ask together."""
         reason = signals.received() or self._stop_reason
-        # A start always gets some work done, or a job with too short a limit would be requeued for ever.
+        # A launch always gets some work done, or a job with too short a limit would be requeued for ever.
         if self._timer.is_running_out() and self._has_worked and not reason:
             reason = "time_limit"
         stop, save = self.world.all_max(_STOP_REASONS.index(reason), self._save_requested)
@@ -335,7 +335,7 @@ class Loop:
                 "Log it within the loop; only names that begin with eval_ can be logged before or after.",
             )
         if self._stream is None and (self.clock.step or self.clock.passes):
-            return  # the evaluation before the loop is that of step 0, which the log has from the first start
+            return  # the evaluation before the loop is that of step 0, which the log has from the first launch
         self.metrics_logger.add(values, 0)
         entry = self.metrics_logger.evaluation_entry(self.clock.step, self.epoch, together=False)
         if self._stream is not None:

@@ -108,7 +108,7 @@ class MetricsLogger:
         self._step = {}
 
     def training_entry(self, step: int, epoch: float, readings: Mapping[str, float]) -> LogEntry | None:
-        """Closes the window. There is no entry if nothing but the rate went into it."""
+        """Closes the window. There is no entry if only the learning rate went into it."""
         window, self._window = dict(sorted(self._window.items())), {}
         if not set(window) - {"learning_rate"}:
             return None

@@ -1,4 +1,4 @@
-"""How a step's examples are divided into passes. Every rank computes the whole split, and takes its column."""
+"""How a step's examples are divided into micro-batches. Every rank computes the whole split, and takes its column."""
 
 import heapq
 import math
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-# [pass][rank] -> places in the step's list of examples. A rank with nothing to do in a pass has an empty list.
+# [micro-batch][rank] -> places in the step's list of examples. A rank with nothing to do has an empty list.
 MicroBatchPlan = list[list[list[int]]]
 
 
@@ -17,7 +17,7 @@ class BatchSplitter(Protocol):
 
 @dataclass(frozen=True)
 class ByExamples:
-    most: int | None  # None: one pass
+    most: int | None  # None: one micro-batch a step
 
     def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
         size = self.most or math.ceil(len(lengths) / ranks)
@@ -27,17 +27,17 @@ class ByExamples:
 
 @dataclass(frozen=True)
 class ByTokens:
-    """The fewest passes of at most `most` tokens, evenly filled, so that no rank waits and no pass is a sliver."""
+    """The fewest micro-batches of at most `most` tokens, evenly filled, so that no rank waits and none is tiny."""
 
     most: int
 
     def __call__(self, lengths: Sequence[int], ranks: int) -> MicroBatchPlan:
-        passes = math.ceil(sum(min(length, self.most) for length in lengths) / self.most / ranks)
+        count = math.ceil(sum(min(length, self.most) for length in lengths) / self.most / ranks)
         while True:
-            groups = _fill_evenly(lengths, passes * ranks)
+            groups = _fill_evenly(lengths, count * ranks)
             if all(tokens <= self.most or len(places) == 1 for tokens, places in groups):
                 return _deal([sorted(places) for _, places in groups], ranks)
-            passes += math.ceil(passes / 16)
+            count += math.ceil(count / 16)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _deal(groups: list[list[int]], ranks: int) -> MicroBatchPlan:
     return [groups[start : start + ranks] for start in range(0, len(groups), ranks)]
 
 
-def without(passes: MicroBatchPlan, done: set[int]) -> MicroBatchPlan:
-    """What is left of a step. Under the same split these are its remaining passes; under another, nothing repeats."""
-    left = [[[place for place in group if place not in done] for group in groups] for groups in passes]
+def without(plan: MicroBatchPlan, done: set[int]) -> MicroBatchPlan:
+    """What is left of a step. No example repeats, even where the split has changed."""
+    left = [[[place for place in group if place not in done] for group in groups] for groups in plan]
     return [groups for groups in left if any(groups)]

@@ -22,11 +22,11 @@ class ResumePoint:
     previous: RunRecord | None = None  # run.json as this launch found it
     checkpoint: Checkpoint | None = None  # the verified one to resume from
     stored: RunRecord | None = None  # what this launch has to agree with
-    damaged: frozenset[Checkpoint] = frozenset()  # passed over, and removed once a new one is whole
+    damaged: frozenset[Checkpoint] = frozenset()  # skipped, and removed once a new one is whole
     is_branch: bool = False  # the checkpoint is another run's
     replaced: "ResumePoint | None" = None  # the run of other settings that has to make way
     changes: Mapping[str, Change] = field(default_factory=dict)  # those that allow_changes accepted
-    corrections: tuple[str, ...] = ()  # what this version of onward does otherwise than the one that saved
+    corrections: tuple[str, ...] = ()  # what this version of onward does differently from the one that saved
 
     @property
     def changes_the_step(self) -> bool:
@@ -35,7 +35,7 @@ class ResumePoint:
 
     @property
     def run_ids(self) -> set[str]:
-        """Of the records that were found in the folder."""
+        """The ids of the records that were found in the folder."""
         records = (self.previous, None if self.is_branch else self.stored)
         return {record.id for record in records if record} | (self.replaced.run_ids if self.replaced else set())
 
@@ -44,7 +44,7 @@ class ResumePoint:
         return ResumePoint(self.folder, replaced=self)
 
     def accepting(self, found: Mapping[str, Change], allowed: Collection[str], other_way: str) -> "ResumePoint":
-        """Refuses differences from the stored run, but for those allowed."""
+        """Refuses differences from the stored run, except the allowed ones."""
         if set(found) - set(allowed):
             place = self.checkpoint.path if self.checkpoint else self.folder
             raise changes.refusal(found, allowed, str(place), other_way)
@@ -90,13 +90,13 @@ def branched(point: ResumePoint, path: Path | None, world: World) -> ResumePoint
 
 
 def _newest_whole(folders: Sequence[Checkpoint], world: World) -> tuple[Checkpoint | None, frozenset[Checkpoint]]:
-    """With the damaged ones that are newer."""
+    """The newest whole checkpoint, and the damaged ones that are newer."""
     damaged: set[Checkpoint] = set()
     for checkpoint in reversed(folders):
         if not world.on_rank0(lambda: checkpoint.committed):  # noqa: B023
-            console.note(f"Passing over {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
+            console.note(f"Skipping {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
         elif faults := _faults(checkpoint, world):
-            console.warn(f"Passing over the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
+            console.warn(f"Skipping the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
             damaged.add(checkpoint)
         else:
             return checkpoint, frozenset(damaged)
@@ -117,6 +117,6 @@ def _checkpoint_at(path: Path) -> Checkpoint:
     if checkpoints := list_checkpoints(path):
         return checkpoints[-1]
     raise InputError(
-        f"resume_from_checkpoint: {path} is no onward checkpoint, as it has no {MANIFEST}.",
-        "Give a folder such as runs/a/checkpoints/step-00000100. To carry on the same run, just repeat its command.",
+        f"resume_from_checkpoint: {path} is not an onward checkpoint: it has no {MANIFEST}.",
+        "Give a folder such as runs/a/checkpoints/step-00000100. To resume the same run, repeat its command.",
     )

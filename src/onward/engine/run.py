@@ -1,4 +1,4 @@
-"""`Run`: exact stops and resumes for one's own training loop."""
+"""`Run`: exact stops and resumes for a custom training loop."""
 
 import contextlib
 import json
@@ -39,9 +39,9 @@ _OTHER_WAY = 'Run(..., allow_changes="{keys}")'
 
 
 class Run:
-    """Keeps a training loop's state in `output_dir`, so that the same script carries on bit for bit after a stop.
+    """Keeps a training loop's state in `output_dir`, so that the same script resumes bit for bit after a stop.
 
-    Within the block, SIGTERM, SIGUSR1 and Ctrl-C save after the current pass and raise `onward.Stopped`.
+    Within the block, SIGTERM, SIGUSR1 and Ctrl-C save after the current micro-batch and raise `onward.Stopped`.
     `config` holds the values that decide the result: a resume under other ones is refused, as under another
     seed, batch size or dataset, unless `allow_changes` names them. The other arguments are those of `onward train`.
     """
@@ -76,7 +76,7 @@ class Run:
         self._exits = contextlib.ExitStack()
         self._open_loop: Loop | None = None
         self._clock: Clock | None = None  # outlives the block
-        self._passes: Iterator[MicroBatch] = iter(())
+        self._micro_batches: Iterator[MicroBatch] = iter(())
 
     def __enter__(self) -> "Run":
         self._clock = None
@@ -109,12 +109,12 @@ class Run:
             return
         with self._exits:
             if loop.is_in_closing_micro_batch:  # run.finish(), then break
-                next(self._passes, None)
+                next(self._micro_batches, None)
             if not loop.reached_end:
                 if loop.has_begun:
                     console.warn("The loop was left early, with no save. run.finish() saves and ends a run for good.")
             elif name := next(filter(None, loop.world.gather(signals.received())), None):
-                # It came after the last pass. Swallowing it would let the rest of the script run on.
+                # It came after the last micro-batch. Swallowing it would let the rest of the script run on.
                 console.note(f"Stopped by {name} after the last step, which is saved. Run the same command to finish.")
                 raise Stopped(name)
 
@@ -126,7 +126,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The steps done, over all starts. It can still be read after the block."""
+        """The steps done, over all launches. It can still be read after the block."""
         return (self._clock or self._loop.clock).step
 
     def track(self, **objects: Any) -> None:
@@ -140,10 +140,10 @@ class Run:
         optimizer = next(loop.registry.of_kind(torch.optim.Optimizer), None)
         if optimizer is not None and is_first_optimizer:
 
-            def log_rate(*_: Any) -> None:
+            def log_learning_rate(*_: Any) -> None:
                 loop.metrics_logger.add({"learning_rate": optimizer.param_groups[0].get("lr")}, 0)
 
-            self._exits.callback(optimizer.register_step_pre_hook(log_rate).remove)
+            self._exits.callback(optimizer.register_step_pre_hook(log_learning_rate).remove)
 
     def batches(
         self,
@@ -159,7 +159,7 @@ class Run:
         num_workers: int = 0,
         pin_memory: bool = False,
     ) -> Iterator[MicroBatch]:
-        """The passes of the whole run, `steps` or `epochs` long (default: one epoch), from where it stopped.
+        """The micro-batches of the whole run, `steps` or `epochs` long (default: one epoch), from where it stopped.
 
         `batch_size` counts a step's examples over all ranks. `count(example)` gives an example's targets, where
         the loss is a mean over those. Randomness in `dataset[i]` is seeded from the seed, the epoch and `i`.
@@ -184,8 +184,8 @@ class Run:
         split, collate = loop.hooks.split(ByExamples(micro_batch_size)), collate_fn or default_collate
         stream = DatasetStream(dataset, order, batch_size, split, collate, count, num_workers, pin_memory)
         loop.begin(point, job, stream, int(steps), self._trackers)
-        self._passes = self._exits.enter_context(contextlib.closing(loop.micro_batches()))
-        return self._passes
+        self._micro_batches = self._exits.enter_context(contextlib.closing(loop.micro_batches()))
+        return self._micro_batches
 
     def _trackers(self, run_id: str) -> Sequence[Observer]:
         options = self._loop.options
@@ -198,7 +198,7 @@ class Run:
     def log(self, **values: Any) -> None:
         """Add numbers or one-element tensors to the logs.
 
-        `loss`, a pass's mean, and names of your own are averaged over an entry's passes by their weights.
+        `loss`, a micro-batch's mean, and names of your own are averaged by the micro-batches' weights.
         `tokens` is summed. Names that begin with `eval_` make an evaluation entry.
         """
         self._loop.log(values)

@@ -40,7 +40,7 @@ def logging_interval(options: RecordSettings, total_steps: int) -> StepInterval:
 
 
 class Timer:
-    """`save_minutes` and `time_limit`. `started` is on the clock of `time.monotonic`."""
+    """Keeps `save_minutes` and `time_limit`. `started` is on the clock of `time.monotonic`."""
 
     def __init__(self, options: RecordSettings, started: float) -> None:
         self._save_minutes = options.save_minutes
@@ -62,7 +62,7 @@ class Timer:
         return time.monotonic() - self._saved_at >= seconds
 
     def is_running_out(self) -> bool:
-        """Whether one more stretch of work, as long as the longest of late, would leave too little time to save."""
+        """Whether one more micro-batch, as long as the longest recent one, would leave too little time to save."""
         now = time.monotonic()
         self._gaps.append(now - self._looked_at)
         self._looked_at = now

@@ -26,7 +26,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 
 from onward import console, signals, streams
 from onward.errors import EXIT_FAILED, InputError
-from onward.launcher.outcome import CARRY_ON, Outcome, of_the_job
+from onward.launcher.outcome import HOW_TO_RESUME, Outcome, job_outcome
 from onward.launcher.rendezvous import Rendezvous
 from onward.planner.hardware import choose_device, require_present, usable_threads
 from onward.settings.schema import Settings
@@ -39,15 +39,15 @@ _TORCH_LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
 
 def run_ranks(settings: Settings, work: Callable[[Settings], None]) -> None:
     _check_devices(settings)
-    meeting = Rendezvous(settings)
+    rendezvous = Rendezvous(settings)
     with tempfile.TemporaryDirectory(prefix="onward-ranks-") as scratch, _torch_silenced():
-        outcomes = {rank: Path(scratch, f"{rank}.json") for rank in meeting.ranks}
-        ranks = _start(meeting, scratch, [(work, settings, sys.orig_argv, path) for path in outcomes.values()])
+        outcomes = {rank: Path(scratch, f"{rank}.json") for rank in rendezvous.ranks}
+        ranks = _start(rendezvous, scratch, [(work, settings, sys.orig_argv, path) for path in outcomes.values()])
         try:
-            outcome = _watch(ranks, meeting, outcomes)
+            outcome = _watch(ranks, rendezvous, outcomes)
         finally:
             ranks.close(signal.SIGKILL)
-    meeting.leave()
+    rendezvous.leave()
     outcome.take_effect()
 
 
@@ -79,8 +79,8 @@ def _torch_silenced() -> Iterator[None]:
             logger.disabled = disabled
 
 
-def _start(meeting: Rendezvous, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
-    threads = max(1, usable_threads() // len(meeting.ranks))
+def _start(rendezvous: Rendezvous, scratch: str, arguments: list[tuple[object, ...]]) -> PContext:
+    threads = max(1, usable_threads() // len(rendezvous.ranks))
     variables = {
         # Here, because a rank has imported torch before it gets its own variables.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
@@ -93,7 +93,7 @@ def _start(meeting: Rendezvous, scratch: str, arguments: list[tuple[object, ...]
             name="onward",
             entrypoint=_rank,
             args=dict(enumerate(arguments)),
-            envs=dict(enumerate(map(meeting.variables, meeting.ranks))),
+            envs=dict(enumerate(map(rendezvous.variables, rendezvous.ranks))),
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
 
@@ -111,8 +111,8 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _rank(work: Callable[[Settings], None], settings: Settings, command: list[str], outcome_path: Path) -> None:
-    """It reports through a file. It never returns, since torch would then keep it, deaf, until its agent let it go."""
-    sys.orig_argv = command  # what the run records as the way to carry on
+    """Runs one rank, and reports through a file. It never returns, since torch would keep the process waiting."""
+    sys.orig_argv = command  # what the run records as the command that resumes it
     threading.Thread(target=_end_if_left_alone, daemon=True).start()
     with signals.catching():
         _count_ctrl_c_once()
@@ -152,7 +152,7 @@ def _count_ctrl_c_once() -> None:
     signal.signal(signal.SIGINT, first_only)
 
 
-def _watch(ranks: PContext, meeting: Rendezvous, paths: dict[int, Path]) -> Outcome:
+def _watch(ranks: PContext, rendezvous: Rendezvous, paths: dict[int, Path]) -> Outcome:
     """After a failure all machines end alike, since a scheduler would take one exit 75 as a call to start again."""
     processes = dict(zip(paths, map(psutil.Process, ranks.pids().values()), strict=True))
     outcomes: dict[int, Outcome] = {}
@@ -166,10 +166,10 @@ def _watch(ranks: PContext, meeting: Rendezvous, paths: dict[int, Path]) -> Outc
             elif rank not in alive:
                 outcomes[rank] = _killed(rank)
             if rank in outcomes and outcomes[rank].is_failure:
-                meeting.announce(outcomes[rank])
+                rendezvous.announce(outcomes[rank])
         failures = [outcomes[rank] for rank in sorted(outcomes) if outcomes[rank].is_failure]
         if failures or len(outcomes) < len(paths):
-            failures += meeting.failures()
+            failures += rendezvous.failures()
         if failures or len(outcomes) == len(paths):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if not alive:
@@ -180,14 +180,14 @@ def _watch(ranks: PContext, meeting: Rendezvous, paths: dict[int, Path]) -> Outc
                 with contextlib.suppress(psutil.NoSuchProcess):
                     processes[rank].send_signal(signal.Signals[name])
         time.sleep(_POLL_SECONDS)
-    outcome = of_the_job(failures or list(outcomes.values()))
-    return _explained(outcome, meeting) if outcome.kind == "lost" else outcome
+    outcome = job_outcome(failures or list(outcomes.values()))
+    return _explained(outcome, rendezvous) if outcome.kind == "lost" else outcome
 
 
-def _explained(loss: Outcome, meeting: Rendezvous) -> Outcome:
+def _explained(loss: Outcome, rendezvous: Rendezvous) -> Outcome:
     """A lost connection that no machine's failure explains is a fault of a machine or of the network."""
     time.sleep(_NEWS_SECONDS)
-    outcome = of_the_job([loss, *meeting.failures()])
+    outcome = job_outcome([loss, *rendezvous.failures()])
     return dataclasses.replace(outcome, kind="temporary") if outcome.kind == "lost" else outcome
 
 
@@ -202,5 +202,5 @@ def _killed(rank: int) -> Outcome:
     return Outcome(
         "killed",
         f"Rank {rank} was killed, or crashed.",
-        f"If memory ran out, lower memory_budget. {CARRY_ON}",
+        f"If memory ran out, lower memory_budget. {HOW_TO_RESUME}",
     )

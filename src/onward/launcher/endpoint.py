@@ -1,4 +1,4 @@
-"""The address at which a job's machines meet."""
+"""The address of a job's rendezvous."""
 
 import ipaddress
 import os
@@ -17,9 +17,11 @@ class Endpoint:
 
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
-        host, _, port = text.rpartition(":") if ":" in text.rpartition("]")[2] else (text, "", str(_DEFAULT_PORT))
+        host, port = text, str(_DEFAULT_PORT)
+        if ":" in text.rpartition("]")[2]:  # the colons of an IPv6 address stand within brackets
+            host, _, port = text.rpartition(":")
         if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 2**16:
-            raise InputError(f"rdzv_endpoint: {text} is no host and port.", "Write it like node01:29400.")
+            raise InputError(f"rdzv_endpoint: {text} is not a host and port.", "Write it like node01:29400.")
         return cls(host.strip("[]"), int(port))
 
     @property
@@ -35,6 +37,6 @@ class Endpoint:
 
 
 def loopback_variables(endpoint: Endpoint) -> dict[str, str]:
-    """Ranks that meet on loopback have no need to listen on the network."""
+    """Ranks with a rendezvous on loopback have no need to listen on the network."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if endpoint.is_loopback else ()
     return {name: os.environ.get(name, "lo0" if sys.platform == "darwin" else "lo") for name in names}

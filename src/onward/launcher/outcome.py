@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 
-CARRY_ON = "Run the same command to resume from the last checkpoint."
+HOW_TO_RESUME = "Run the same command to resume from the last checkpoint."
 
 _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*Broken pipe|remote process exited")
 _SAME_ERROR_SECONDS = 3.0
@@ -45,7 +45,7 @@ class Outcome:
             return cls("exit", str(error.code)) if error.code else cls("done")
         if _is_lost_peer(error):
             return cls(
-                "lost", f"Rank {rank} lost its connection to another rank, which failed or was killed.", CARRY_ON
+                "lost", f"Rank {rank} lost its connection to another rank, which failed or was killed.", HOW_TO_RESUME
             )
         return cls("failed", f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
@@ -62,7 +62,7 @@ class Outcome:
             raise _ERRORS.get(self.kind, OnwardError)(self.cause, self.remedy) from None
 
 
-def of_the_job(outcomes: Sequence[Outcome]) -> Outcome:
+def job_outcome(outcomes: Sequence[Outcome]) -> Outcome:
     return min(outcomes, key=lambda outcome: _ORDER.index(outcome.kind))
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from onward import console, signals
 from onward.errors import InputError, TemporaryError
 from onward.launcher.endpoint import Endpoint, loopback_variables
-from onward.launcher.outcome import CARRY_ON, Outcome
+from onward.launcher.outcome import HOW_TO_RESUME, Outcome
 from onward.settings.schema import Settings
 
 _ARRIVAL_SECONDS = 900.0  # a scheduler may start the machines minutes apart
@@ -53,7 +53,8 @@ class Rendezvous:
                 self._outwait_earlier_job()
         except dist.DistError:
             raise TemporaryError(
-                f"The first machine left {self.endpoint} before all had met.", "See its log, and start the job again."
+                f"The first machine left the rendezvous at {self.endpoint} before all had joined.",
+                "See its log, and start the job again.",
             ) from None
         places = self._number(members)
         self.node = places[me]
@@ -65,7 +66,7 @@ class Rendezvous:
         if listener:
             self.endpoint = Endpoint(self.endpoint.host, listener.getsockname()[1])
         if self._nodes > 1:
-            console.note(f"Waiting for {self._nodes} machines to meet at {self.endpoint}.")
+            console.note(f"Waiting for {self._nodes} machines to join the rendezvous at {self.endpoint}.")
         if not listener:
             self._wait_until(lambda: _answers(self.endpoint))
         self._is_host = listener is not None
@@ -83,7 +84,7 @@ class Rendezvous:
         return me
 
     def _choose_members(self, host: _Machine) -> list[_Machine]:
-        """Only machines that still wait count, so that one which a scheduler has replaced does not stand twice."""
+        """Only machines that still wait count, so that one which a scheduler has replaced does not count twice."""
         others: list[_Machine] = []
         passed_over: dict[int, int] = {}  # by arrival, its count of calls when it missed a roll call
 
@@ -162,7 +163,7 @@ class Rendezvous:
             signals.leave_if_stopped()
             if time.monotonic() > deadline:
                 raise TemporaryError(
-                    f"The {self._nodes} machines did not meet at {self.endpoint} within "
+                    f"The {self._nodes} machines did not all join the rendezvous at {self.endpoint} within "
                     f"{console.format_duration(_ARRIVAL_SECONDS)}.",
                     "Start the command on each, and check that all can reach that port of the first.",
                 )
@@ -170,7 +171,7 @@ class Rendezvous:
 
     @property
     def ranks(self) -> range:
-        """This machine's."""
+        """The ranks of this machine."""
         first = sum(self._rank_counts[: self.node])
         return range(first, first + self._local_ranks)
 
@@ -189,18 +190,18 @@ class Rendezvous:
         }
 
     def failures(self) -> list[Outcome]:
-        """Of all machines. Ask every second or so: a rank that waits for a GPU collective notices none by itself."""
+        """The failures of all machines. Ask often, since a rank that waits for a GPU collective notices none."""
         if self._nodes == 1:
             return []
         try:
             self._store.add(f"onward/beats/{self.node}", 1)
             if not self._failures and (node := self._silent_machine()):
                 cause = f"Machine {node} has not answered for {_SILENCE_SECONDS:.0f} s."
-                self.announce(Outcome("lost", cause, CARRY_ON))
+                self.announce(Outcome("lost", cause, HOW_TO_RESUME))
             if self._store.check([_FAILURES]):
                 self._failures = [Outcome(**json.loads(line)) for line in self._store.get(_FAILURES).splitlines()]
         except dist.DistError:
-            return [*self._failures, Outcome("lost", "The first machine's launcher is gone.", CARRY_ON)]
+            return [*self._failures, Outcome("lost", "The first machine's launcher is gone.", HOW_TO_RESUME)]
         return self._failures
 
     def _silent_machine(self) -> int | None:

@@ -69,7 +69,7 @@ def _is_in_interactive_shell() -> bool:
 
 
 def _tasks_here(tasks: int) -> int:
-    """From a list with a count for each machine, such as `8(x2),4`."""
+    """Reads a list with a count for each machine, such as `8(x2),4`."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
     counts = [int(count) for count, machines in groups for _ in range(int(machines or 1))]
@@ -89,5 +89,5 @@ def _first_task() -> Endpoint:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `gpu[07-09,12],cpu3`."""
+    """The first name in a list such as `gpu[07-09,12],cpu3`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LogEntry:
-    """`values` is an entry of `trainer_state.json`. The times are seconds of training, summed over restarts."""
+    """`values` is an entry of `trainer_state.json`. The times are seconds of training, summed over launches."""
 
     values: Mapping[str, float | None]
     walltime: float

@@ -200,7 +200,7 @@ class Tracker:
         except Exception as error:
             logging.getLogger(__name__).debug("%s failed", self._name, exc_info=True)
             console.warn(
-                f"{self._name} failed ({error}). The run is not affected; a next launch sends what is missing."
+                f"{self._name} failed ({error}). The run is not affected; the next launch sends what is missing."
             )
             self._client = None
 

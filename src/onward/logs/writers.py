@@ -19,8 +19,8 @@ def training_log(entries: Sequence[LogEntry]) -> bytes:
     rows = [_HEADER]
     for entry in entries:
         if not entry.is_evaluation:
-            tokens, loss, rate = map(entry.values.get, ("total_tokens", "loss", "learning_rate"))
-            cells = (entry.step, tokens, loss, entry.walltime, entry.gputime, rate)
+            tokens, loss, learning_rate = map(entry.values.get, ("total_tokens", "loss", "learning_rate"))
+            cells = (entry.step, tokens, loss, entry.walltime, entry.gputime, learning_rate)
             rows.append(",".join("" if cell is None else repr(cell) for cell in cells))
     return "".join(f"{row}\n" for row in rows).encode()
 
@@ -50,7 +50,7 @@ def read_log_history(folder: Path) -> list[dict[str, Any]]:
 
 
 def best_entry(entries: Sequence[LogEntry], metric: str, greater_is_better: bool) -> LogEntry | None:
-    """The earliest of the best."""
+    """The entry with the best value of `metric`, and the earliest of them in a tie."""
     sign = -1 if greater_is_better else 1
     scored = [
         (sign * value, entry.step, entry)

@@ -30,8 +30,8 @@ class TrainResult:
 def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> TrainResult:
     """Train as `onward train` does, from a YAML file, from settings as arguments, or from both; arguments win.
 
-    `data` and `eval_data` may also be a list of rows or a `datasets.Dataset`. A stop is no error: the result says
-    "stopped", and the same call carries on. Bad input raises `InputError`, and other failures `OnwardError`.
+    `data` and `eval_data` may also be a list of rows or a `datasets.Dataset`. A stop is not an error: the result
+    says "stopped", and the same call resumes. Bad input raises `InputError`, and other failures `OnwardError`.
     """
     started, rows = time.monotonic(), {}
     for key in ("data", "eval_data"):
@@ -40,12 +40,14 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> T
     for key in ("model", "tokenizer"):
         if hasattr(settings.get(key), "save_pretrained"):
             raise InputError(
-                f"{key} is a loaded object, which a restart could not load again.",
+                f"{key} is a loaded object, which a resume could not load again.",
                 "Give its Hub name, or call its save_pretrained and give that folder.",
             )
     loaded = load_settings(None if config is None else Path(config), settings)
     if loaded.nproc_per_node * loaded.nnodes > 1:
-        raise InputError("onward.train starts no ranks.", "Use `onward train`, or run this script under torchrun.")
+        raise InputError(
+            "onward.train cannot start several ranks.", "Use `onward train`, or run this script under torchrun."
+        )
     folder, is_complete = Path(loaded.output_dir), True
     try:
         run_job(loaded, started, rows)

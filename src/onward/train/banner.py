@@ -1,4 +1,4 @@
-"""The lines that say, at the start, what was chosen and why."""
+"""The lines that say, at each launch, what was chosen and why."""
 
 from onward import console
 from onward.console import counted
@@ -14,27 +14,23 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
     settings, choices, reasons = inputs.settings, plan.choices, plan.reasons
     machine = describe_environment(choices.torch_device, ranks)
     trained = sum(master.numel() for master in train_state.weights.masters.values())
-    new = f"; new at random: {', '.join(train_state.new_weights)}" if train_state.new_weights else ""
+    new = f"; randomly initialised: {', '.join(train_state.new_weights)}" if train_state.new_weights else ""
     threads = f", {counted(machine['threads'], 'thread')}" if machine["threads"] else ""
     warmup = counted(schedule.warmup_steps, "step")
+    model = f"{settings.model} from scratch" if settings.from_scratch else settings.model
+    micro_batches = f"micro-batches of at most {choices.micro_batch_tokens:,} tokens"
     lines = [
-        (
-            "Model",
-            f"{settings.model}{' from scratch' if settings.from_scratch else ''}, {trained:,} weights to train{new}",
-        ),
+        ("Model", f"{model}, {trained:,} trainable parameters{new}"),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),
         ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
-        ("Passes", f"at most {choices.micro_batch_tokens:,} tokens, {choices.recomputed_blocks} blocks recomputed"),
+        ("Batches", f"{micro_batches}, {counted(choices.recomputed_blocks, 'block')} recomputed"),
         ("Memory", reasons["memory"]),
         *(("Data", note) for note in inputs.data.notes),
         ("Steps", _length(inputs, schedule)),
-        (
-            "Rate",
-            f"{settings.optimizer} at {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up",
-        ),
+        ("Optimizer", f"{settings.optimizer}, learning rate {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up"),
     ]
     for label, text in lines:
         console.note(f"{label + ':':<11}{text}")

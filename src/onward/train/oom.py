@@ -1,4 +1,4 @@
-"""Running out of memory in spite of the plan: a clear end, and a note that makes the next start plan smaller."""
+"""Running out of memory in spite of the plan: a clear end, and a note that makes the next launch plan smaller."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
 
 
 def earlier_shortage(folder: Path, settings: Settings) -> Shortage | None:
-    """The latest that a job of this size met."""
+    """The latest shortage that a job of this size has met."""
     for path in sorted(folder.glob(_NOTE.format(rank="*")), key=lambda path: -path.stat().st_mtime_ns):
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             note = json.loads(path.read_bytes())
@@ -47,8 +47,9 @@ def noting_shortage(loop: Loop, point: ResumePoint, plan: Plan, settings: Settin
         record = loop.launch.record if loop.has_begun else point.stored
         last = record.last_checkpoint if record else None
         kept = f"The checkpoint {last} is whole." if last else "There is no checkpoint yet."
+        detail = str(error).strip().partition("\n")[0][:200] or repr(error)
         raise OnwardError(
             f"The {plan.choices.device} device ran out of memory after step {loop.clock.step}, under a plan for "
-            f"{format_bytes(plan.peak)}: {str(error).strip().partition(chr(10))[0][:200] or repr(error)}\n{kept}",
+            f"{format_bytes(plan.peak)}: {detail}\n{kept}",
             "Run the same command again, and it plans smaller. If other programs use this memory, set memory_budget.",
         ) from None

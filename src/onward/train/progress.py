@@ -17,7 +17,7 @@ _RECENT_ENTRIES = 20
 
 
 class ProgressDisplay:
-    """An observer."""
+    """An observer of the loop, which shows each entry of the log."""
 
     def __init__(self, total_steps: int) -> None:
         self._total = total_steps

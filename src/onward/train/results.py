@@ -24,7 +24,7 @@ from onward.train.export import write_model
 
 
 def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[str, Any], world: World) -> bool:
-    """Whether there is nothing to do, which is then said."""
+    """Whether there is nothing left to do. If so, it tells the user."""
     previous = point.previous
     if previous is None or previous.status != "complete" or point.stored is None or point.is_branch:
         return False
@@ -40,7 +40,7 @@ def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[st
 
 
 def send_missing_entries(point: ResumePoint, settings: Settings) -> None:
-    """Those that an outage kept from a tracker while the run was completed."""
+    """Sends the entries that an outage kept from a tracker when the run ended."""
     if settings.report_to and point.checkpoint and point.previous:
         config = settings.model_dump(mode="json")
         trackers = make_trackers(settings.report_to, point.folder, point.previous.id, settings.run_name, config)

@@ -20,6 +20,7 @@ from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Sett
 
 TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
 BRANCH = "resume_from_checkpoint"
+# Settings that take each other's place, so that giving or allowing one counts for its whole group.
 _ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
 
 
@@ -35,8 +36,7 @@ class Inheritance:
 def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
     if stored is None or stored.origins is None:
         return Inheritance(settings)
-    given = settings.model_fields_set
-    given = given.union(*(keys for keys in _ALTERNATIVES if given.intersection(keys)))
+    given = _with_alternatives(settings.model_fields_set)
     # The default length follows the data. A stored run never decides what is read or run.
     never = {"max_length", "trust_remote_code", *keys_tagged("path")}
     keys = set(stored.origins.defaulted).intersection(ResultSettings.model_fields) - given - never
@@ -83,7 +83,7 @@ def fingerprints_of(inputs: Inputs) -> dict[str, str]:
 
 
 def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
-    """By the key of the setting that leads to them."""
+    """The files and folders that the job reads, by the key of the setting that leads to them."""
     settings = inputs.settings
     paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
     if settings.chat_template and "chat_template" not in paths:
@@ -92,7 +92,7 @@ def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
 
 
 def restated(point: ResumePoint, inputs: Inputs, fingerprints: Mapping[str, str]) -> ResumePoint:
-    """With the stored fingerprints in today's terms, wherever the files themselves are known to be the same."""
+    """Puts the stored fingerprints in today's terms, wherever the files themselves are known to be the same."""
     stored = point.stored
     if stored is None or stored.origins is None:
         return point
@@ -116,9 +116,11 @@ def is_another_job(point: ResumePoint, typed: Settings, resolved: Settings, fing
     # The last launch may have moved a file, or accepted a change, and have ended before its first save.
     earlier = [record.settings for record in (stored, point.previous) if record and record.origins]
     for key in set(found) - allowed:
-        spelling = {"model": ("model", "model_revision"), "tokenizer": ("tokenizer", "model")}.get(key, (key,))
-        if key == "tokenizer" and values[key]:
-            spelling = (key,)
+        spelling = [key]
+        if key == "model":
+            spelling.append("model_revision")
+        elif key == "tokenizer" and not values[key]:  # it is then the model's
+            spelling.append("model")
         if all(any(settings[one] != values[one] for one in spelling) for settings in earlier):
             return True
     return False
@@ -136,7 +138,7 @@ def with_branch_point(point: ResumePoint, settings: Settings, fingerprints: Mapp
 
 
 def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints: Mapping[str, Any]) -> ResumePoint:
-    """With the changes that the user has allowed, and the corrections of a newer onward. Any other is refused."""
+    """Accepts the changes that the user has allowed and the corrections of a newer onward, and refuses others."""
     stored, values = point.stored, resolved.model_dump(mode="json")
     if stored is None or not stored.settings:  # the second where nothing readable is left of the run
         return point
@@ -144,7 +146,8 @@ def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints:
         remedy = "Pass resume_from_checkpoint to onward.Run in that script."
         place = resolved.resume_from_checkpoint if point.is_branch else point.folder
         raise InputError(
-            f"{place} holds a run of one's own loop.", remedy if point.is_branch else "Choose another output_dir."
+            f"{place} holds a run of a custom loop (onward.Run).",
+            remedy if point.is_branch else "Choose another output_dir.",
         )
     found = _changes(stored, typed, values, fingerprints)
     if point.is_branch:
@@ -179,8 +182,11 @@ def _way_to_start_afresh(point: ResumePoint, settings: Settings) -> str:
 
 
 def _allowed(settings: Settings) -> set[str]:
-    allowed = set(settings.allow_changes)
-    return allowed.union(*(keys for keys in _ALTERNATIVES if allowed.intersection(keys)))
+    return _with_alternatives(set(settings.allow_changes))
+
+
+def _with_alternatives(keys: set[str]) -> set[str]:
+    return keys.union(*(group for group in _ALTERNATIVES if keys.intersection(group)))
 
 
 def _changes(

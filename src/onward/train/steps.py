@@ -29,27 +29,27 @@ class Batcher:
 
     def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
         """Rows that need no preparing, of which a rank loads only its own."""
-        passes = self.split(source.lengths[list(indices)].tolist(), self.world.size)
-        return self._share(passes, lambda place: source[indices[place]], [])
+        plan = self.split(source.lengths[list(indices)].tolist(), self.world.size)
+        return self._share(plan, lambda place: source[indices[place]], [])
 
     def of_examples(self, examples: Sequence[Example]) -> "RankShare":
         learnt = [example for example in examples if count_targets(example)]
-        passes = self.split([len(example.input_ids) for example in learnt], self.world.size) if learnt else []
-        return self._share(passes, learnt.__getitem__, [example for example in examples if not count_targets(example)])
+        plan = self.split([len(example.input_ids) for example in learnt], self.world.size) if learnt else []
+        return self._share(plan, learnt.__getitem__, [example for example in examples if not count_targets(example)])
 
     def _share(
-        self, passes: MicroBatchPlan, load: Callable[[int], Example], uncomputed: Sequence[Example]
+        self, plan: MicroBatchPlan, load: Callable[[int], Example], uncomputed: Sequence[Example]
     ) -> "RankShare":
         rank = self.world.rank
-        own = {place: load(place) for groups in passes for place in groups[rank]}
+        own = {place: load(place) for groups in plan for place in groups[rank]}
         counts = self.world.gather(self.objective.count(list(own.values())))
         unseen = self.objective.count(uncomputed)
         divisors = add_counts([*counts, unseen])
-        return RankShare(self.objective, passes, lambda place: own.get(place) or load(place), divisors, unseen)
+        return RankShare(self.objective, plan, lambda place: own.get(place) or load(place), divisors, unseen)
 
     def batches(self, share: "RankShare") -> Iterator[tuple[Batch, list[int]]]:
-        """With the places of their examples. A rank that has run out repeats one to stay in step, and names none."""
-        for groups in share.passes:
+        """Gives each batch with its examples' places. A rank that has run out repeats one example, with no places."""
+        for groups in share.plan:
             own = groups[self.world.rank]
             yield share.collate(own or groups[0][:1]).to(self.device), own
 
@@ -68,7 +68,7 @@ class RankShare:
     """One rank's view of a step, or of a part of an evaluation."""
 
     objective: Objective
-    passes: MicroBatchPlan
+    plan: MicroBatchPlan
     load: Callable[[int], Example]  # an example by its place
     divisors: dict[str, float]  # over all ranks
     uncomputed: dict[str, float]  # what examples without targets have added to them
@@ -97,8 +97,8 @@ class _Preparation:
     def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
         batcher = self._batcher
         found: dict[int, np.ndarray] = {}
-        passes = batcher.split([len(example.input_ids) for example in examples], batcher.world.size)
-        for groups in passes:
+        plan = batcher.split([len(example.input_ids) for example in examples], batcher.world.size)
+        for groups in plan:
             own = groups[batcher.world.rank]
             batch = batcher.objective.scorer.collate([examples[place] for place in own or groups[0][:1]])
             scores = batcher.objective(
@@ -151,17 +151,19 @@ class TaskStream:
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(*span))
             share = self.share_of(step, indices)
             cursor.targets = first_of(share.divisors)
-            count = sum(len(group) for groups in share.passes for group in groups)
+            count = sum(len(group) for groups in share.plan for group in groups)
             draws = [(epochs[0], place) for place in range(count)]
-            plans = list(remaining_micro_batches(share.passes, cursor.done, draws, span, world))
-            for plan in plans or [PlannedMicroBatch(((epochs[0], 0),), True, (), True, *span)]:
-                places = [place for _, place in plan.draws]
-                weight = 0.0 if plan.idle else share.weight(places)
-                if plan.last:
+            remaining = list(remaining_micro_batches(share.plan, cursor.done, draws, span, world))
+            for planned in remaining or [PlannedMicroBatch(((epochs[0], 0),), True, (), True, *span)]:
+                places = [place for _, place in planned.draws]
+                weight = 0.0 if planned.idle else share.weight(places)
+                if planned.last:
                     self.prepared.step, self.prepared.examples = 0, ()
                     weight += first_of(share.uncomputed) * world.is_first
-                work = MicroBatchWork(share.collate(places) if plans else None, cursor.targets, weight, plan.idle)
-                yield LoadedMicroBatch(plan, work, weight)
+                work = MicroBatchWork(
+                    share.collate(places) if remaining else None, cursor.targets, weight, planned.idle
+                )
+                yield LoadedMicroBatch(planned, work, weight)
 
     def probe(self) -> Batch | None:
         """One example, as the task would learn from it now."""

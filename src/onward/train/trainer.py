@@ -53,16 +53,16 @@ class Trainer:
         self.loop.log_metrics(metrics)
 
     def update(self, step: int) -> None:
-        scale, rate = self.scaler.scale, self.schedule.rate(step - 1)
+        scale, learning_rate = self.scaler.scale, self.schedule.rate(step - 1)
         norm = self.method.reduce(step) / scale
         loss_is_finite = all(self.loop.world.gather(self.scaler.loss_is_finite))
         verdict = self.scaler.judge(loss_is_finite, norm)
-        self.loop.log({"learning_rate": rate, "grad_norm": norm})
+        self.loop.log({"learning_rate": learning_rate, "grad_norm": norm})
         if self.scaler.enabled:
             self.loop.log({"loss_scale": scale})
         if verdict == "good":
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
-            self.method.apply(self.optimizer, rate, clip / scale, step)
+            self.method.apply(self.optimizer, learning_rate, clip / scale, step)
         elif verdict == "back off":
             console.note(f"Step {step} is skipped: fp16 overflowed at a loss scale of {scale:g}, which is now halved.")
             self.loop.log({"loss_scale_backoffs": 1, "grad_norm": None})
