@@ -59,10 +59,10 @@ def test_train_keeps_its_exit_codes(job, tmp_path, fault):
 @EVERY_FAULT
 def test_a_script_that_prints_in_its_loop_saves_and_finishes(tmp_path, fault, ends_the_same):
     chatty = """
-        from resume import loop
+        from support import loop
 
         def after_pass(run, micro, passes):
-            print("pass", passes, flush=micro.step == 2)
+            print("micro-batch", passes, flush=micro.step == 2)
             if (micro.step, passes) == (3, 1):
                 signal.raise_signal(signal.SIGINT)
 
