@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from onward.distributed.world import World
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
+from onward.models.fast import attention
 from onward.planner import fake_trace
 from onward.planner.batch_shapes import MicroBatchShape
 from onward.planner.peak_memory import MemoryEstimator
@@ -92,11 +93,27 @@ def test_a_classifier_is_sized(inputs_for, tmp_path):
 
 
 def test_a_model_that_fake_tensors_cannot_run_gets_a_cautious_estimate_and_says_so(inputs_for, monkeypatch):
-    monkeypatch.setattr(fake_trace, "_run", lambda operation, args, kwargs: bool(torch.empty(2)))
+    monkeypatch.setattr(fake_trace, "_run_operator", lambda operation, args, kwargs: bool(torch.empty(2)))
     inputs = inputs_for("opt", DEEP | {"ffn_dim": 128})
     _, predicted, real = predicted_and_real(inputs, fast_path=False)
     assert real <= predicted <= 4 * real
     assert "cautious estimate" in propose(inputs, 1).plan.reasons["memory"]
+
+
+def test_an_error_in_an_architectures_code_gets_the_cautious_estimate(inputs_for, monkeypatch):
+    monkeypatch.setattr("transformers.models.opt.modeling_opt.OPTDecoderLayer.forward", lambda *_, **__: {}["layer"])
+    estimator, choices = sized(inputs_for("opt", {"ffn_dim": 48}), fast_path=False)
+    assert estimator.activations(choices, (SHAPE,)).peak(0) > 0
+    assert estimator.estimated_because == "KeyError: 'layer'"
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(fake_trace, "_unseen_copies"), (attention, "_mask")], ids=["tracing", "parity check"]
+)
+def test_a_bug_of_onwards_own_is_not_taken_for_an_odd_architecture(inputs_for, monkeypatch, module, name):
+    monkeypatch.delattr(module, name)
+    with pytest.raises(NameError, match=name):
+        propose(inputs_for(), 1)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,12 @@ from typing import Literal
 Allocator = Literal["keep", "release", "system"]
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_VARIABLES = {
+    _TRIM_THRESHOLD: "MALLOC_TRIM_THRESHOLD_",
+    _MMAP_THRESHOLD: "MALLOC_MMAP_THRESHOLD_",
+    _MMAP_MAX: "MALLOC_MMAP_MAX_",
+}
+_LARGEST_SETTING = 2**31 - 1
 _DEFAULT_MMAP_MAX = 65536
 _SETTINGS = {
     "keep": {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1},
@@ -32,10 +38,16 @@ def is_adjustable() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
 
-def bound_kernel_caches() -> None:
-    """oneDNN reads these once, at the process's first product."""
-    for name, capacity in _KERNEL_CACHES.items():
-        os.environ.setdefault(name, str(capacity))
+@contextlib.contextmanager
+def bound_kernel_caches() -> Iterator[None]:
+    """oneDNN reads these variables when it first needs each cache, so they are set for as long as onward computes."""
+    added = {name: str(capacity) for name, capacity in _KERNEL_CACHES.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def trim() -> None:
@@ -44,9 +56,16 @@ def trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _users_settings() -> dict[int, int]:
+    """glibc cannot be asked for its settings, but it took them from these variables."""
+    given = {parameter: os.environ.get(name, "") for parameter, name in _VARIABLES.items()}
+    return {parameter: min(int(text), _LARGEST_SETTING) for parameter, text in given.items() if text.isdecimal()}
+
+
 def set_allocator(allocator: Allocator) -> None:
     libc = ctypes.CDLL(None)
-    for parameter, value in _SETTINGS[allocator].items():
+    settings = _SETTINGS[allocator] | (_users_settings() if allocator == "system" else {})
+    for parameter, value in settings.items():
         libc.mallopt(parameter, value)
     trim()
 

@@ -5,14 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import active_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, shape_wrapper
 
-from onward.memory.storages import wraps_other_tensors
+from onward import compat
 
 TensorShape = Sequence[int]
-aten = torch.ops.aten
 
 
 def _added_product(total: TensorShape, left: TensorShape, right: TensorShape, *rest: Any, **named: Any) -> int:
@@ -40,18 +37,17 @@ def _attention_backward(
 
 
 # What torch's own table lacks, and so counts as zero.
-_FORMULAS: dict[Any, Callable[..., int]] = {
-    aten.addmm_: _added_product,
-    aten.baddbmm_: _added_product,
-    aten._grouped_mm: _grouped_product,
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+_FORMULAS: dict[str, Callable[..., int]] = {
+    "aten.addmm_": _added_product,
+    "aten.baddbmm_": _added_product,
+    compat.GROUPED_PRODUCT: _grouped_product,
+    compat.CPU_FLASH_ATTENTION: _attention,
+    compat.CPU_FLASH_ATTENTION_BACKWARD: _attention_backward,
+    compat.ONEDNN_LINEAR: _linear,
 }
-if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-    _FORMULAS[torch.ops.mkldnn._linear_pointwise] = _linear
 
 
-class FlopCounter(TorchDispatchMode):
+class FlopCounter:
     """`total` is the FLOPs within the block, on this rank: two for each multiplication and addition in a product.
 
     It uses the formulas of torch's FlopCounterMode but not that mode itself, which runs some operations as their
@@ -59,25 +55,28 @@ class FlopCounter(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.total = 0
         self._own_fake_mode: Any = None
         self._has_seen_wrapper = False
-        self._formulas = {**flop_registry, **{name: shape_wrapper(count) for name, count in _FORMULAS.items()}}
+        self._formulas = {str(operator): formula for operator, formula in flop_registry.items()}
+        self._formulas |= {name: shape_wrapper(formula) for name, formula in _FORMULAS.items()}
+        self._mode = compat.dispatch_mode(self._run_operator)
 
     def __enter__(self) -> "FlopCounter":
-        self._own_fake_mode = active_fake_mode()
-        super().__enter__()  # type: ignore[no-untyped-call]
+        self._own_fake_mode = compat.active_fake_mode()
+        self._mode.__enter__()
         return self
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(wraps_other_tensors, types)):
+    def __exit__(self, *error: object) -> None:
+        self._mode.__exit__(*error)
+
+    def _run_operator(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(map(compat.wraps_other_tensors, types)):
             self._has_seen_wrapper = True
             return NotImplemented  # the wrapper runs first, and its operations on the local parts come back here
-        kwargs = kwargs or {}
-        formula = self._formulas.get(func._overloadpacket)
+        formula = self._formulas.get(compat.name_of(func))
         if formula is None and torch.is_inference_mode_enabled():
-            with self:  # without autograd, `linear` and `matmul` arrive whole
+            with self._mode:  # without autograd, `linear` and `matmul` arrive whole
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
@@ -87,4 +86,4 @@ class FlopCounter(TorchDispatchMode):
 
     def _is_only_finding_shapes(self) -> bool:
         """DTensor first tries an operation at its full size, on fake tensors."""
-        return self._has_seen_wrapper and active_fake_mode() is not self._own_fake_mode
+        return self._has_seen_wrapper and compat.active_fake_mode() is not self._own_fake_mode

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
+from onward import compat
+
 _REMEMBERED = 2**18  # module boundaries: far more than one graph has
 
 
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(compat.current_graph_task_id() != -1)
 
 
 def is_storing_gradient() -> bool:
-    return hasattr(torch._C._current_autograd_node(), "variable")
+    return hasattr(compat.current_autograd_node(), "variable")
 
 
 class ModuleTracker:
@@ -47,12 +49,12 @@ class ModuleTracker:
     def module(self) -> str:
         if self._stack:
             return self._stack[-1]
-        node = torch._C._current_autograd_node()
+        node = compat.current_autograd_node()
         if node is None:
             return ""
         if is_storing_gradient():  # such a node has no number
             return self._last_backward
-        index = bisect.bisect_right(self._numbers, node._sequence_nr())
+        index = bisect.bisect_right(self._numbers, compat.number_of(node))
         name = self._names[index - 1] if index else ""
         if name != self._last_backward:
             self._last_backward = name
@@ -73,5 +75,5 @@ class ModuleTracker:
             return
         if len(self._numbers) > 2 * _REMEMBERED:
             del self._numbers[:_REMEMBERED], self._names[:_REMEMBERED]
-        self._numbers.append(torch._C._autograd._get_sequence_nr())
+        self._numbers.append(compat.next_node_number())
         self._names.append(self._stack[-1] if self._stack else "")

@@ -7,21 +7,17 @@ from typing import Any
 
 import torch
 
-
-def wraps_other_tensors(kind: type) -> bool:
-    """True of DTensor, for one."""
-    return hasattr(kind, "__tensor_flatten__")
+from onward import compat
 
 
 def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
     """The tensors with a storage of their own in a tensor or in nested lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
-        if wraps_other_tensors(type(value)):
-            names, _ = value.__tensor_flatten__()  # type: ignore[attr-defined]
-            yield from plain_tensors([getattr(value, name) for name in names])
+        if compat.wraps_other_tensors(type(value)):
+            yield from plain_tensors(compat.inner_tensors(value))
         elif value.is_sparse:
-            yield from (value._indices(), value._values())
-        elif torch._C._has_storage(value) and not value._is_zerotensor():
+            yield from compat.sparse_parts(value)
+        elif compat.has_storage(value) and not compat.is_zero_tensor(value):
             yield value
     elif isinstance(value, list | tuple):
         for item in value:
@@ -31,8 +27,8 @@ def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 def copies_within(operation: Any, args: Any) -> list[torch.Tensor]:
-    """Empty stand-ins for the large copies that a CPU kernel makes of its arguments, where no dispatch mode sees."""
-    if operation.namespace == "mkldnn" and operation.overloadpacket.__name__ == "_linear_pointwise":
+    """Empty tensors as large as the copies that a CPU kernel makes of its arguments, unseen by any dispatch mode."""
+    if compat.name_of(operation) == compat.ONEDNN_LINEAR:
         return [] if args[0].is_contiguous() else [args[0].new_empty(args[0].shape)]
     if torch.Tag.pointwise not in operation.tags:
         return []
@@ -45,9 +41,7 @@ def tensors_alive() -> list[torch.Tensor]:
     """Every tensor that Python holds, and their gradients, which it may not."""
     gc.collect()
     found = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
-    found = [
-        t for t in found if not torch.nn.parameter.is_lazy(t) and not torch._C._functorch.is_functorch_wrapped_tensor(t)
-    ]
+    found = [t for t in found if not torch.nn.parameter.is_lazy(t) and not compat.is_functorch_wrapper(t)]
     return found + [tensor.grad for tensor in found if tensor.is_leaf and tensor.grad is not None]
 
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._guards import active_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onward import compat
 from onward.errors import InputError
 from onward.memory.module_tracker import ModuleTracker, in_backward, is_storing_gradient
 from onward.memory.storage_tracker import KINDS, AllocationSite, Block, StorageTracker
-from onward.memory.storages import copies_within, plain_tensors, reporting_resizes, tensors_alive, wraps_other_tensors
+from onward.memory.storages import copies_within, plain_tensors, reporting_resizes, tensors_alive
 from onward.memory.trace import LiveTensor, MemoryTrace
 
 Tensors = Mapping[str, Any] | Iterable[Any]
@@ -103,7 +102,7 @@ class MemoryTracer:
             if self._optimizer is not None:
                 exits.enter_context(self._optimizer.register_step_pre_hook(self._begin_update))
                 exits.enter_context(self._optimizer.register_step_post_hook(self._end_update))
-            exits.enter_context(_Watching(self._run))
+            exits.enter_context(compat.dispatch_mode(self._run))
             self._exits = exits.pop_all()
         return self
 
@@ -111,7 +110,7 @@ class MemoryTracer:
         self._exits.close()
 
     def _choose_device(self) -> torch.device:
-        if active_fake_mode():
+        if compat.active_fake_mode():
             return torch.device("meta")
         if self._device is not None:
             return torch.device(self._device)
@@ -165,7 +164,9 @@ class MemoryTracer:
             self._last_phase = phase
         return AllocationSite(self.step, phase, self._position.module(), operation)
 
-    def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(map(compat.wraps_other_tensors, types)):
+            return NotImplemented  # the wrapper runs first, and its operations on the local parts come back here
         if operation.namespace in ("prim", "profiler"):
             return operation(*args, **kwargs)
         place = self._place(operation.overloadpacket.__name__)
@@ -230,14 +231,3 @@ def _kind_by_use(operation: Any, place: AllocationSite) -> str:
     if operation.namespace == "c10d":
         return "other"  # a buffer for sending to other ranks
     return "gradients" if place.phase == "backward" and is_storing_gradient() else "activations"
-
-
-class _Watching(TorchDispatchMode):
-    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._run = run
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(wraps_other_tensors, types)):
-            return NotImplemented  # the wrapper runs first, and its operations on the local parts come back here
-        return self._run(func, args, kwargs or {})

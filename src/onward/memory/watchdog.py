@@ -90,8 +90,9 @@ def guarding(device: str, predicted: int, budget: int, mapped: Path) -> Iterator
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(before)
-    elif device == "cpu" and allocator.is_adjustable():
-        with MemoryWatchdog(predicted, budget, mapped):
+    elif device == "cpu":
+        watchdog = MemoryWatchdog(predicted, budget, mapped) if allocator.is_adjustable() else contextlib.nullcontext()
+        with allocator.bound_kernel_caches(), watchdog:
             yield
     else:
         yield

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from onward import compat
 from onward.engine import rng
 from onward.engine.protocols import Loss, SupportsBatch
 from onward.errors import InputError
@@ -15,13 +16,11 @@ from onward.methods.forward_only import ForwardOnly
 from onward.methods.substitution import Substitution
 
 _PRODUCTS = frozenset((functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__))
-# The experts' products, which torch has no rule for. Their Python objects differ between versions, their names do not.
-_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 
 
 class _Dual(Substitution):
     def stand_in(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
-        if not torch._C._is_fwd_grad_enabled():
+        if not compat.is_forward_mode_enabled():
             raise NotImplementedError("a custom autograd function drops the tangent of a trained weight")
         dual: torch.Tensor = forward_ad.make_dual(weight, direction)
         return dual
@@ -31,7 +30,8 @@ class _Dual(Substitution):
             # torch would give a frozen weight a tangent of zeros and multiply by it: three products where two do.
             value, tangent = forward_ad.unpack_dual(args[0])
             return forward_ad.make_dual(function(value, *args[1:]), function(tangent, args[1]))
-        if getattr(function, "__name__", "") in _GROUPED_PRODUCTS and kwargs.get("bias") is None:
+        # torch has no forward-mode rule for the experts' products.
+        if getattr(function, "__name__", "") in compat.GROUPED_PRODUCT_FUNCTIONS and kwargs.get("bias") is None:
             return _by_product_rule(lambda left, right: function(left, right, *args[2:], **kwargs), *args[:2])
         return function(*args, **kwargs)
 

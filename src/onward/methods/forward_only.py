@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
-from onward import console
+from onward import compat, console
 from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch
@@ -103,7 +102,7 @@ class ForwardOnly(ABC):
 
 def holds_values(tensor: torch.Tensor) -> bool:
     """The planner sizes a method on tensors that have only a shape."""
-    return not (tensor.is_meta or is_fake(tensor))
+    return not (tensor.is_meta or compat.is_fake(tensor))
 
 
 def _small_groups(weights: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from onward import atomic_io, console
+from onward import atomic_io, compat, console
 from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import ModelSpec
 
@@ -62,5 +62,5 @@ def stop_at(generation: Any, ends: Sequence[int]) -> None:
 
 
 def write_generation_settings(folder: Path, generation: Any) -> None:
-    generation._from_model_config = False
+    compat.detach_from_model_config(generation)
     atomic_io.write_file(folder / GENERATION_CONFIG, [generation.to_json_string().encode()])

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 
-from onward import atomic_io
+from onward import atomic_io, compat
 from onward.checkpoint.safetensors_io import LazyTensor, StoredTensor, Writable, into_shards, write_safetensors
 from onward.errors import InputError
 from onward.models.companions import without_paths
@@ -53,11 +52,12 @@ def _as_published(
     skeleton: Any, shapes: Mapping[str, torch.Tensor], read: Callable[[str], torch.Tensor]
 ) -> dict[str, Writable]:
     """Under the names that the architecture's files use, which for experts are not those of the module."""
-    renamed = revert_weight_conversion(skeleton, dict(shapes))
+    revert = compat.revert_weight_conversion
+    renamed = revert(skeleton, dict(shapes))
     if renamed.keys() != shapes.keys():
-        converted = functools.lru_cache(maxsize=1)(lambda name: revert_weight_conversion(skeleton, {name: read(name)}))
+        converted = functools.lru_cache(maxsize=1)(lambda name: revert(skeleton, {name: read(name)}))
         try:
-            sources = {key: name for name in shapes for key in revert_weight_conversion(skeleton, {name: shapes[name]})}
+            sources = {key: name for name in shapes for key in revert(skeleton, {name: shapes[name]})}
         except (RuntimeError, ValueError, KeyError):
             sources = {}
         # Where a file's tensor joins several of the module's, the module's own names stay; transformers reads both.

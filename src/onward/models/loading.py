@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,28 +13,33 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig
+from transformers.utils.logging import set_tqdm_hook
 
+from onward import compat
 from onward.errors import InputError, import_extra
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from onward.models.kinds import ModelKind
 
 FOUR_BITS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+# peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
+_QUIET_LOGGERS = ("transformers", "bitsandbytes.backends.cpu.ops")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Its loading reports and progress bars say what onward checks and says itself."""
-    logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
+    with contextlib.ExitStack() as exits:
+        for logger in map(logging.getLogger, _QUIET_LOGGERS):
+            exits.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        # Not by disable_progress_bar, which also changes the Hub's switches for good.
+        exits.callback(set_tqdm_hook, set_tqdm_hook(_hidden_progress_bar))
         yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+
+
+def _hidden_progress_bar(make: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return make(*args, **kwargs | {"disable": True})
 
 
 def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) -> Any:
@@ -51,12 +57,12 @@ def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) 
             f"Cannot read the config.json of {files.name}: {' '.join(str(error).split())[:300]}",
             "Set trust_remote_code if you trust its code." if needs_code else "Mend it, or upgrade transformers.",
         ) from None
-    if type(config) not in kind.auto_class._model_mapping and not getattr(config, "auto_map", None):
+    if not compat.has_model_for(kind.auto_class, config) and not getattr(config, "auto_map", None):
         raise InputError(
             f"transformers has no {kind.description} of type {config.model_type}.", "Choose another model or task."
         )
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False) or config.is_encoder_decoder
-    if kind.generates and not is_decoder and type(config) in transformers.AutoModelForMaskedLM._model_mapping:
+    if kind.generates and not is_decoder and compat.has_model_for(transformers.AutoModelForMaskedLM, config):
         raise InputError(
             f"{files.name} is an encoder: it sees the tokens that task: lm would have it predict.",
             "Use task: classify, or a causal model.",
@@ -77,9 +83,10 @@ def config_parts(config: Any) -> list[Any]:
 def _refuse_hub_kernels(files: ModelFiles, config: Any) -> None:
     """transformers downloads and runs the kernel that a config names."""
     for part in config_parts(config):
-        if "/" in str(part._attn_implementation):
+        name = compat.attention_name(part)
+        if "/" in str(name):
             raise InputError(
-                f"The config.json of {files.name} asks for attention code from the Hub: {part._attn_implementation}.",
+                f"The config.json of {files.name} asks for attention code from the Hub: {name}.",
                 "Set trust_remote_code if you trust that code, or take attn_implementation out of the config.",
             )
 
@@ -95,9 +102,7 @@ def refuse_embedded_adapter(files: ModelFiles) -> None:
 
 def loaded_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
     """As `from_pretrained` would choose it for this weight, since an architecture may keep some in fp32."""
-    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    if dtype == torch.float16:
-        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    patterns = compat.fp32_patterns(model, in_fp16=dtype == torch.float16)
     return torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
 
 
@@ -191,8 +196,8 @@ class ModelSpec:
 def _initialise(model: Any, names: list[str]) -> None:
     """As `from_pretrained` does for the weights that the files lack."""
     for name in names:
-        module = model.get_submodule(name.rpartition(".")[0])
-        module._is_hf_initialized = model.get_parameter(name)._is_hf_initialized = False
+        compat.mark_initialised(model.get_submodule(name.rpartition(".")[0]), False)
+        compat.mark_initialised(model.get_parameter(name), False)
     if names:
         model.initialize_weights()
 

@@ -1,6 +1,5 @@
 """LoRA adapters, through peft."""
 
-import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -33,8 +32,6 @@ def add_lora(
 
     `trained` names the parameters of a stored run, whose adapters are made again where they were.
     """
-    # peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from peft import LoraConfig, get_peft_model
 
     names = [name for name, _ in model.named_modules()]

@@ -105,8 +105,13 @@ def _module_of(parameters: dict[str, nn.Parameter], buffers: dict[str, torch.Ten
     root = nn.Module()
     for name, tensor in (parameters | buffers).items():
         *path, leaf = name.split(".")
-        module: Any = root
+        module = root
         for step in path:
-            module = module._modules.setdefault(step, nn.Module())
-        (module._parameters if name in parameters else module._buffers)[leaf] = tensor
+            if not hasattr(module, step):
+                module.add_module(step, nn.Module())
+            module = module.get_submodule(step)
+        if name in parameters:
+            module.register_parameter(leaf, parameters[name])
+        else:
+            module.register_buffer(leaf, tensor)
     return root

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
+from onward import compat
 from onward.checkpoint.safetensors_io import DTYPES
 from onward.errors import InputError
 from onward.models.loading import ModelSpec
@@ -65,7 +64,7 @@ class StreamedModel:
             values = source.read(slice(None)).to(tensor.dtype)
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
-        tensor._is_hf_initialized = source is not None  # type: ignore[attr-defined]
+        compat.mark_initialised(tensor, source is not None)
 
     def fill(self, parameters: Iterable[nn.Parameter]) -> None:
         """Only this rank's rows are written, so the others never become resident."""
@@ -86,12 +85,12 @@ def _open(paths: Sequence[Path]) -> dict[str, Any]:
 
 def module_names(model: Any, keys: Iterable[str]) -> dict[str, tuple[str, str | None]]:
     """For each stored key that the model reads: its name there, and the pattern of its conversion, if it has one."""
-    transforms, names = get_model_conversion_mapping(model), model.state_dict()
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    transforms, names = compat.get_model_conversion_mapping(model), model.state_dict()
+    converters = [transform for transform in transforms if isinstance(transform, compat.WeightConverter)]
+    renamings = [transform for transform in transforms if not isinstance(transform, compat.WeightConverter)]
     found = {}
-    for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)  # type: ignore[arg-type]
+    for key in sorted(keys, key=compat.dot_natural_key):
+        name, pattern = compat.rename_source_key(key, renamings, converters, model.base_model_prefix, names)
         if name in names:
             found[key] = (name, pattern)
         elif key in names:
@@ -110,7 +109,7 @@ def _sources(model: Any, files: Mapping[str, Any]) -> dict[str, _Source]:
         else:
             shape = torch.Size(files[key].get_slice(key).get_shape())
             sources[name] = _Source(shape, functools.partial(_read_rows, files[key], key))
-    converters = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter)]
+    converters = [one for one in compat.get_model_conversion_mapping(model) if isinstance(one, compat.WeightConverter)]
     for name, keys in converted.items():
         converter = next(converter for converter in converters if keys[0][1] in converter.source_patterns)
         convert = functools.partial(_convert, model, converter, name, keys)
@@ -159,4 +158,4 @@ def _by_tensor(sources: Mapping[str, _Source], live: Mapping[str, torch.Tensor])
 
 
 def _may_be_missing(model: Any, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+    return any(re.search(pattern, name) for pattern in compat.optional_weight_patterns(model))

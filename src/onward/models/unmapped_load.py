@@ -7,10 +7,10 @@ be the peak of the run.
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from safetensors import safe_open
-from transformers import modeling_utils
+
+from onward import compat
 
 
 class _Delegate:
@@ -44,5 +44,5 @@ def _open(path: Any, **options: Any) -> _File:
 
 @contextlib.contextmanager
 def loading_unmapped() -> Iterator[None]:
-    with mock.patch.object(modeling_utils, "safe_open", _open):
+    with compat.opening_safetensors_with(_open):
         yield

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
 from onward.models.loading import transformer_blocks
 from onward.planner.activations import ActivationMemory
 from onward.planner.batch_shapes import MicroBatchShape
@@ -64,5 +65,5 @@ def _scores(skeleton: Any, shape: MicroBatchShape) -> int:
     """Without a fused kernel, attention keeps a square for each head."""
     config = skeleton.config.get_text_config()
     drops = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"))
-    heads = getattr(config, "num_attention_heads", 0) if drops or config._attn_implementation == "eager" else 0
+    heads = getattr(config, "num_attention_heads", 0) if drops or compat.attention_name(config) == "eager" else 0
     return heads * sum(length**2 for length in shape.lengths) * _FP32 * _SCORE_COPIES

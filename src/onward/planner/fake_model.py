@@ -2,25 +2,22 @@
 
 import contextlib
 import dataclasses
-import logging
-import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from onward import compat
 from onward.distributed.world import World
 from onward.engine import rng
 from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner.batch_shapes import MicroBatchShape
-from onward.recipe.build import assemble, frozen_dtype
+from onward.recipe.build import adapt, frozen_dtype, make_train_state
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 
@@ -41,7 +38,7 @@ class _Skipped(nn.Module):
 
     def __init__(self, block: nn.Module, last_output: list[Any]) -> None:
         super().__init__()
-        self._others = (block, last_output)  # in a tuple, the block is no submodule
+        self._others = (block, last_output)  # in a tuple, the block is not a submodule
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_others"][0], name)
@@ -59,7 +56,7 @@ class _FusedAttention(TorchFunctionMode):
             return function(*args, **kwargs)
         given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
         query, mask = given["query"], given.get("attn_mask")
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        return compat.cpu_flash_attention(
             query, given["key"], given["value"], attn_mask=None if mask is None else mask.to(query.dtype)
         )[0]
 
@@ -85,7 +82,7 @@ class FakeModel:
         choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
         # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
         self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
         with quiet_transformers():
             self.model = inputs.model_spec.skeleton(frozen_dtype(settings, choices))
         logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
@@ -93,22 +90,24 @@ class FakeModel:
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
-        with _only(self.model, every, self.blocks), self.running(), mock.patch.object(nn.Module, "_apply", _convert):
-            _make_fake(self.model, self.device)
-            self.train_state = assemble(self.model, [], type(inputs.task)(settings), choices, _Alone(), self.device)
-            if isinstance(scorer := self.train_state.objective.scorer, FastLanguageModel):
-                scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
-            if settings.gradient_method == "bp":
-                self.train_state.weights.open_gradients()
+        with _only(self.model, every, self.blocks):
+            # Adapters are added while the tensors are on the meta device, since `Module.to` fails on fake ones.
+            with rng.preserved(host_only=True), quiet_transformers(), torch.device("meta"):
+                named, objective = adapt(self.model, [], type(inputs.task)(settings), choices)
+            with self.running():
+                _make_fake(self.model, self.device)
+                self.train_state = make_train_state(named, objective, [], choices, _Alone())
+                if settings.gradient_method == "bp":
+                    self.train_state.weights.open_gradients()
+        if isinstance(scorer := objective.scorer, FastLanguageModel):
+            scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints the errors that it raises
+        log = compat.fake_tensor_logger  # it prints the errors that it raises
         with contextlib.ExitStack() as exits:
             exits.callback(setattr, log, "disabled", log.disabled)
             log.disabled = True
-            exits.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")  # where peft copies a module
             for context in (
                 rng.preserved(host_only=True),
                 quiet_transformers(),
@@ -143,23 +142,11 @@ def _only(model: Any, every: list[nn.Module], kept: dict[int, nn.Module]) -> Ite
 
 def _make_fake(model: nn.Module, device: torch.device) -> None:
     """`to_empty` would untie the weights."""
-    made: dict[torch.Tensor, Any] = {}
+    fakes: dict[torch.Tensor, torch.Tensor] = {}
+    own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
     for module in model.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in tensors.items():
-                if tensor is not None and tensor not in made:
-                    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                    made[tensor] = nn.Parameter(fake, tensor.requires_grad) if tensors is module._parameters else fake
-                tensors[name] = None if tensor is None else made[tensor]
-
-
-def _convert(module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
-    """`Module.to` as it treats real tensors. Fake ones it swaps, which their mode's weak references forbid."""
-    for owner in module.modules() if recurse else (module,):
-        for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
-            if (new := convert(tensor.data)).device == tensor.device:
-                tensor.data = new
-            else:  # peft makes its adapters on the CPU, and `data` cannot move to the meta device
-                is_weight = name in owner._parameters
-                setattr(owner, name, nn.Parameter(new, tensor.requires_grad) if is_weight else new)
-    return module
+        for name, tensor in (*module.named_parameters(**own), *module.named_buffers(**own)):
+            if tensor not in fakes:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                fakes[tensor] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+            setattr(module, name, fakes[tensor])

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onward import compat
 from onward.memory.storage_tracker import AllocationSite, StorageTracker
 from onward.memory.storages import plain_tensors
 from onward.models.fast.layout import Layout
@@ -20,11 +20,10 @@ _MOST_OPERATIONS = 40_000  # a recurrence that steps through the tokens in Pytho
 _NOWHERE = AllocationSite(0, "", "", "")
 
 
-class OperationTally(TorchDispatchMode):
-    """The bytes of the tensors that were made within it, and their peak since it was last asked."""
+class OperationTally:
+    """The bytes of the tensors that were made within `counting`, and their peak since it was last asked."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._ledger = StorageTracker(torch.device("meta"), keep_changes=False)
         self._peak = self._operations = 0
 
@@ -37,8 +36,11 @@ class OperationTally(TorchDispatchMode):
         peak, self._peak = self._peak, self.live
         return max(peak, self._peak)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = _run(func, args, kwargs or {})
+    def counting(self) -> Any:
+        return compat.dispatch_mode(self._count)
+
+    def _count(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = _run_operator(func, args, kwargs)
         if func.namespace == "prim" or func.is_view:
             return result
         self._operations += 1
@@ -53,8 +55,8 @@ class OperationTally(TorchDispatchMode):
         return result
 
 
-def _run(operation: Any, args: Any, kwargs: Any) -> Any:
-    if operation is torch.ops.aten._grouped_mm.default:  # the experts' product, whose fake kernel knows only bf16
+def _run_operator(operation: Any, args: Any, kwargs: Any) -> Any:
+    if compat.name_of(operation) == compat.GROUPED_PRODUCT:  # the experts' product, whose fake kernel knows only bf16
         return operation(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     return operation(*args, **kwargs)
 
@@ -68,6 +70,13 @@ def _unseen_copies(operation: Any, arguments: list[torch.Tensor]) -> int:
         return 0
     size = max(tensor.element_size() for tensor in floats)
     return sum(size * t.numel() for t in floats if t.element_size() < size and t.device.type == "cpu")
+
+
+def _hidden_states(values: Any) -> torch.Tensor:
+    """The first tensor among a block's arguments or results."""
+    for tensor in plain_tensors(values):
+        return tensor
+    raise RuntimeError("a block takes or gives no tensor")
 
 
 class _Stages:
@@ -103,7 +112,7 @@ class _Stages:
     def enter_block(self, place: int, module: Any, args: Any, kwargs: Any) -> None:
         self.begin("forward")
         if place == 0:
-            hidden = next(plain_tensors((args, kwargs)))
+            hidden = _hidden_states((args, kwargs))
             self.block_input += hidden.nbytes
             self._layout = kwargs.get("layout")
             self._last_exit = self._live_without_masks()
@@ -115,7 +124,7 @@ class _Stages:
         live = self._live_without_masks()
         self.kept[place] += max(0, live - self._last_exit)
         self._last_exit = live
-        self._when_reached(next(plain_tensors(output)), "backward")
+        self._when_reached(_hidden_states(output), "backward")
 
     def _when_reached(self, tensor: torch.Tensor, stage: str) -> None:
         if tensor.requires_grad:
@@ -130,7 +139,7 @@ def trace_training(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemo
             enter, leave = (functools.partial(hook, place) for hook in (stages.enter_block, stages.leave_block))
             exits.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
             exits.enter_context(block.register_forward_hook(leave))
-        with standin.running(), tally:
+        with standin.running(), tally.counting():
             loss = objective(standin.batch(shape), 1.0)
             held = tally.live
             loss.scaled.backward()
@@ -161,6 +170,6 @@ def trace_evaluation(standin: FakeModel, shape: MicroBatchShape) -> int:
 
 def peak_of(standin: FakeModel, work: Callable[[], object]) -> int:
     tally = OperationTally()
-    with standin.running(), tally:
+    with standin.running(), tally.counting():
         work()
     return tally.take_peak()

@@ -10,7 +10,9 @@ from pathlib import Path
 from onward.errors import InputError
 from onward.memory.allocator import trim
 from onward.models.fast import architectures, parity_check
+from onward.models.fast.attention import NotImplementedAttention
 from onward.models.loading import quiet_transformers
+from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.hardware import is_present
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, total_steps
@@ -29,28 +31,40 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
         return False, "as set"
     obstacle = _obstacle(inputs)
     if obstacle is None:
-        try:
-            with quiet_transformers():
-                error = parity_check.relative_error(inputs.model_spec, inputs.longest_example)
-            trim()  # what the check has freed must not count against the budget
-        except Exception as failure:  # whatever goes wrong, the stock path is still right
-            obstacle = f"its check on a shrunken model failed with {failure!r:.200}"
-        else:
-            if error < parity_check.TOLERANCE:
-                longest = max(map(max, parity_check.micro_batches(inputs.longest_example)))
-                return True, (
-                    f"checked only on a shrunken model, uncompiled, in fp32 on the CPU, on up to {longest} tokens: "
-                    f"within {error:.0e} of stock transformers"
-                )
-            obstacle = f"on a shrunken model it differs from stock transformers by {error:.0e}"
+        agrees, finding = _check_parity(inputs)
+        if agrees:
+            return True, finding
+        obstacle = finding
     if settings.fast_path is True:
-        raise InputError(f"fast_path: true cannot hold: {obstacle}.", "Use fast_path: auto.")
+        raise InputError(f"fast_path: true is not possible, because {obstacle}.", "Use fast_path: auto.")
     return False, f"{obstacle}; the stock path keeps examples apart"
+
+
+def _check_parity(inputs: Inputs) -> tuple[bool, str]:
+    """Whether the fast path agrees with stock transformers, and what the check found."""
+    try:
+        with quiet_transformers():
+            error = parity_check.relative_error(inputs.model_spec, inputs.longest_example)
+    except NotImplementedAttention as refusal:
+        return False, refusal.cause
+    except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
+        if is_own_bug(failure):
+            failure.add_note("This is a bug in onward's fast path. Set fast_path: false to train without it.")
+            raise
+        return False, f"the fast path's check on a shrunken model failed with {in_one_line(failure)}"
+    trim()  # what the check has freed must not count against the budget
+    if not error < parity_check.TOLERANCE:
+        return False, f"on a shrunken model the fast path differs from stock transformers by {error:.0e}"
+    longest = max(map(max, parity_check.micro_batches(inputs.longest_example)))
+    return True, (
+        f"checked only on a shrunken model, uncompiled, in fp32 on the CPU, on up to {longest} tokens: "
+        f"within {error:.0e} of stock transformers"
+    )
 
 
 def _obstacle(inputs: Inputs) -> str | None:
     if not inputs.model_spec.kind.generates:
-        return "it serves language modelling only"
+        return "the fast path serves only language models"
     if {"lm_head", "embed_out"} & set(inputs.settings.lora_target_modules):
         return "the output layer has an adapter"
     return architectures.obstacle(inputs.model_spec.config, inputs.longest_example)
@@ -63,7 +77,7 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
     conflict = conflict_in({**dict(settings), "compile": True, "fast_path": fast_path})
     obstacle = conflict.reason if conflict else _missing_compiler(device)
     if obstacle and settings.compile is True:
-        raise InputError(f"compile: true cannot hold: {obstacle}.", "Use compile: auto.")
+        raise InputError(f"compile: true is not possible, because {obstacle}.", "Use compile: auto.")
     if obstacle or settings.compile is True:
         return not obstacle, obstacle or "as set"
     if device == "cpu" and precision == "fp32":

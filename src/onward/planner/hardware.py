@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from onward import compat
 from onward.engine.environment import describe_environment
 from onward.errors import InputError
 from onward.memory import limits
@@ -42,7 +43,7 @@ def usable_threads(sharers: int = 1) -> int:
 
 
 def cpu_has_bf16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return bool(compat.cpu_has_avx512_bf16() or compat.cpu_has_amx())
 
 
 def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str]:

@@ -13,6 +13,7 @@ from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_footprint
 from onward.planner.activations import ActivationMemory, largest
 from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
+from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.fake_model import FakeModel
 from onward.planner.model_states import ModelStates, assumed_holdings, holdings_of
 from onward.planner.process_memory import runtime_bytes
@@ -91,8 +92,10 @@ class MemoryEstimator:
             return work(self._standins[key])
         except OnwardError:
             raise
-        except Exception as error:  # whatever goes wrong here, the job may still train
-            self.estimated_because = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+        except Exception as error:  # an architecture's code can fail in any way here, and still train
+            if is_own_bug(error):
+                raise
+            self.estimated_because = in_one_line(error)
             return None
 
     def activations(self, choices: RuntimeConfig, shapes: tuple[MicroBatchShape, ...]) -> ActivationMemory:

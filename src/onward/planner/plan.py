@@ -93,8 +93,8 @@ def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str,
     return made_for | ({_RAN_OUT: shortage.choices} if shortage and shortage.made_for == made_for else {})
 
 
+@bound_kernel_caches()  # the parity check computes the first products
 def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Proposal:
-    bound_kernel_caches()  # before the fast path's proof, which has the first product
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
     device, reasons["device"] = hardware.choose_device(settings)
     precision, reasons["precision"] = hardware.choose_precision(settings, device)

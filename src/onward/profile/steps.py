@@ -43,8 +43,9 @@ def _leave_if_stopped(world: World) -> None:
 def _as_named_in_files(objective: Any) -> torch.nn.Module:
     """The objective's modules, without the `model.` that it puts in front of the model's own names."""
     root = torch.nn.Module()
-    root._modules.update({name: child for name, child in objective.named_children() if child is not objective.model})
-    root._modules.update(objective.model.named_children())
+    for name, child in (*objective.named_children(), *objective.model.named_children()):
+        if child is not objective.model:
+            root.add_module(name, child)
     return root
 
 

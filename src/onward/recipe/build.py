@@ -67,11 +67,11 @@ def assemble(
     device: torch.device,
     trained: Sequence[str] | None = None,
 ) -> TrainState:
-    """All but the loading, so that the planner can size the same objects on a model without memory."""
-    named, objective = _adapt(model, new_weights, task, choices, trained)
+    """All that follows the loading."""
+    named, objective = adapt(model, new_weights, task, choices, trained)
     if not task.settings.load_in_4bit:  # which has placed it already
         objective.to(device)
-    return _learner(named, objective, new_weights, choices, world)
+    return make_train_state(named, objective, new_weights, choices, world)
 
 
 def _build_sharded(
@@ -81,19 +81,19 @@ def _build_sharded(
 
     settings = task.settings
     hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, frozen_dtype(settings, choices), world))
-    named, objective = _adapt(hollow.model, hollow.new_weights, task, choices, trained)
+    named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
-    train_state = _learner(named, objective, hollow.new_weights, choices, world)
+    train_state = make_train_state(named, objective, hollow.new_weights, choices, world)
     if isinstance(objective.scorer, StockLanguageModel):
         by_part = sharding.BackwardByPart(objective, world)
         return replace(train_state, method=make_method(by_part, train_state.weights, settings, world))
     return train_state
 
 
-def _adapt(
-    model: Any, new_weights: list[str], task: Task, choices: RuntimeConfig, trained: Sequence[str] | None
+def adapt(
+    model: Any, new_weights: list[str], task: Task, choices: RuntimeConfig, trained: Sequence[str] | None = None
 ) -> tuple[Any, Objective]:
-    """The module whose names the checkpoints use, and the objective."""
+    """Decides what trains. Returns the module whose names the checkpoints use, and the objective."""
     freeze_other_modalities(model)
     named = add_lora(model, task.model_kind, task.settings, new_weights, trained) if task.settings.lora_rank else model
     parameters, wanted = dict(named.named_parameters()), set(trained or ())
@@ -111,7 +111,7 @@ def _scorer(model: Any, task: Task, choices: RuntimeConfig) -> Scorer:
     return FastLanguageModel(model, choices.loss_chunk_tokens, compiled=choices.compile)
 
 
-def _learner(
+def make_train_state(
     named: Any, objective: Objective, new_weights: list[str], choices: RuntimeConfig, world: World
 ) -> TrainState:
     settings, blocks = objective.task.settings, transformer_blocks(objective.model)

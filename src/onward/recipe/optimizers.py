@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
 from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
 from onward.settings.schema import Settings
@@ -67,7 +68,7 @@ class Optimizers:
                 # The fused kernel clips in its own sweep over the weights, by the hook made for loss scaling.
                 divisor = torch.full((), 1 / gradient_factor, device=gradients[0].device)
             elif gradient_factor != 1:
-                torch._foreach_mul_([local_part(gradient)[0] for gradient in gradients], gradient_factor)
+                compat.multiply_each_([local_part(gradient)[0] for gradient in gradients], gradient_factor)
             optimizer.grad_scale = divisor  # type: ignore[attr-defined]
             optimizer.step()
 

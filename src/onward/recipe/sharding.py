@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from onward import console
+from onward import compat, console
 from onward.distributed import fsdp
 from onward.distributed.sharded_init import OwnRows
 from onward.distributed.world import World
@@ -54,7 +54,7 @@ def load_hollow(model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, w
 def shard(
     objective: Objective, blocks: Sequence[nn.Module], hollow: Hollow, choices: RuntimeConfig, world: World
 ) -> None:
-    strict = getattr(hollow.model, "_keep_in_fp32_modules_strict", None) or ()
+    strict = compat.fp32_patterns(hollow.model, in_fp16=False)
     delicate = [name for name, _ in hollow.model.named_parameters() if any(re.search(key, name) for key in strict)]
     if delicate and choices.dtype != torch.float32:
         console.warn(

@@ -1,4 +1,4 @@
-"""The architectures that the fast path serves. To add one, add its line: the tests and the proof cover every line."""
+"""The architectures that the fast path serves. Each has a line, which the tests and the parity check cover."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,12 +48,14 @@ def obstacle(config: Any, longest_document: int) -> str | None:
     """Why the fast path cannot serve this model, if it cannot."""
     text = config.get_text_config()
     if config.model_type not in SERVED or _is_remote(config):
-        return f"it does not serve the {config.model_type} architecture"
+        return f"the fast path does not serve the {config.model_type} architecture"
     ropes = getattr(text, "rope_parameters", None) or {}
     for rope in [own for own in ropes.values() if isinstance(own, dict)] or [ropes]:  # or one for each kind of layer
         switch = rope.get("original_max_position_embeddings", text.max_position_embeddings)
         if rope.get("rope_type") in ("longrope", "dynamic") and longest_document > switch:
-            return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a pass"
+            return (
+                f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a micro-batch"
+            )
     if getattr(text, "use_bidirectional_attention", False):
         return "this model's attention is not causal"
     return None

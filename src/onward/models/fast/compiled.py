@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
 from onward.models.fast import kernels
 from onward.models.fast.head import softmax_of_block
 
@@ -21,7 +22,7 @@ class Region:
     """A function whose tensors vary only in their number of tokens.
 
     The first shape that the compiler sees decides its kernel, so it compiles on made-up tensors of one fixed size,
-    and never again for that form of input: what its guards turn away runs uncompiled, at every start alike.
+    and never again for that form of input: what its guards turn away runs uncompiled, at every launch alike.
     """
 
     def __init__(self, function: Callable[..., Any], token_dims: tuple[int | None, ...]) -> None:
@@ -43,7 +44,7 @@ class Region:
         # The hooks keep a recomputed block from counting what this extra run saves.
         with torch.autograd.graph.saved_tensors_hooks(_same, _same):
             synthetic = [_synthetic(argument, dim) for argument, dim in zip(arguments, self._token_dims, strict=True)]
-            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            with compat.functorch_config.patch(force_non_lazy_backward_lowering=True):
                 kernel(*synthetic)
         return kernel
 
@@ -67,7 +68,7 @@ def _synthetic(argument: Any, token_dim: int | None) -> Any:
     shape = [_SYNTHETIC_TOKENS if dim == token_dim else size for dim, size in enumerate(argument.shape)]
     outer_first = sorted(range(argument.dim()), key=lambda dim: -argument.stride(dim))
     tensor = torch.empty_permuted(shape, outer_first, dtype=argument.dtype, device=argument.device).fill_(1)
-    torch._dynamo.mark_dynamic(tensor.requires_grad_(argument.requires_grad), token_dim)
+    compat.mark_dynamic(tensor.requires_grad_(argument.requires_grad), token_dim)
     return tensor
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
 from onward.engine.environment import processor_name
 from onward.models.patches import Patches
 
 
 @functools.cache
 def _onednn_is_faster_in_fp32() -> bool:
-    """torch sends fp32 products to MKL, which on AMD's processors leaves AVX-512 unused and runs at half the rate."""
+    """torch sends fp32 products to MKL, which on AMD's processors leaves AVX-512 unused and runs at half the speed."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and "AMD" in processor_name() and torch.backends.mkldnn.is_available()
 
@@ -24,7 +25,7 @@ def _prefers_onednn(left: torch.Tensor) -> bool:
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Of two matrices. It has no derivatives of its own: call it within an autograd function."""
     if _prefers_onednn(left):
-        result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        result: torch.Tensor = compat.onednn_linear(left, right.T, None, "none", [], "")
         return result
     return left @ right
 

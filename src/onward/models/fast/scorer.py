@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from onward import compat
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
@@ -28,7 +29,7 @@ class FastLanguageModel(Scorer):
         kernels = written_kernels(model.config.model_type)
         if compiled:
             kernels, self.head = compiled_kernels(kernels), dataclasses.replace(self.head, softmax=compiled_softmax())
-        self.patches.add(self._decoder.config, "_attn_implementation_internal", attention.NAME)
+        self.patches.add(self._decoder.config, compat.ATTENTION_ATTRIBUTE, attention.NAME)
         add_embedding_gradients_in_place(self._decoder, self.patches)
         use_onednn_where_faster(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
@@ -54,6 +55,8 @@ class FastLanguageModel(Scorer):
 
     def logits(self, batch: PackedBatch) -> Logits:
         hidden, weight = self.hidden(batch), self._weight
+        if not torch.is_grad_enabled():  # the logits are made later, and must not train a teacher's output layer then
+            weight = weight.detach()
         return lambda places: self.head.logits(hidden[places], weight)
 
     def scaled_cross_entropy(

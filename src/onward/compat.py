@@ -1,0 +1,149 @@
+"""The private names of torch and transformers that onward needs, which any of their releases may change.
+
+Nothing is looked up before it is used, so a rename breaks only the feature that needs that name.
+tests/models/test_compat.py tries them all.
+"""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Each is an attribute of this module.
+NAMES = {
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "is_fake": "torch._subclasses.fake_tensor:is_fake",
+    "fake_tensor_logger": "torch._subclasses.fake_tensor:log",
+    "active_fake_mode": "torch._guards:active_fake_mode",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "current_graph_task_id": "torch:_C._current_graph_task_id",
+    "current_autograd_node": "torch:_C._current_autograd_node",
+    "next_node_number": "torch:_C._autograd._get_sequence_nr",
+    "is_forward_mode_enabled": "torch:_C._is_fwd_grad_enabled",
+    "is_functorch_wrapper": "torch:_C._functorch.is_functorch_wrapped_tensor",
+    "has_storage": "torch:_C._has_storage",
+    "multiply_each_": "torch:_foreach_mul_",
+    "mark_dynamic": "torch._dynamo:mark_dynamic",
+    "functorch_config": "torch._functorch.config:",
+    "cpu_has_avx512_bf16": "torch.cpu:_is_avx512_bf16_supported",
+    "cpu_has_amx": "torch.cpu:_is_amx_tile_supported",
+    "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
+    "get_model_conversion_mapping": "transformers.conversion_mapping:get_model_conversion_mapping",
+    "WeightConverter": "transformers.core_model_loading:WeightConverter",
+    "dot_natural_key": "transformers.core_model_loading:dot_natural_key",
+    "rename_source_key": "transformers.core_model_loading:rename_source_key",
+    "revert_weight_conversion": "transformers.core_model_loading:revert_weight_conversion",
+}
+
+# Operators, as `name_of` gives them.
+GROUPED_PRODUCT = "aten._grouped_mm"
+CPU_FLASH_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
+CPU_FLASH_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward"
+ONEDNN_LINEAR = "mkldnn._linear_pointwise"
+
+# The experts' products as a function mode sees them. Their objects differ between versions, and their names do not.
+GROUPED_PRODUCT_FUNCTIONS = ("_grouped_mm", "grouped_mm_fallback")
+# Where a config keeps the name of its attention. The public setter would change the configs within it too.
+ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    return found
+
+
+# torch
+
+
+def dispatch_mode(handle: Callable[[Any, Any, Any, dict[str, Any]], Any]) -> Any:
+    """A context within which every operator goes to `handle(operator, types, args, kwargs)`."""
+    return _handling_mode()(handle)
+
+
+@functools.cache
+def _handling_mode() -> Any:
+    class HandlingMode(__getattr__("TorchDispatchMode")):  # type: ignore[misc]
+        def __init__(self, handle: Callable[..., Any]) -> None:
+            super().__init__()
+            self._handle = handle
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self._handle(operator, types, args, kwargs or {})
+
+    return HandlingMode
+
+
+def name_of(operator: Any) -> str:
+    return str(operator.overloadpacket)
+
+
+def number_of(autograd_node: Any) -> int:
+    return int(autograd_node._sequence_nr())
+
+
+def wraps_other_tensors(kind: type) -> bool:
+    """True of DTensor, for one."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def inner_tensors(wrapper: Any) -> list[Any]:
+    names, _ = wrapper.__tensor_flatten__()
+    return [getattr(wrapper, name) for name in names]
+
+
+def sparse_parts(tensor: Any) -> tuple[Any, Any]:
+    """The indices and the values. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Forward-mode differentiation makes these for missing tangents. They have no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+# transformers
+
+
+def has_model_for(auto_class: Any, config: Any) -> bool:
+    return type(config) in auto_class._model_mapping
+
+
+def attention_name(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def fp32_patterns(model: Any, *, in_fp16: bool) -> list[str]:
+    """Patterns for the weights that the architecture keeps in fp32. Some are kept only beside fp16."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    beside_fp16 = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return [*always, *beside_fp16] if in_fp16 else [*always]
+
+
+def optional_weight_patterns(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
+def mark_initialised(module_or_tensor: Any, is_initialised: bool) -> None:
+    """`initialize_weights` passes over what is marked."""
+    module_or_tensor._is_hf_initialized = is_initialised
+
+
+def detach_from_model_config(generation_config: Any) -> None:
+    """Otherwise `generate` may derive the settings from the model's config again."""
+    generation_config._from_model_config = False
+
+
+@contextlib.contextmanager
+def opening_safetensors_with(open_file: Callable[..., Any]) -> Iterator[None]:
+    """`from_pretrained` has no argument for how it opens its files."""
+    loader = pkgutil.resolve_name("transformers.modeling_utils:")
+    stock, loader.safe_open = loader.safe_open, open_file
+    try:
+        yield
+    finally:
+        loader.safe_open = stock
