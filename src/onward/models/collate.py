@@ -87,10 +87,26 @@ class PackedBatch(Batch):
         return parts
 
 
+def _check_forest(example: Example) -> None:
+    """Tasks make examples too. With any of these faults, a target would be predicted from another document's token."""
+    lengths = example.segment_lengths
+    parents = example.parents or [None] * len(lengths)
+    if not sum(lengths) == len(example.input_ids) == len(example.labels) or len(parents) != len(lengths):
+        raise ValueError("An example's input_ids, labels, segment_lengths and parents do not agree in length.")
+    for segment, (start, length, parent) in enumerate(zip(starts_of(lengths), lengths, parents, strict=False)):
+        if length < 1:
+            raise ValueError(f"Segment {segment} of an example is empty.")
+        if parent is None and example.labels[start] != IGNORED:
+            raise ValueError(f"Segment {segment} of an example has no parent, so its first token cannot be a target.")
+        if parent is not None and not 0 <= parent < segment:
+            raise ValueError(f"The parent of segment {segment} of an example is not an earlier segment.")
+
+
 def pack(examples: Sequence[Example]) -> PackedBatch:
     lengths: list[int] = []
     parents: list[int | None] = []
     for example in examples:
+        _check_forest(example)
         own_parents = example.parents or [None] * len(example.segment_lengths)
         parents += [None if parent is None else parent + len(lengths) for parent in own_parents]
         lengths += example.segment_lengths

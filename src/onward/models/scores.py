@@ -35,6 +35,12 @@ class Request:
     teacher: Logits | None = None  # asks for the divergence from these logits
     beta: float = 0.0  # 0 for the forward KL divergence, 1 for the reverse one, and between them Jensen-Shannon's
 
+    def __post_init__(self) -> None:
+        if not self.temperature > 0:
+            raise ValueError(f"Scores need a temperature above 0, and were asked for at {self.temperature}.")
+        if not 0 <= self.beta <= 1:
+            raise ValueError(f"A divergence needs a beta from 0 to 1, and was asked for with {self.beta}.")
+
 
 class Scorer(ABC):
     """Calls a transformers model on a batch. It owns no loss."""

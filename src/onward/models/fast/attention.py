@@ -70,7 +70,8 @@ AttentionInterface.register(NAME, attend)
 
 
 def _refuse_what_is_not_implemented(module: Any, arguments: dict[str, Any]) -> None:
-    arguments.setdefault("is_causal", getattr(module, "is_causal", True))
+    if arguments.get("is_causal") is None:
+        arguments["is_causal"] = getattr(module, "is_causal", True)
     for name, value in arguments.items():
         if name not in _IRRELEVANT and value is not None and value is not _NEUTRAL.get(name):
             raise NotImplementedAttention(f"the fast path's attention does not implement the model's {name}")

@@ -36,6 +36,13 @@ def _place_in_block(targets: torch.Tensor, words: int) -> tuple[torch.Tensor, to
     return column, column == targets
 
 
+def _argmax_of_blocks(maxima: list[Any], words: int) -> torch.Tensor:
+    """Of equal logits, which are common in 16 bits, only the first counts, as in `argmax` over a whole row."""
+    values, columns = (torch.stack(part) for part in zip(*maxima, strict=True))
+    block = values.argmax(0, keepdim=True)
+    return (block * words + columns.gather(0, block))[0]
+
+
 def softmax_of_block(
     logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform
 ) -> tuple[torch.Tensor, ...]:
@@ -67,7 +74,7 @@ class ChunkedHead:
             logprobs, correct = _Logprobs.apply(hidden, weight, targets, head, request.accuracy)
         else:
             logprobs, correct = head.logprobs(hidden, weight, targets, request.accuracy)
-        return Scores(logprobs, correct if request.accuracy else None)
+        return Scores(logprobs, correct)
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return _adjusted(hidden @ weight.T, self.transform)
@@ -101,21 +108,22 @@ class ChunkedHead:
 
     def logprobs(
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, accuracy: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """With whether each target is the likeliest token, in operations that forward-mode derivatives pass through."""
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """On request, also whether each target is the likeliest token. Every operation has a forward-mode rule."""
         blocks, logprobs, correct = self._blocks(weight), [], []
         for places in self._chunks(len(targets)):
-            log_sums, picked, highest = [], [], []
+            log_sums, picked, likeliest = [], [], []
             for number, block in enumerate(blocks):
                 adjusted = _adjusted(hidden[places] @ block.T, self.transform)
                 column, is_target = _place_in_block(targets[places, None] - number * len(blocks[0]), len(block))
                 log_sums.append(adjusted.logsumexp(-1))
                 picked.append(torch.where(is_target, adjusted.gather(1, column), 0)[:, 0])
-                highest.append(adjusted.amax(-1) if accuracy else picked[-1])
-            target = torch.stack(picked).sum(0)
-            logprobs.append(target - torch.stack(log_sums).logsumexp(0))
-            correct.append(target >= torch.stack(highest).amax(0))
-        return torch.cat(logprobs), torch.cat(correct)
+                if accuracy:
+                    likeliest.append(adjusted.max(-1))
+            logprobs.append(torch.stack(picked).sum(0) - torch.stack(log_sums).logsumexp(0))
+            if accuracy:
+                correct.append(_argmax_of_blocks(likeliest, len(blocks[0])) == targets[places])
+        return torch.cat(logprobs), torch.cat(correct) if accuracy else None
 
     def backpropagate(
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scales: torch.Tensor
@@ -165,11 +173,10 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, head: ChunkedHead, accuracy: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         ctx.save_for_backward(hidden, targets)
         ctx.weight, ctx.head = weight, head  # the parameter itself, which knows its fp32 sum
         logprobs, correct = head.logprobs(hidden, weight, targets, accuracy)
-        ctx.mark_non_differentiable(correct)
         return logprobs, correct
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The fast path proves itself against stock transformers, on a shrunken random model of the same config."""
+"""The fast path is checked against stock transformers, on a shrunken random model of the same config."""
 
 import copy
 import dataclasses
@@ -21,6 +21,8 @@ TOLERANCE = 1e-4
 _VOCABULARY = 96
 _SHORT_DOCUMENTS, _SHORT_WINDOW = (13, 5, 14), 4
 _LONG_WINDOW = 100
+# Two replies to one prompt, the first of which has two continuations. No path is longer than the short documents.
+_FOREST_LENGTHS, _FOREST_PARENTS = (5, 4, 6, 3, 2), (None, 0, 0, 1, 1)
 
 
 def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
@@ -72,21 +74,25 @@ def relative_error(model_spec: ModelSpec, longest_document: int = 0) -> float:
     window = getattr(model_spec.config.get_text_config(), "sliding_window", None) or 0
     if window < longest_document:  # it cuts the job's documents, so it must cut the check's
         window = _LONG_WINDOW
-    errors = [_error(model_spec, short, _SHORT_WINDOW), *(_error(model_spec, lengths, window) for lengths in longer)]
+    errors = [_error(model_spec, short, _SHORT_WINDOW, with_forest=True)]
+    errors += [_error(model_spec, lengths, window) for lengths in longer]
     return float(np.max(errors))  # which, unlike max, never passes over a NaN
 
 
-def _error(model_spec: ModelSpec, lengths: tuple[int, ...], window: int) -> float:
+def _error(model_spec: ModelSpec, lengths: tuple[int, ...], window: int, *, with_forest: bool = False) -> float:
     small = dataclasses.replace(model_spec, config=shrunken(model_spec.config, window))
     with rng.preserved(host_only=True), torch.enable_grad():
         rng.seed_host(0)
         model = small.random(attn_implementation="eager")
         examples = [_example(length) for length in lengths]
+        if with_forest:
+            forest = _example(sum(_FOREST_LENGTHS))
+            examples.append(dataclasses.replace(forest, segment_lengths=_FOREST_LENGTHS, parents=_FOREST_PARENTS))
         fast = FastLanguageModel(copy.deepcopy(model), loss_chunk_tokens=sum(lengths) // 4)
         fast_loss, fast_gradient = _loss_and_gradient(fast, examples)
         stock_loss, stock_gradient = _loss_and_gradient(StockLanguageModel(model), examples)
     gradient_error = float((fast_gradient - stock_gradient).norm() / stock_gradient.norm())
-    return max(gradient_error, abs(fast_loss / stock_loss - 1))
+    return float(np.max([gradient_error, abs(fast_loss / stock_loss - 1)]))
 
 
 def _example(length: int) -> Example:
