@@ -32,13 +32,16 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def run_card(folder, *wanted, texts=None):
-    """The values of these expressions after the card's lines have run in its folder."""
+    """The values of these expressions after the card's lines have run in another folder, with only `folder` set."""
     card = (Path(folder) / "README.md").read_text()
     program = textwrap.dedent(card[card.index("\n    ") : card.index("\n## Result")])
     if texts:
         program = re.sub("(?m)^texts = .*", lambda _: f"texts = {texts!r}", program)
+    program, count = re.subn("(?m)^folder = .*", lambda _: f"folder = {str(Path(folder).resolve())!r}", program)
+    assert count == 1
+    Path("elsewhere/within").mkdir(parents=True, exist_ok=True)
     report = f"import json; print(json.dumps([{', '.join(wanted)}]))"
-    Path("card.py").write_text(f"import os; os.chdir({str(folder)!r})\n{program}\n{report}")
+    Path("card.py").write_text(f"import os; os.chdir('elsewhere/within')\n{program}\n{report}")
     done = run_python("card.py")
     assert done.returncode == 0, done.stdout
     return json.loads(done.stdout.splitlines()[-1])
@@ -93,6 +96,14 @@ def test_a_model_without_a_tokenizer_stops_at_its_configs_end_token():
     tiny.tiny_config(eos_token_id=7).save_pretrained("base")
     onward.train(model="base", from_scratch=True, data=[{"input_ids": [0, 5, 6, 7]}], output_dir="run", **LEARNS)
     assert run_card("run/final", "reply") == [[5, 6, 7]]
+
+
+def test_an_adapter_finds_a_base_whose_way_from_it_was_never_typed(tmp_path, monkeypatch):
+    tiny.write_model(Path("private/base"), max_position_embeddings=16)
+    monkeypatch.chdir("private")
+    onward.train(model="base", data=[{"text": "Hi"}], lora_rank=2, max_steps=1, output_dir=tmp_path / "run", **QUICK)
+    assert not [path.name for path in (tmp_path / "run/final").iterdir() if b"private" in path.read_bytes()]
+    assert run_card(tmp_path / "run/final", "os.path.realpath(base)") == [str(Path("base").resolve())]
 
 
 def labelled_pairs(count, seed):

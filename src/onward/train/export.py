@@ -45,6 +45,7 @@ def write_model(
     assert record is not None and record.origins is not None
     origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
     base = model_spec.files.name if model_spec.files.commit else typed_model or settings.model
+    is_in_run = destination is None
     destination = destination or Path(settings.output_dir).expanduser() / FINAL
     tensors = _weights(checkpoint)
     with quiet_transformers():
@@ -65,14 +66,13 @@ def write_model(
             )
             companions.copy_code(folder, model_spec.files.code(CONFIG))
         _write_companions(folder, model, settings, origins)
-        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination)
+        usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination, is_in_run)
         atomic_io.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
         atomic_io.write_file(folder / config_name, [config])
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    snapshot = CheckpointReader(checkpoint)
-    tensors: dict[str, StoredTensor] = snapshot.state(MODEL, lazy=True)["values"]
+    tensors: dict[str, StoredTensor] = CheckpointReader(checkpoint).state(MODEL, lazy=True)["values"]
     return tensors
 
 

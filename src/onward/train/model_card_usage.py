@@ -30,11 +30,18 @@ class Usage:
     is_adapter: bool
     base: str  # the model that the run started from, as the user gave it
     folder: Path  # where the card will be
+    is_in_run: bool  # that folder is the run's `final/`
 
     def program(self) -> str:
         loading = self._load_adapter() if self.is_adapter else self._load_model()
         use = self._generate() if self._generates else self._classify()
-        lines = ['folder = "."  # where this file is', *loading, *self._load_tokenizer(), "", *use]
+        lines = [
+            'folder = "."  # the folder that holds this file; change it to run these lines elsewhere',
+            *loading,
+            *self._load_tokenizer(),
+            "",
+            *use,
+        ]
         return "\n".join([*self._imports(), "", *lines, ""])
 
     @property
@@ -69,7 +76,7 @@ class Usage:
             names += ["BitsAndBytesConfig"] if self.settings.load_in_4bit else []
             lines.append("import peft")
             if not self.inputs.model_spec.files.commit:
-                lines.append("import os")
+                lines += ["import json", "import os"] if self._asks_the_run else ["import os"]
         return [*sorted(lines), f"from transformers import {', '.join(sorted(names))}"]
 
     def _model_options(self) -> list[str]:
@@ -119,13 +126,31 @@ class Usage:
         files = self.inputs.model_spec.files
         if files.commit:
             return f"base = {self.base!r}"
-        typed, relative = Path(self.base), Path(os.path.relpath(files.folder.resolve(), self.folder.resolve()))
-        if not typed.is_absolute() and set(relative.parts) <= {"..", *typed.parts}:  # it tells no more than was typed
-            return f"base = os.path.join(folder, {relative.as_posix()!r})  # where the base model is"
-        return (
-            "# Where the base model is. adapter_config.json has the path that the training command gave.\n"
-            "base = os.path.expanduser(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path)"
-        )
+        if relative := self._relative_base():
+            return f"base = os.path.join(folder, {relative!r})  # where the base model is"
+        lines = [
+            "# Where the base model is. adapter_config.json has the path that the training command gave.",
+            "base = os.path.expanduser(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path)",
+        ]
+        if self._asks_the_run:
+            lines += [
+                'if os.path.isfile(record := os.path.join(folder, "..", "run.json")):  # the run has the full path',
+                '    with open(record, "rb") as file:',
+                '        base = json.load(file)["origins"]["model"]',
+            ]
+        return "\n".join(lines)
+
+    def _relative_base(self) -> str | None:
+        """The way from the card to a local base, if it names no folder that the user did not type."""
+        typed = Path(self.base)
+        relative = Path(os.path.relpath(self.inputs.model_spec.files.folder.resolve(), self.folder.resolve()))
+        return relative.as_posix() if not typed.is_absolute() and set(relative.parts) <= {"..", *typed.parts} else None
+
+    @property
+    def _asks_the_run(self) -> bool:
+        """A relative path holds only in the folder where it was typed, which the card may not name."""
+        is_typed_in_full = os.path.isabs(os.path.expanduser(self.base))
+        return self.is_in_run and not is_typed_in_full and self._relative_base() is None
 
     def _generate(self) -> list[str]:
         limit = position_limit(self.inputs.model_spec.config)
