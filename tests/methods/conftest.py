@@ -15,7 +15,7 @@ PAD = 7
 
 
 @pytest.fixture
-def learner_and_batch():
+def train_state_and_batch():
     """A tiny model in the engine's own objects, and a batch in which the pad token also stands as a real one."""
 
     def make(model_type="llama", config=None, fast=True, lengths=(9, 5, 12), recomputed_blocks=0, **settings):

@@ -47,8 +47,8 @@ def along_directions(method, gradient):
 
 
 @pytest.mark.parametrize("model", [*MODELS.values(), EXPERTS, EXPERTS | {"lora_rank": 2}], ids=str)
-def test_fmad_gives_the_gradient_dotted_with_each_direction(learner_and_batch, model):
-    train_state, batch = learner_and_batch(**model, gradient_method="fmad", directions=2)
+def test_fmad_gives_the_gradient_dotted_with_each_direction(train_state_and_batch, model):
+    train_state, batch = train_state_and_batch(**model, gradient_method="fmad", directions=2)
     expected = along_directions(train_state.method, gradient(train_state, batch))
     drawn_by_backprop = torch.get_rng_state()
     assert derivatives(train_state.method, batch) == pytest.approx(expected, rel=1e-4, abs=1e-5)
@@ -56,8 +56,8 @@ def test_fmad_gives_the_gradient_dotted_with_each_direction(learner_and_batch, m
 
 
 @every_model
-def test_zo_tends_to_it_as_epsilon_shrinks(learner_and_batch, model):
-    train_state, batch = learner_and_batch(**model, gradient_method="zo", directions=2)
+def test_zo_tends_to_it_as_epsilon_shrinks(train_state_and_batch, model):
+    train_state, batch = train_state_and_batch(**model, gradient_method="zo", directions=2)
     expected = torch.tensor(along_directions(train_state.method, gradient(train_state, batch)))
     errors = []
     for train_state.method.epsilon in (1e-1, 1e-2, 1e-3):
@@ -67,10 +67,10 @@ def test_zo_tends_to_it_as_epsilon_shrinks(learner_and_batch, model):
 
 
 @pytest.mark.parametrize("name", ["fmad", "zo"])
-def test_the_mean_of_many_directions_tends_to_the_gradient(learner_and_batch, name):
+def test_the_mean_of_many_directions_tends_to_the_gradient(train_state_and_batch, name):
     """For d weights and n directions, the squared error is about (d + 1) / n of the gradient's square."""
     for count in (6, 100):
-        train_state, batch = learner_and_batch(
+        train_state, batch = train_state_and_batch(
             config={"num_hidden_layers": 1, "hidden_size": 16},
             lengths=(6,),
             gradient_method=name,
@@ -88,8 +88,8 @@ def test_the_mean_of_many_directions_tends_to_the_gradient(learner_and_batch, na
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_padding_row_trains_only_where_backprop_trains_it(learner_and_batch, tied):
-    train_state, batch = learner_and_batch(config={"tie_word_embeddings": tied}, gradient_method="zo")
+def test_the_padding_row_trains_only_where_backprop_trains_it(train_state_and_batch, tied):
+    train_state, batch = train_state_and_batch(config={"tie_word_embeddings": tied}, gradient_method="zo")
     name, row = "model.embed_tokens.weight", train_state.objective.model.config.pad_token_id
     derivatives(train_state.method, batch)
     assert (
@@ -99,9 +99,9 @@ def test_the_padding_row_trains_only_where_backprop_trains_it(learner_and_batch,
     )
 
 
-def test_a_direction_depends_on_seed_step_number_and_name_alone(learner_and_batch):
+def test_a_direction_depends_on_seed_step_number_and_name_alone(train_state_and_batch):
     one, same, other = (
-        learner_and_batch(gradient_method=name, seed=seed)[0].method.directions
+        train_state_and_batch(gradient_method=name, seed=seed)[0].method.directions
         for name, seed in (("zo", 0), ("fmad", 0), ("zo", 2**32))
     )
     first, second = (f"model.layers.{block}.mlp.up_proj.weight" for block in (0, 1))
@@ -111,8 +111,8 @@ def test_a_direction_depends_on_seed_step_number_and_name_alone(learner_and_batc
 
 
 @pytest.mark.parametrize("name", ["fmad", "zo"])
-def test_sgd_subtracts_the_clipped_estimate_with_few_gradients_at_a_time(learner_and_batch, name):
-    train_state, batch = learner_and_batch(gradient_method=name, optimizer="sgd", directions=2)
+def test_sgd_subtracts_the_clipped_estimate_with_few_gradients_at_a_time(train_state_and_batch, name):
+    train_state, batch = train_state_and_batch(gradient_method=name, optimizer="sgd", directions=2)
     masters, method, held = train_state.weights.masters, train_state.method, []
     first, second = derivatives(method, batch)
     expected = {
@@ -129,8 +129,8 @@ def test_sgd_subtracts_the_clipped_estimate_with_few_gradients_at_a_time(learner
     assert all(weight.grad is None for weight in masters.values())
 
 
-def test_an_update_of_all_weights_at_once_makes_each_direction_once(learner_and_batch, monkeypatch):
-    train_state, batch = learner_and_batch(gradient_method="zo", lora_rank=2)
+def test_an_update_of_all_weights_at_once_makes_each_direction_once(train_state_and_batch, monkeypatch):
+    train_state, batch = train_state_and_batch(gradient_method="zo", lora_rank=2)
     method, made = train_state.method, []
     derivatives(method, batch)
     estimate = method.estimate
@@ -156,8 +156,8 @@ class Product(torch.autograd.Function):
     ],
     ids=["no rule", "a weight's tangent dropped", "no tangent at all"],
 )
-def test_a_missing_tangent_is_refused(learner_and_batch, module, forward):
-    train_state, _ = learner_and_batch(fast=False)
+def test_a_missing_tangent_is_refused(train_state_and_batch, module, forward):
+    train_state, _ = train_state_and_batch(fast=False)
     module = train_state.objective.model.get_submodule(module)
     module.forward = lambda hidden: forward(module, hidden)
     settings = Settings(model="unused", data="unused", gradient_method="fmad")

@@ -42,8 +42,8 @@ def test_a_stop_within_a_step_ends_on_the_uninterrupted_bits(cli, request, tmp_p
     assert json.dumps(tiny.history(tmp_path / "b")) == json.dumps(tiny.history(tmp_path / "a"))
 
 
-def test_zo_at_a_rate_of_zero_keeps_every_bit(cli, job, tmp_path):
-    """Pitfall 22: perturbing weights and putting them back leaves them changed, and 16 bits lose the difference."""
+def test_zo_at_a_learning_rate_of_zero_keeps_every_bit(cli, job, tmp_path):
+    """Perturbing weights and putting them back leaves them changed, and 16 bits lose the difference."""
     settings = job | {
         "gradient_method": "zo",
         "optimizer": "sgd",
@@ -80,9 +80,9 @@ class TwoRanks:
         return [value, self.other]
 
 
-def test_the_pending_derivatives_cover_all_ranks_so_that_one_rank_can_carry_on(learner_and_batch):
+def test_the_pending_derivatives_cover_all_ranks_so_that_one_rank_can_resume(train_state_and_batch):
     (one, first), (two, second), (whole, _) = (
-        learner_and_batch(gradient_method="zo", directions=2, lengths=lengths) for lengths in ((5,), (9,), (5,))
+        train_state_and_batch(gradient_method="zo", directions=2, lengths=lengths) for lengths in ((5,), (9,), (5,))
     )
     two.method.accumulate(second, 0.25, 1)
     one.method.world = TwoRanks(two.method.derivatives.sums)

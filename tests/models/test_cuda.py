@@ -17,7 +17,7 @@ from onward.train.job import open_job
 from support import tiny
 
 
-def meta_pass(model_type, **changes):
+def meta_micro_batch(model_type, **changes):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny.tiny_config(model_type, **changes))
     scorer, weights = FastLanguageModel(model, 16), TrainedWeights(model, torch.bfloat16, copy_frozen=True)
@@ -38,7 +38,7 @@ def test_varlen_attention_is_called_causally_for_each_document(monkeypatch, wind
 
     monkeypatch.setattr(varlen, "varlen_attn", spy)
     monkeypatch.setattr(attention, "varlen_is_eligible", lambda query, variant: True)
-    weights = meta_pass("mistral", sliding_window=window)
+    weights = meta_micro_batch("mistral", sliding_window=window)
     (query, key, value, query_bounds, key_bounds, *longest), options = calls[0]
     assert len(calls) == 2 and options == {"scale": 8**-0.5, "window_size": expected, "enable_gqa": True}
     assert (query.shape, key.shape, value.shape, query.dtype) == ((33, 4, 8), (33, 2, 8), (33, 2, 8), torch.bfloat16)
@@ -59,27 +59,17 @@ def test_what_varlen_cannot_do_goes_to_sdpa_for_each_document(monkeypatch):
         return real(query, key, value, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    meta_pass("llama", attention_dropout=0.1, num_hidden_layers=1)
+    meta_micro_batch("llama", attention_dropout=0.1, num_hidden_layers=1)
     assert shapes == [((2, 2, length, 8), True, 0.1) for length in (16, 24, 8)]
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "size", "variant", "eligible"),
-    [
-        ((8, 0), torch.bfloat16, 64, {}, True),
-        ((9, 0), torch.float16, 256, {"window": 4}, True),
-        ((7, 5), torch.float16, 64, {}, False),
-        ((8, 0), torch.float32, 64, {}, False),
-        ((8, 0), torch.bfloat16, 20, {}, False),
-        ((8, 0), torch.bfloat16, 320, {}, False),
-        ((8, 0), torch.bfloat16, 64, {"dropout": 0.1}, False),
-        ((8, 0), torch.bfloat16, 64, {"cap": 50.0}, False),
-    ],
+    ("model_type", "changes"), [("gemma2", {"head_dim": 8}), ("llama", {"attention_dropout": 0.1})]
 )
-def test_where_varlen_is_eligible(monkeypatch, capability, dtype, size, variant, eligible):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    query = type("Query", (), {"device": torch.device("cuda"), "dtype": dtype, "shape": (5, 2, size)})
-    assert attention.varlen_is_eligible(query, attention.Variant(1.0, **variant)) == eligible
+def test_varlen_attention_refuses_a_soft_cap_or_dropout_rather_than_leave_it_out(monkeypatch, model_type, changes):
+    monkeypatch.setattr(attention, "varlen_is_eligible", lambda query, variant: True)
+    with pytest.raises(attention.NotImplementedAttention, match="soft cap nor dropout"):
+        meta_micro_batch(model_type, **changes)
 
 
 def test_a_step_reads_from_the_device_only_at_its_end(job, tmp_path, monkeypatch):
@@ -92,13 +82,13 @@ def test_a_step_reads_from_the_device_only_at_its_end(job, tmp_path, monkeypatch
             return operation(*args, **kwargs or {})
 
     with open_job(load_settings(None, job | {"output_dir": tmp_path / "run", "max_steps": 1}), 0) as opened:
-        for passes, micro in enumerate(opened.trainer.loop.micro_batches(), start=1):
+        for count, micro in enumerate(opened.trainer.loop.micro_batches(), start=1):
             with CountReads():
                 opened.trainer.accumulate(micro)
                 assert not reads
                 if micro.last:
                     opened.trainer.update(micro.step)
-                    assert passes > 1 and 0 < len(reads) <= 2  # the norm, and whether the losses are finite
+                    assert count > 1 and 0 < len(reads) <= 2  # the norm, and whether the losses are finite
 
 
 @pytest.mark.gpu

@@ -178,7 +178,7 @@ def test_each_weights_gradient_behind_norms_that_have_learnt(model_type, dtype, 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_packed_document_does_not_feel_its_neighbour(dtype):
-    """Pitfall 15: with no target of its own, a document before Y changes neither Y's loss nor its gradient."""
+    """With no target of its own, a document before Y changes neither Y's loss nor its gradient."""
     first, other, second = random_rows((12, 12, 14))
     results = []
     for neighbour in (first, other):
@@ -207,7 +207,7 @@ def test_bf16_leaves_the_rotary_frequencies_in_fp32():
     assert torch.equal(model.model.rotary_emb.inv_freq, random_model("llama").model.rotary_emb.inv_freq)
 
 
-def test_a_model_of_one_layer_passes_the_proof():
+def test_a_model_of_one_layer_passes_the_parity_check():
     model_spec = ModelSpec(None, tiny.tiny_config("smollm3", num_hidden_layers=1), CAUSAL_LM)
     assert parity_check.relative_error(model_spec) < parity_check.TOLERANCE
 
@@ -219,7 +219,7 @@ def test_a_model_of_one_layer_passes_the_proof():
         ("gemma2", GEMMA, (attention, "checkpoint"), 513),
     ],
 )
-def test_the_proof_finds_a_fault_in_each_route_that_the_documents_reach(
+def test_the_parity_check_finds_a_fault_in_each_route_that_the_documents_reach(
     monkeypatch, model_type, changes, route, reached_from
 ):
     model_spec, sound = ModelSpec(None, tiny.tiny_config(model_type, **changes), CAUSAL_LM), getattr(*route)
@@ -236,7 +236,7 @@ def test_a_rotary_embedding_that_follows_the_length_is_found_in_any_kind_of_laye
     assert "rotary" in architectures.obstacle(config, 1025)
 
 
-def test_a_fast_path_that_fails_its_proof_is_not_used(monkeypatch, cli, job, tmp_path):
+def test_a_fast_path_that_fails_its_parity_check_is_not_used(monkeypatch, cli, job, tmp_path):
     monkeypatch.setitem(architectures.SERVED, "llama", lambda config: architectures.LogitTransform(scale=1.01))
     result = cli("train", *tiny.flags(**job | {"max_steps": 1}, output_dir=tmp_path / "run"))
     assert result.returncode == 0 and "differs from stock transformers" in result.stderr

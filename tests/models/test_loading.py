@@ -13,13 +13,13 @@ from onward.models.sharded_load import StreamedModel
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def blueprint_of(folder, kind=CAUSAL_LM, **options):
+def spec_of(folder, kind=CAUSAL_LM, **options):
     files = find_files("model", str(folder))
     return ModelSpec(files, load_config(files, kind, trust_remote_code=False), kind, **options)
 
 
 def test_a_pretrained_models_norms_stay_onwards_in_both_modes(tiny_model):
-    model, _ = blueprint_of(tiny_model).pretrained(torch.float32)
+    model, _ = spec_of(tiny_model).pretrained(torch.float32)
     scorer = FastLanguageModel(model, loss_chunk_tokens=8)
     norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
     for switch in (model.train, model.eval, model.train):
@@ -37,9 +37,9 @@ def test_a_new_head_starts_at_random_whether_loaded_or_streamed(kind, head, tmp_
     for parameter in trained.parameters():
         parameter.data.uniform_(1, 2)
     trained.save_pretrained(tmp_path)
-    assert blueprint_of(tmp_path, CLASSIFIER).pretrained(torch.float32)[1] == []
+    assert spec_of(tmp_path, CLASSIFIER).pretrained(torch.float32)[1] == []
 
-    model_spec = blueprint_of(tmp_path, CLASSIFIER, new_head=True)
+    model_spec = spec_of(tmp_path, CLASSIFIER, new_head=True)
     torch.manual_seed(0)
     loaded, new = model_spec.pretrained(torch.float32)
     torch.manual_seed(0)

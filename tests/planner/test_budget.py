@@ -39,14 +39,14 @@ def peaks_after(*jobs):
 
 @needs_glibc
 def test_more_evaluation_and_more_steps_take_no_more_memory(job, tmp_path):
-    """Pitfall 21: the peak for 10 and for 1,000 evaluation passes is the same within 5%, as for ten times the steps."""
+    """The peak for 10 and for 1,000 evaluated micro-batches, and for ten times the steps, is the same within 5%."""
     model = tiny.write_model(tmp_path / "model", vocab_size=4096, num_hidden_layers=1)
     job = job | {"model": model, "precision": "auto", "micro_batch_tokens": 16, "eval_steps": 1000}
     jobs = [
         job
         | {"eval_data": tiny.write_rows(tmp_path / f"{rows}.jsonl", tiny.sum_rows(rows, seed=1))}
         | {"max_steps": steps, "output_dir": tmp_path / f"run-{rows}"}
-        for rows, steps in ((5, 2), (500, 20))  # a pass a row, before the first step and after the last
+        for rows, steps in ((5, 2), (500, 20))  # a micro-batch a row, before the first step and after the last
     ]
     short, long = peaks_after(*jobs)
     assert long < 1.05 * short
@@ -69,7 +69,7 @@ def test_a_tight_budget_holds_from_loading_to_the_export(tmp_path):
 
 @needs_glibc
 @pytest.mark.parametrize("held_by", ["the heap", "the token cache"])
-def test_the_guard_gives_unused_pages_back(tmp_path, held_by):
+def test_the_watchdog_gives_unused_pages_back(tmp_path, held_by):
     def resident():
         return psutil.Process().memory_info().rss
 
@@ -84,7 +84,7 @@ def test_the_guard_gives_unused_pages_back(tmp_path, held_by):
     assert tokens[-1] == 1
 
 
-def test_after_running_out_the_checkpoint_is_whole_and_the_next_start_plans_smaller(cli, tmp_path, monkeypatch):
+def test_after_running_out_the_checkpoint_is_whole_and_the_next_launch_plans_smaller(cli, tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path / "model", intermediate_size=2048)
     (tmp_path / "text.txt").write_text("the quick brown fox " * 200)
     run = tmp_path / "run"
@@ -106,7 +106,7 @@ def test_after_running_out_the_checkpoint_is_whole_and_the_next_start_plans_smal
 
     smaller = cli("train", *flags, "--stop-at-step", 2)
     after = tiny.record(run)["plan"]
-    assert smaller.returncode == 75 and "an earlier start ran out of memory" in smaller.stderr
+    assert smaller.returncode == 75 and "an earlier launch ran out of memory" in smaller.stderr
     assert after["predicted"]["activations"] < before["predicted"]["activations"]
 
     assert "bit for bit" in cli("train", *flags).stderr

@@ -21,10 +21,10 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
-WEIGHTS_8B = 8_030_261_248  # on its model card
+PARAMETERS_8B = 8_030_261_248  # on its model card
 
 
-def test_passes_shrink_before_blocks_are_recomputed_and_the_least_budget_fits(inputs_for):
+def test_micro_batches_shrink_before_blocks_are_recomputed_and_the_least_budget_fits(inputs_for):
     def within(budget):
         return propose(inputs_for("llama", WIDE, memory_budget=format_size(budget), max_length=128), 1)
 
@@ -54,10 +54,10 @@ def test_an_8b_model_is_planned_for_512_gpus_that_are_not_here(cli, tmp_path):
     done = cli("plan", "--json", *tiny.flags(**job, **cluster, precision="bf16"))
     plan = json.loads(done.stdout)
     assert done.returncode == 0 and plan["fits"] and plan["settings"]["parallel"] == "fsdp"
-    assert plan["weights"] == WEIGHTS_8B
+    assert plan["weights"] == PARAMETERS_8B
     assert sum(plan["breakdown"].values()) == plan["predicted_peak_bytes"] <= 80 * GIB
-    assert plan["checkpoint_bytes"] == pytest.approx(12 * WEIGHTS_8B)
-    assert 5.5 < plan["flops"] / plan["tokens"] / WEIGHTS_8B < 9
+    assert plan["checkpoint_bytes"] == pytest.approx(12 * PARAMETERS_8B)
+    assert 5.5 < plan["flops"] / plan["tokens"] / PARAMETERS_8B < 9
     assert plan["checked"]["memory"].startswith("not checked")
 
 

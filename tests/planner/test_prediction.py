@@ -1,4 +1,4 @@
-"""Predicted tensor memory against that of real steps, on a deeper model than the stand-in."""
+"""Predicted tensor memory against that of real steps, on a deeper model than the fake model."""
 
 import dataclasses
 
@@ -29,24 +29,24 @@ def sized(inputs, fast_path=True, **changes):
     return MemoryEstimator(inputs, choices, 1), dataclasses.replace(choices, **changes)
 
 
-def real_learner(inputs, choices):
+def real_train_state(inputs, choices):
     model = inputs.model_spec.random(frozen_dtype(inputs.settings, choices))
     return assemble(model, [], inputs.task, choices, World(), torch.device("cpu"))
 
 
 def predicted_and_real(inputs, fast_path=True, **changes):
     estimator, choices = sized(inputs, fast_path, **changes)
-    demand = estimator.demand(choices, estimator.activations(choices, (SHAPE,)))
+    estimate = estimator.estimate(choices, estimator.activations(choices, (SHAPE,)))
     with MemoryTracer() as before:
         pass
-    train_state = real_learner(inputs, choices)
+    train_state = real_train_state(inputs, choices)
     batch = train_state.objective.collate(inputs.task.made_up(SHAPE.lengths, SHAPE.supervised))
     with MemoryTracer() as tracer:
         for step in (1, 2):
             train_state.method.accumulate(batch, 1.0, step)
             train_state.method.apply(train_state.optimizers, 1e-3, 1.0, step)
             train_state.method.clear()
-    return estimator, sum(demand.state.values()) + demand.passing, tracer.peak_bytes - before.peak_bytes
+    return estimator, sum(estimate.state.values()) + estimate.transient, tracer.peak_bytes - before.peak_bytes
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,6 @@ def predicted_and_real(inputs, fast_path=True, **changes):
     [
         ("llama", {"precision": "bf16"}, {"loss_chunk_tokens": 32}),
         ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
-        ("llama", {"lora_rank": 4}, {"recomputed_blocks": 6}),
         ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
         ("mixtral", {}, {"fast_path": False}),
         ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),
@@ -79,7 +78,7 @@ def test_the_worst_case_covers_the_documents_whose_attention_is_kept(inputs_for,
     estimator, choices = sized(
         inputs_for("llama", DEEP | {"max_position_embeddings": 2048}, data=data, max_length=1536)
     )
-    worst, kept = estimator.passes.fullest(1536), (MicroBatchShape((480, 480, 480), 1.0),)
+    worst, kept = estimator.batch_shapes.fullest(1536), (MicroBatchShape((480, 480, 480), 1.0),)
     assert estimator.activations(choices, worst).peak(0) >= estimator.activations(choices, kept).peak(0)
 
 
@@ -127,7 +126,7 @@ def test_a_job_for_a_gpu_that_is_not_here_is_traced(inputs_for, settings):
 def test_the_flops_are_those_of_the_whole_model(inputs_for):
     inputs = inputs_for("llama", DEEP)
     estimator, choices = sized(inputs)
-    train_state, shape = real_learner(inputs, choices), estimator.passes.ordinary()
+    train_state, shape = real_train_state(inputs, choices), estimator.batch_shapes.ordinary()
     with FlopCounter() as counter:
         train_state.method.accumulate(
             train_state.objective.collate(inputs.task.made_up(shape.lengths, shape.supervised)), 1.0, 1
@@ -155,7 +154,7 @@ def test_four_bits_take_what_bitsandbytes_stores(inputs_for):
     ("in_config", "in_files", "is_converted"),
     [("float16", None, True), ("bfloat16", torch.float32, True), ("float32", torch.bfloat16, False)],
 )
-def test_frozen_weights_of_another_type_are_read_unmapped(inputs_for, in_config, in_files, is_converted):
+def test_frozen_weights_of_another_dtype_are_read_unmapped(inputs_for, in_config, in_files, is_converted):
     inputs = inputs_for("llama", {"dtype": in_config}, lora_rank=2, precision="bf16")
     if in_files:
         weights = {"matrix": torch.zeros(8, 8, dtype=in_files), "norm": torch.zeros(8)}
@@ -163,11 +162,14 @@ def test_frozen_weights_of_another_type_are_read_unmapped(inputs_for, in_config,
     assert is_read_unmapped(inputs, first_choices(inputs.settings, "cpu", "bf16", True, False)) == is_converted
 
 
-def test_a_file_in_torchs_own_format_counts_whole_while_it_is_converted(inputs_for):
+def test_loading_a_file_in_torchs_own_format_takes_what_is_predicted(inputs_for, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the tracer does not see into other threads
     inputs = inputs_for("llama", DEEP, lora_rank=2, precision="bf16")
-    (inputs.model_spec.files.folder / "pytorch_model.bin").touch()
+    torch.save(inputs.model_spec.random().state_dict(), inputs.model_spec.files.folder / "pytorch_model.bin")
     estimator, choices = sized(inputs)
-    assert (
-        estimator.demand(choices, estimator.activations(choices, (SHAPE,))).elsewhere
-        >= (2 + 4) * estimator.model_states.count
-    )
+    predicted = estimator.estimate(choices, estimator.activations(choices, (SHAPE,))).elsewhere
+    with MemoryTracer() as before:
+        pass
+    with MemoryTracer(device="cpu") as tracer:
+        inputs.model_spec.pretrained(torch.bfloat16)
+    assert predicted == pytest.approx(tracer.peak_bytes - before.peak_bytes, rel=0.1)

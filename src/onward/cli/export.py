@@ -11,9 +11,13 @@ from onward.errors import InputError, OnwardError
 @click.command("export")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--to", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
-@click.option("--step", default="last", metavar="N|best|last", help="The checkpoint. Default: the last.")
-@click.option("--merge", is_flag=True, help="Fold a LoRA adapter into its model.")
-@click.option("--save-dtype", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), help="Default: the run's.")
+@click.option("--step", default="last", metavar="N|best|last", help="The checkpoint to export. Default: the last.")
+@click.option("--merge", is_flag=True, help="Merge a LoRA adapter into its base model.")
+@click.option(
+    "--save-dtype",
+    type=click.Choice(["auto", "fp32", "bf16", "fp16"]),
+    help="The dtype of the weights. Default: the run's save_dtype.",
+)
 @click.option("--model", help="Where the model that the run started from is now, if it has moved.")
 @click.option("--tokenizer", help="Where the run's tokenizer is now, if it has moved.")
 @click.option("--chat-template", help="Where the run's chat template is now, if it has moved.")

@@ -13,7 +13,7 @@ from onward.settings.load import load_settings
 def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
     """Predict memory and time, and choose settings for a budget. Exits 2 if the job does not fit.
 
-    It needs no weights, and plans for hardware that is not here too:
+    It does not download the weights. It can also plan for hardware that this machine does not have:
     --device cuda --memory-budget 80GiB --nproc-per-node 8 --nnodes 64.
     """
     settings = load_settings(config, flags)
@@ -26,7 +26,10 @@ def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
     ranks = max(settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1")))
     proposal = propose(load_inputs(settings), ranks)
     document = plan_document(proposal)
-    print_json(document) if as_json else click.echo(console.printable(plan_text(document)))
+    if as_json:
+        print_json(document)
+    else:
+        click.echo(console.printable(plan_text(document)))
     if proposal.refusal:
         raise proposal.refusal
     return 0

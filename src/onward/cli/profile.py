@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @settings_command("profile")
-@click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="Steps to trace.")
+@click.option("--steps", type=click.IntRange(min=1), default=3, show_default=True, help="The number of steps to trace.")
 @json_option
 def command(config: str | None, flags: dict[str, Any], steps: int, as_json: bool) -> None:
     """Trace memory through real steps, into output_dir/profile. A run in output_dir is left as it is."""

@@ -27,8 +27,8 @@ _SETTINGS = {
 }
 
 
-# oneDNN keeps a kernel for each shape, by default 1,024 in each of two caches, and passes differ in length.
-# This many cover the shapes that come again within a pass.
+# oneDNN keeps a kernel for each shape, by default 1,024 in each of two caches, and micro-batches differ in length.
+# This many cover the shapes that come again within a micro-batch.
 CACHED_KERNELS = 96
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": CACHED_KERNELS, "LRU_CACHE_CAPACITY": 1}
 

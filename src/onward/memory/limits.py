@@ -17,7 +17,7 @@ def host_total(root: Path = Path("/")) -> int:
 
 
 def less_margin(total: int) -> int:
-    """The default budget. It comes from the total, never from what is free, so it is the same at every start."""
+    """The default budget. It comes from the total, never from what is free, so it is the same at every launch."""
     steady = total // _GRAIN * _GRAIN if total >= 8 * _GRAIN else total
     return int(steady * (1 - _MARGIN_SHARE))
 

@@ -50,7 +50,7 @@ def _tensors(trace: MemoryTrace) -> Table:
     for words, tensors in groups:
         size = sum(tensor.size for tensor in tensors)
         rows.append([format_bytes(size), f"{size / trace.peak_bytes:.1%}", f"{len(tensors):,}", *words])
-    return Table(["Size", "Share", "Tensors", "Kind", "Weight or module", "Made by", "Shape", "Type"], rows)
+    return Table(["Size", "Share", "Tensors", "Kind", "Weight or module", "Made by", "Shape", "Dtype"], rows)
 
 
 def _short(operation: str) -> str:

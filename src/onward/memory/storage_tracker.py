@@ -28,7 +28,7 @@ class Block:
     origin: AllocationSite
     shape: tuple[int, ...]
     dtype: torch.dtype
-    born: int  # the ledger's count of changes at that time
+    born: int  # the tracker's count of changes at that time
     name: str = ""
     is_named: bool = False
     size: int = 0

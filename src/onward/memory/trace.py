@@ -23,7 +23,7 @@ class LiveTensor(NamedTuple):
 class MemoryTrace:
     places: Sequence[AllocationSite]  # the start, and then each operation
     by_kind: NDArray[np.int64]  # live bytes: a row for each place, a column for each of KINDS
-    samples: Sequence[int]  # live bytes wherever a pass enters or leaves a module
+    samples: Sequence[int]  # live bytes wherever a micro-batch enters or leaves a module
     peak_place: AllocationSite
     at_peak: Sequence[LiveTensor]  # the largest first
 

@@ -16,7 +16,7 @@ from onward.memory.storages import copies_within, plain_tensors, reporting_resiz
 from onward.memory.trace import LiveTensor, MemoryTrace
 
 Tensors = Mapping[str, Any] | Iterable[Any]
-_PASS_PHASES = ("forward", "backward", "recompute")
+_MODEL_PHASES = ("forward", "backward", "recompute")
 
 
 class MemoryTracer:
@@ -24,7 +24,7 @@ class MemoryTracer:
 
     `model` gives the names of modules, weights and gradients; `optimizer` gives its state, and the ends of steps.
     `kinds` names more tensors, as in `{"masters": tensors}`: a list, a dict by name, or a function that returns one,
-    which is asked again after each phase. Of the rest, what a pass makes is `activations`, and all else `other`.
+    which is asked again after each phase. Of the rest, what a micro-batch makes is `activations`, and all else `other`.
     `rows` keeps a row for each operation, which `write` needs; by default it does so if there is a `model`.
 
     One device is counted: that of the named tensors, or else the GPU if it is in use. With fake or meta tensors,
@@ -50,20 +50,20 @@ class MemoryTracer:
         self._keeps_rows = model is not None if rows is None else rows
         self._rows: list[tuple[AllocationSite, int]] = []
         self._samples: list[int] = []
-        self._position = ModuleTracker(self._sample)
+        self._modules = ModuleTracker(self._sample)
         self._phase: str | None = None
         self._last_phase = ""
-        self._ledger = StorageTracker(torch.device("cpu"), keep_changes=False)
+        self._tracker = StorageTracker(torch.device("cpu"), keep_changes=False)
         self._exits = contextlib.ExitStack()
 
     @property
     def peak_bytes(self) -> int:
-        return self._ledger.peak_bytes
+        return self._tracker.peak_bytes
 
     @property
     def peak_by_kind(self) -> dict[str, int]:
         totals = dict.fromkeys(KINDS, 0)
-        for block, size in self._ledger.at_peak().items():
+        for block, size in self._tracker.at_peak().items():
             totals[block.kind] += size
         return totals
 
@@ -85,20 +85,20 @@ class MemoryTracer:
         write_files(trace_of(self), Path(folder), torch.distributed.get_rank() if distributed else 0)
 
     def __enter__(self) -> "MemoryTracer":
-        self._ledger = StorageTracker(self._choose_device(), keep_changes=self._keeps_rows)
+        self._tracker = StorageTracker(self._choose_device(), keep_changes=self._keeps_rows)
         self._rows, self._samples = [], []
         start = AllocationSite(self.step, "start", "", "")
         self._name_tensors(start)
-        if self._ledger.device.type != "meta":
+        if self._tracker.device.type != "meta":
             for tensor in plain_tensors(tensors_alive()):
                 self._see_argument(tensor, start)
         self._add_row(start)
         with contextlib.ExitStack() as exits:
-            exits.callback(self._ledger.close)
+            exits.callback(self._tracker.close)
             exits.callback(self._name_tensors)
             exits.enter_context(reporting_resizes(self._resized))
             if self._model is not None:
-                exits.enter_context(self._position.following(self._model))
+                exits.enter_context(self._modules.following(self._model))
             if self._optimizer is not None:
                 exits.enter_context(self._optimizer.register_step_pre_hook(self._begin_update))
                 exits.enter_context(self._optimizer.register_step_post_hook(self._end_update))
@@ -141,7 +141,7 @@ class MemoryTracer:
         place = place or AllocationSite(self.step, self._last_phase, "", "")
         for kind, name, value in self._named():
             for tensor in plain_tensors(value):
-                block = self._ledger.see(tensor, kind, place)
+                block = self._tracker.see(tensor, kind, place)
                 if block is not None and not block.is_named:
                     block.kind, block.name, block.is_named = kind, name, True
 
@@ -157,12 +157,12 @@ class MemoryTracer:
     def _place(self, operation: str) -> AllocationSite:
         phase = self._phase or "forward"
         if in_backward():
-            phase = "recompute" if self._position.in_forward else "backward"
+            phase = "recompute" if self._modules.in_forward else "backward"
         if phase != self._last_phase:
             if self._last_phase == "backward" and phase != "recompute":
                 self._name_tensors()  # new gradients may be gone before the optimizer's turn
             self._last_phase = phase
-        return AllocationSite(self.step, phase, self._position.module(), operation)
+        return AllocationSite(self.step, phase, self._modules.module(), operation)
 
     def _run(self, operation: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(map(compat.wraps_other_tensors, types)):
@@ -175,59 +175,59 @@ class MemoryTracer:
             block = self._see_argument(tensor, place)
             if block is not None and block.kind == "activations":
                 block.kind = _kind_by_use(operation, place)
-        kind = "activations" if place.phase in _PASS_PHASES else "other"
+        kind = "activations" if place.phase in _MODEL_PHASES else "other"
         result = operation(*args, **kwargs)
-        self._ledger.settle()
+        self._tracker.settle()
         copies = copies_within(operation, args)
         for tensor in plain_tensors((result, copies)):
-            self._ledger.see(tensor, kind, place)
+            self._tracker.see(tensor, kind, place)
         self._add_row(place)
         return result
 
     def _see_argument(self, tensor: torch.Tensor, place: AllocationSite) -> Block | None:
-        block = self._ledger.see(tensor, "other", place)
+        block = self._tracker.see(tensor, "other", place)
         if block is not None and not block.is_named and isinstance(tensor, torch.nn.Parameter):
             block.kind = "weights"  # such as those that FSDP has gathered
         return block
 
     def _resized(self, storage: torch.UntypedStorage) -> None:
         place = self._place("resize_storage")
-        if self._ledger.resized(storage, place):
+        if self._tracker.resized(storage, place):
             self._add_row(place)
 
     def _add_row(self, place: AllocationSite) -> None:
         if self._keeps_rows:
-            self._rows.append((place, self._ledger.count))
+            self._rows.append((place, self._tracker.count))
 
     def _sample(self) -> None:
         if self._keeps_rows:
-            self._ledger.settle()
-            self._samples.append(self._ledger.live_bytes)
+            self._tracker.settle()
+            self._samples.append(self._tracker.live_bytes)
 
 
 def trace_of(tracer: MemoryTracer) -> MemoryTrace:
-    """What `write` writes. It is no method, since those are public and a Trace is not."""
+    """What `write` writes. It is not a method, since those are public and a MemoryTrace is not."""
     if not tracer._rows:
         raise InputError(
             "This MemoryTracer has kept no rows.", "Give it model=... or rows=True, and run the code in its block."
         )
     alive = [
         LiveTensor(size, block.kind, block.name, block.shape, str(block.dtype).removeprefix("torch."), block.origin)
-        for block, size in tracer._ledger.at_peak().items()
+        for block, size in tracer._tracker.at_peak().items()
     ]
     places, counts = zip(*tracer._rows, strict=True)
-    by_kind = tracer._ledger.replay(counts)
+    by_kind = tracer._tracker.replay(counts)
     return MemoryTrace(
         places=places,
         by_kind=by_kind,
         samples=tracer._samples or by_kind.sum(axis=1).tolist(),  # without a model there are no layers
-        peak_place=tracer._ledger.peak_place,
+        peak_place=tracer._tracker.peak_place,
         at_peak=sorted(alive, key=lambda tensor: -tensor.size),
     )
 
 
 def _kind_by_use(operation: Any, place: AllocationSite) -> str:
-    """Of a tensor that a pass made, and that this operation now takes."""
+    """Of a tensor that a micro-batch made, and that this operation now takes."""
     if operation.namespace == "c10d":
         return "other"  # a buffer for sending to other ranks
     return "gradients" if place.phase == "backward" and is_storing_gradient() else "activations"

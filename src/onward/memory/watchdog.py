@@ -13,7 +13,7 @@ import torch
 from onward import console
 from onward.memory import allocator
 
-# Resident memory grows no faster than the system can zero pages, which bounds what passes between two looks.
+# Resident memory grows no faster than the system can zero pages, which bounds its growth between two readings.
 _FASTEST_GROWTH = 8 * 2**30  # bytes a second
 _PAUSES = (0.004, 0.25)
 MARGIN = 48 * 2**20
@@ -21,9 +21,9 @@ _LEAST_GAIN = 16 * 2**20
 
 
 class MemoryWatchdog:
-    """Gives free pages back whenever resident memory passes the predicted peak.
+    """Gives free pages back whenever resident memory exceeds the predicted peak.
 
-    Under the `keep` allocator, holes in the heap would otherwise add up over a run, as would the pages of the token
+    Under the `keep` allocator, fragmentation would otherwise add up over a run, as would the pages of the token
     cache. A thread sees every phase of every architecture, which hooks on modules would not.
     """
 

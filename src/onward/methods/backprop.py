@@ -32,13 +32,13 @@ class Backprop:
     def reduce(self, step: int) -> float:
         self.weights.fill_gradients()
         gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
-        if any(map(is_sharded, gradients)):  # FSDP has summed them at every pass
+        if any(map(is_sharded, gradients)):  # FSDP has summed them at every micro-batch
             return float(sum(self.world.gather(squared_norm(local_part(g)[0] for g in gradients))) ** 0.5)
         self.world.sum_in_place(gradients)
         return float(squared_norm(gradients) ** 0.5)
 
-    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
-        optimizer.step(rate, gradient_factor)
+    def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
+        optimizer.step(learning_rate, gradient_factor)
         self.weights.refresh()
 
     def clear(self) -> None:

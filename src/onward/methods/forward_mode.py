@@ -19,7 +19,7 @@ _PRODUCTS = frozenset((functional.linear, torch.matmul, torch.Tensor.matmul, tor
 
 
 class _Dual(Substitution):
-    def stand_in(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    def substitute(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
         if not compat.is_forward_mode_enabled():
             raise NotImplementedError("a custom autograd function drops the tangent of a trained weight")
         dual: torch.Tensor = forward_ad.make_dual(weight, direction)

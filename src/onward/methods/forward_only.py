@@ -19,7 +19,7 @@ UPDATE_GROUPS = 32  # each costs a call to the optimizer, which looks at every w
 
 @dataclass
 class Derivatives:
-    """Of the step's loss so far, one for each direction. They cover all ranks, so any number of ranks can carry on."""
+    """Of the step's loss so far, one for each direction. They cover all ranks, so any number of ranks can resume."""
 
     sums: list[float]
     device: str
@@ -33,7 +33,7 @@ class Derivatives:
         elif any(state["sums"]):
             console.warn(
                 f"The half-done step began on {state['device']}, whose random directions {self.device} cannot make "
-                "again. Its update rests on its remaining passes alone."
+                "again. Its update rests on its remaining micro-batches alone."
             )
 
 
@@ -87,12 +87,12 @@ class ForwardOnly(ABC):
         self._kept = {name: self.estimate(name, step) for name in names}  # the update holds them all at once anyway
         return float(squared_norm(self._kept.values()) ** 0.5)
 
-    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
+    def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
         weights = self.directions.weights
         for group in self._groups:
             for name in group:
                 weights[name].grad = self._kept.pop(name) if name in self._kept else self.estimate(name, step)
-            optimizer.step(rate, gradient_factor)
+            optimizer.step(learning_rate, gradient_factor)
             for name in group:
                 weights[name].grad = None
 

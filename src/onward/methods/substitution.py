@@ -1,6 +1,6 @@
 """Moves the trained weights along a direction without touching them.
 
-Each operation is handed a stand-in for the weight, which lives no longer than the operation's need of it. So tied
+Each operation is handed a substitute for the weight, which lives no longer than the operation's need of it. So tied
 weights and those read outside their module are covered, and there is nothing to put back.
 """
 
@@ -26,7 +26,7 @@ class Substitution(TorchFunctionMode):
         self._directions, self._step, self._number = directions, step, number
         self._names = {id(weight): name for name, weight in directions.weights.items()}
 
-    def stand_in(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    def substitute(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
         """May use up `direction`."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class Substitution(TorchFunctionMode):
         direction = self._directions.part(self._step, self._number, self._names[id(value)])
         if fixed_row is not None:
             direction[fixed_row] = 0
-        return self.stand_in(value.detach(), direction)
+        return self.substitute(value.detach(), direction)
 
 
 def _uses_values(function: Any) -> bool:

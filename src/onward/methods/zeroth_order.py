@@ -20,7 +20,7 @@ class _Shifted(Substitution):
         super().__init__(directions, step, number)
         self._distance = distance
 
-    def stand_in(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    def substitute(self, weight: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
         return torch.add(weight, direction, alpha=self._distance, out=direction)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

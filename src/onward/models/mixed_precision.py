@@ -91,7 +91,7 @@ def _move_gradient(working: torch.Tensor) -> None:
 
 
 def add_to_sum(total: torch.Tensor, term: torch.Tensor) -> None:
-    """A CPU adds across types through a whole fp32 copy of the term; in blocks, that copy stays in the cache."""
+    """A CPU adds across dtypes through a whole fp32 copy of the term; in blocks, that copy stays in the cache."""
     if total.device.type != "cpu" or total.numel() <= 2 * _CAST_BLOCK:
         total.add_(term)
         return

@@ -1,4 +1,4 @@
-"""A cautious footprint from a model's widths alone, for architectures that cannot run on fake tensors."""
+"""A cautious estimate of activations from a model's widths alone, for architectures that cannot run on fake tensors."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _SCORE_COPIES = 3  # the probabilities, a dropout mask, and what it leaves
 _STATE_COPIES = 6  # of a recurrence's state, at every token
 
 
-def estimate_footprint(
+def estimate_activations(
     skeleton: Any, choices: RuntimeConfig, shape: MicroBatchShape, *, adapted: bool
 ) -> ActivationMemory:
     """Takes every matrix to keep its input and its output, and as much again in 16 bits for what lies between."""

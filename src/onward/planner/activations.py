@@ -1,4 +1,4 @@
-"""What a pass holds beyond the weights and the optimizer, in terms that carry over to any number of blocks."""
+"""What a micro-batch holds beyond the weights and the optimizer, in terms that hold for any number of blocks."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ class ActivationMemory:
         return max(at_the_loss, running_again, self.tail)
 
     def keeping(self, times: float) -> "ActivationMemory":
-        """Of a pass with that many times the documents, which run one after another."""
+        """Of a micro-batch with that many times the documents, which run one after another."""
         kept, block_input, outside = self.kept, round(self.block_input * times), round(self.outside * times)
         return dataclasses.replace(
             self, kept=tuple(round(size * times) for size in kept), block_input=block_input, outside=outside
@@ -53,7 +53,7 @@ class ActivationMemory:
         )
 
 
-def largest(footprints: Iterable[ActivationMemory]) -> ActivationMemory:
+def largest(memories: Iterable[ActivationMemory]) -> ActivationMemory:
     """One that covers them all."""
-    kept, *others = zip(*(vars(activations).values() for activations in footprints), strict=True)
+    kept, *others = zip(*(vars(activations).values() for activations in memories), strict=True)
     return ActivationMemory(tuple(map(max, zip(*kept, strict=True))), *map(max, others))

@@ -1,4 +1,4 @@
-"""The passes that a job's data will make, as lengths: the fullest that can occur, and the fullest that will."""
+"""The shapes of a job's micro-batches: the fullest that can occur, and the fullest that will."""
 
 import functools
 import math
@@ -102,12 +102,12 @@ class BatchShapes:
         return tuple(part for length in lengths for part in _cut([most] * math.ceil(length / most), length))
 
     def _expected(self, most_tokens: int) -> MicroBatchShape:
-        """The fullest pass of this very run. A long run is taken to meet the fullest possible."""
+        """The fullest micro-batch of this very run. A long run is taken to meet the fullest possible."""
         groups = self._foreseen(most_tokens)
         return self._shape_of(max(groups, key=self._tokens_of)) if groups else self.fullest(most_tokens)[0]
 
     def share_after_first_step(self, most_tokens: int) -> float:
-        """The fullest pass of the later steps, as a share of the run's fullest."""
+        """The fullest micro-batch of the later steps, as a share of the run's fullest."""
         tokens = [self._tokens_of(group) for group in self._foreseen(most_tokens)]
         return max(tokens[1:]) / max(tokens) if len(tokens) > 1 else 1.0
 
@@ -119,8 +119,8 @@ class BatchShapes:
         fullest = []
         for _ in range(steps):
             indices = self._order.draws(position, position := self._order.step_end(position, self._batch))[1].tolist()
-            passes = split(self._lengths[indices].tolist(), self._ranks)
-            groups = [[indices[place] for place in group] for each in passes for group in each if group]
+            micro_batches = split(self._lengths[indices].tolist(), self._ranks)
+            groups = [[indices[place] for place in group] for each in micro_batches for group in each if group]
             fullest.append(max(groups, key=self._tokens_of))
         return fullest
 

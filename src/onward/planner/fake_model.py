@@ -22,7 +22,7 @@ from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 
 # Tracing a CPU's narrow blocks of the vocabulary takes seconds. A large model gets wider ones, with a logit for this
-# many weights: they overstate the loss by about 0.3% of the weights' bytes.
+# many parameters: they overstate the loss by about 0.3% of the weights' bytes.
 _WEIGHTS_PER_LOGIT = 2000
 
 
@@ -75,7 +75,7 @@ def stands_for(model: Any) -> list[int]:
 
 
 class FakeModel:
-    """Uncompiled, unsharded, unquantized and with nothing recomputed: sizing adds those by arithmetic."""
+    """Uncompiled, unsharded, unquantized and with nothing recomputed: the estimator adds those by arithmetic."""
 
     def __init__(self, inputs: Inputs, choices: RuntimeConfig) -> None:
         settings = inputs.settings.model_copy(update={"load_in_4bit": False, "directions": 1})

@@ -1,4 +1,4 @@
-"""Runs a pass through a stand-in, and reads its footprint from the tensors that come and go."""
+"""Runs a micro-batch through a fake model, and reads its memory from the tensors that come and go."""
 
 import contextlib
 import functools
@@ -24,13 +24,13 @@ class OperationTally:
     """The bytes of the tensors that were made within `counting`, and their peak since it was last asked."""
 
     def __init__(self) -> None:
-        self._ledger = StorageTracker(torch.device("meta"), keep_changes=False)
+        self._tracker = StorageTracker(torch.device("meta"), keep_changes=False)
         self._peak = self._operations = 0
 
     @property
     def live(self) -> int:
-        self._ledger.settle()
-        return self._ledger.live_bytes
+        self._tracker.settle()
+        return self._tracker.live_bytes
 
     def take_peak(self) -> int:
         peak, self._peak = self._peak, self.live
@@ -45,12 +45,12 @@ class OperationTally:
             return result
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
-            raise RuntimeError(f"a pass takes more than {_MOST_OPERATIONS:,} operations")
+            raise RuntimeError(f"a micro-batch takes more than {_MOST_OPERATIONS:,} operations")
         arguments = list(plain_tensors((args, kwargs)))
         older = {id(tensor.untyped_storage()) for tensor in arguments}
         for tensor in plain_tensors(result):
             if id(tensor.untyped_storage()) not in older:
-                self._ledger.see(tensor, "activations", _NOWHERE)
+                self._tracker.see(tensor, "activations", _NOWHERE)
         self._peak = max(self._peak, self.live + _unseen_copies(func, arguments))
         return result
 
@@ -62,7 +62,7 @@ def _run_operator(operation: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _unseen_copies(operation: Any, arguments: list[torch.Tensor]) -> int:
-    """Some of a CPU's kernels first copy their arguments, to one type or layout, out of any dispatch mode's sight."""
+    """Some of a CPU's kernels first copy their arguments, to one dtype or layout, out of any dispatch mode's sight."""
     if operation.namespace == "mkldnn":
         return 0 if arguments[0].is_contiguous() else arguments[0].nbytes
     floats = [tensor for tensor in arguments if tensor.is_floating_point() and tensor.dim()]
@@ -80,7 +80,7 @@ def _hidden_states(values: Any) -> torch.Tensor:
 
 
 class _Stages:
-    """Hooks that divide a pass into its blocks and what lies outside them."""
+    """Hooks that divide a micro-batch into its blocks and what lies outside them."""
 
     def __init__(self, tally: OperationTally) -> None:
         self._tally = tally
@@ -131,21 +131,21 @@ class _Stages:
             tensor.register_hook(lambda gradient: self.begin(stage))
 
 
-def trace_training(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
-    tally, objective = OperationTally(), standin.train_state.objective
+def trace_training(fake_model: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
+    tally, objective = OperationTally(), fake_model.train_state.objective
     stages = _Stages(tally)
     with contextlib.ExitStack() as exits:
-        for place, block in standin.blocks.items():
+        for place, block in fake_model.blocks.items():
             enter, leave = (functools.partial(hook, place) for hook in (stages.enter_block, stages.leave_block))
             exits.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
             exits.enter_context(block.register_forward_hook(leave))
-        with standin.running(), tally.counting():
-            loss = objective(standin.batch(shape), 1.0)
+        with fake_model.running(), tally.counting():
+            loss = objective(fake_model.batch(shape), 1.0)
             held = tally.live
             loss.scaled.backward()
             stages.begin("end")
     return ActivationMemory(
-        kept=tuple(stages.kept[place] for place in standin.stands_for),
+        kept=tuple(stages.kept[place] for place in fake_model.stands_for),
         block_input=stages.block_input,
         outside=max(0, held - stages.kept.total()),
         block_rise=stages.block_rise + max(0, (stages.after_the_loss or 0) - held),
@@ -154,22 +154,22 @@ def trace_training(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemo
     )
 
 
-def trace_forward_only(standin: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
+def trace_forward_only(fake_model: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
     """Nothing is kept for a backward pass, so the depth of the model does not matter."""
-    peak = peak_of(standin, lambda: standin.train_state.method.accumulate(standin.batch(shape), 1.0, 1))
-    return ActivationMemory((0,) * len(standin.stands_for), 0, 0, peak, 0, 0)
+    peak = peak_of(fake_model, lambda: fake_model.train_state.method.accumulate(fake_model.batch(shape), 1.0, 1))
+    return ActivationMemory((0,) * len(fake_model.stands_for), 0, 0, peak, 0, 0)
 
 
-def trace_evaluation(standin: FakeModel, shape: MicroBatchShape) -> int:
-    objective = standin.train_state.objective.eval()
+def trace_evaluation(fake_model: FakeModel, shape: MicroBatchShape) -> int:
+    objective = fake_model.train_state.objective.eval()
     try:
-        return peak_of(standin, torch.no_grad()(lambda: objective(standin.batch(shape), 1.0)))
+        return peak_of(fake_model, torch.no_grad()(lambda: objective(fake_model.batch(shape), 1.0)))
     finally:
         objective.train()
 
 
-def peak_of(standin: FakeModel, work: Callable[[], object]) -> int:
+def peak_of(fake_model: FakeModel, work: Callable[[], object]) -> int:
     tally = OperationTally()
-    with standin.running(), tally.counting():
+    with fake_model.running(), tally.counting():
         work()
     return tally.take_peak()

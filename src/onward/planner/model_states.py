@@ -83,20 +83,20 @@ class ModelStates:
         return dataclasses.replace(self, weights=tuple(map(quantized, self.weights)))
 
 
-def holdings_of(standin: FakeModel) -> ModelStates:
-    train_state, copies = standin.train_state, Counter(standin.stands_for)
+def measure_model_states(fake_model: FakeModel) -> ModelStates:
+    train_state, copies = fake_model.train_state, Counter(fake_model.stands_for)
 
     def update() -> None:
         train_state.optimizers.step(1e-3, 1.0)
 
-    with standin.running():
+    with fake_model.running():
         train_state.weights.open_gradients()
-    first_update = peak_of(standin, update)
+    first_update = peak_of(fake_model, update)
     states: dict[Any, Any] = {
         master: state for o in train_state.optimizers.by_name.values() for master, state in o.state.items()
     }
-    places = {weight: place for place, block in standin.blocks.items() for weight in block.parameters()}
-    linear = _linear_weights(standin.model)
+    places = {weight: place for place, block in fake_model.blocks.items() for weight in block.parameters()}
+    linear = _linear_weights(fake_model.model)
 
     def describe(working: Any) -> Weight:
         master = working.master() if working.requires_grad else None
@@ -111,14 +111,14 @@ def holdings_of(standin: FakeModel) -> ModelStates:
             is_linear=working in linear,
         )
 
-    described = {weight: describe(weight) for weight in standin.model.parameters()}
-    in_blocks = {place: _bytes(block.buffers()) for place, block in standin.blocks.items()}
-    buffers = _bytes(standin.model.buffers()) + sum(size * (copies[place] - 1) for place, size in in_blocks.items())
+    described = {weight: describe(weight) for weight in fake_model.model.parameters()}
+    in_blocks = {place: _bytes(block.buffers()) for place, block in fake_model.blocks.items()}
+    buffers = _bytes(fake_model.model.buffers()) + sum(size * (copies[place] - 1) for place, size in in_blocks.items())
     rise = max(0, first_update - sum(weight.optimizer for weight in described.values()))
-    return ModelStates(tuple(described.values()), buffers, described.get(_head_weight(standin.model)), rise)
+    return ModelStates(tuple(described.values()), buffers, described.get(_head_weight(fake_model.model)), rise)
 
 
-def assumed_holdings(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> ModelStates:
+def assumed_model_states(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> ModelStates:
     """For a model that cannot even be assembled on fake tensors. `trained`: all of it, by AdamW."""
     places = {w: place for place, block in enumerate(transformer_blocks(skeleton)) for w in block.parameters()}
     linear = _linear_weights(skeleton)

@@ -8,7 +8,7 @@ import torch
 
 from onward.console import format_bytes, format_duration
 from onward.planner.plan import Proposal
-from onward.planner.summary import outlook_of
+from onward.planner.summary import summarise_plan
 from onward.settings.units import format_size
 
 
@@ -16,7 +16,7 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
     plan, estimator = proposal.plan, proposal.estimator
     choices, settings = plan.choices, estimator.inputs.settings
     shares_threads = 1 if "OMP_NUM_THREADS" in os.environ else settings.nproc_per_node
-    outlook = outlook_of(estimator, choices, max(1, torch.get_num_threads() // shares_threads))
+    summary = summarise_plan(estimator, choices, max(1, torch.get_num_threads() // shares_threads))
     share = choices.recomputed_blocks / max(1, estimator.blocks)
     return {
         "fits": proposal.refusal is None,
@@ -34,7 +34,7 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
         "blocks": estimator.blocks,
         "weights": estimator.model_states.count,
         "trained_weights": estimator.model_states.trained_count,
-        **dataclasses.asdict(outlook),
+        **dataclasses.asdict(summary),
         "checked": _checked(proposal),
     }
 
@@ -58,7 +58,7 @@ def _checked(proposal: Proposal) -> dict[str, str]:
         "memory": f"not checked against a measurement: {reason}"
         if reason
         else "checked against measured peaks of jobs of this kind, with small models, by benchmarks/memory_grid.py",
-        "time": "not checked against a measurement: it follows from the assumed rate, and leaves out communication",
+        "time": "not checked against a measurement: it follows from the assumed FLOP/s, and leaves out communication",
     }
 
 
@@ -70,13 +70,13 @@ def plan_text(document: dict[str, Any]) -> str:
                  f"({reasons['memory_budget']})"),
         ("Peak", f"{format_bytes(document['predicted_peak_bytes'])}{' for each rank' if ranks > 1 else ''}"),
         *((f"  {kind}", f"{format_bytes(size):>10}") for kind, size in document["breakdown"].items()),
-        ("Weights", f"{document['weights']:,}, of which {document['trained_weights']:,} train"),
+        ("Parameters", f"{document['weights']:,}, of which {document['trained_weights']:,} train"),
         ("Device", f"{chosen['device']} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {chosen['parallel']} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{chosen['precision']} ({reasons['precision']})"),
         ("Fast path", f"{'on' if chosen['fast_path'] else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if chosen['compile'] else 'off'} ({reasons['compile']})"),
-        ("Passes", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),
+        ("Micro-batches", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),
         ("Recomputed", f"{chosen['recomputed_blocks']} of {document['blocks']} blocks"),
         *([("Allocator", chosen["allocator"])] if chosen["device"] == "cpu" else []),
         ("Work", f"{document['steps']:,} steps, {document['tokens']:,} tokens, {document['flops']:.3g} FLOPs"),

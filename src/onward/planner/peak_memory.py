@@ -10,12 +10,12 @@ from onward.errors import OnwardError
 from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner import fake_trace
-from onward.planner.activation_formula import estimate_footprint
+from onward.planner.activation_formula import estimate_activations
 from onward.planner.activations import ActivationMemory, largest
 from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
 from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.fake_model import FakeModel
-from onward.planner.model_states import ModelStates, assumed_holdings, holdings_of
+from onward.planner.model_states import ModelStates, assumed_model_states, measure_model_states
 from onward.planner.process_memory import runtime_bytes
 from onward.planner.stored_weights import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
@@ -36,15 +36,15 @@ class MemoryEstimate:
 
     state: dict[str, int]  # by kind
     runtime: int
-    passing: int  # the most that a pass or an update adds
+    transient: int  # the most that a micro-batch or an update adds
     loss: int  # the part of that which is the loss's
     elsewhere: int  # the most that tensors take in all while loading or exporting
     resuming: int  # what reading a checkpoint adds to the state
 
     @property
     def peak(self) -> int:
-        """Of a start that resumes nothing."""
-        return self.runtime + max(sum(self.state.values()) + self.passing, self.elsewhere)
+        """Of a launch that resumes nothing."""
+        return self.runtime + max(sum(self.state.values()) + self.transient, self.elsewhere)
 
     @property
     def most(self) -> int:
@@ -52,7 +52,7 @@ class MemoryEstimate:
 
     def by_kind(self, peak: int) -> dict[str, int]:
         """What the other kinds leave of `peak` is the runtime's."""
-        kinds = self.state | {"activations": self.passing - self.loss, "loss": self.loss}
+        kinds = self.state | {"activations": self.transient - self.loss, "loss": self.loss}
         return kinds | {"runtime": peak - sum(kinds.values())}
 
 
@@ -60,21 +60,21 @@ class MemoryEstimator:
     """For one job on one device, in one precision and on one path, which `base` gives."""
 
     def __init__(self, inputs: Inputs, base: RuntimeConfig, ranks: int) -> None:
-        self.inputs, self.ranks, self.passes = inputs, ranks, BatchShapes(inputs, ranks)
+        self.inputs, self.ranks, self.batch_shapes = inputs, ranks, BatchShapes(inputs, ranks)
         self.estimated_because: str | None = None  # set once fake tensors have failed
         self._settings, self._base = inputs.settings, base
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY
-        self._standins: dict[RuntimeConfig, FakeModel] = {}
-        self._footprints: dict[tuple[MicroBatchShape, int], ActivationMemory] = {}
+        self._fake_models: dict[RuntimeConfig, FakeModel] = {}
+        self._activations: dict[tuple[MicroBatchShape, int], ActivationMemory] = {}
         self._evaluations: dict[tuple[MicroBatchShape, int], int] = {}
         # Fused optimizers refuse the meta device, and their state is the same on any.
         on_cpu = dataclasses.replace(base, device="cpu")
-        held = self.attempt(on_cpu, holdings_of) or assumed_holdings(
+        held = self.attempt(on_cpu, measure_model_states) or assumed_model_states(
             self.skeleton, base.dtype, trained=not self._settings.lora_rank
         )
         self.model_states: ModelStates = held.in_4bit() if self._settings.load_in_4bit else held
-        standin = self._standins.get(on_cpu)
-        self.blocks = len(standin.stands_for if standin else transformer_blocks(self.skeleton))
+        fake_model = self._fake_models.get(on_cpu)
+        self.blocks = len(fake_model.stands_for if fake_model else transformer_blocks(self.skeleton))
 
     @functools.cached_property
     def skeleton(self) -> Any:
@@ -87,9 +87,9 @@ class MemoryEstimator:
             return None
         key = dataclasses.replace(self._base, device=choices.device, loss_chunk_tokens=choices.loss_chunk_tokens)
         try:
-            if key not in self._standins:
-                self._standins[key] = FakeModel(self.inputs, key)
-            return work(self._standins[key])
+            if key not in self._fake_models:
+                self._fake_models[key] = FakeModel(self.inputs, key)
+            return work(self._fake_models[key])
         except OnwardError:
             raise
         except Exception as error:  # an architecture's code can fail in any way here, and still train
@@ -99,18 +99,18 @@ class MemoryEstimator:
             return None
 
     def activations(self, choices: RuntimeConfig, shapes: tuple[MicroBatchShape, ...]) -> ActivationMemory:
-        return largest(self._footprint(choices, shape) for shape in shapes)
+        return largest(self._activations_of(choices, shape) for shape in shapes)
 
-    def _footprint(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
+    def _activations_of(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
         key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path
-        if key not in self._footprints:
-            self._footprints[key] = self._traced(choices, shape) or self._estimated(choices, shape)
-        return self._footprints[key]
+        if key not in self._activations:
+            self._activations[key] = self._traced(choices, shape) or self._estimated(choices, shape)
+        return self._activations[key]
 
     def _traced(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory | None:
         trace = fake_trace.trace_forward_only if self.is_forward_only else fake_trace.trace_training
         some = self._enough_of(shape, choices)
-        activations = self.attempt(choices, lambda standin: trace(standin, some))
+        activations = self.attempt(choices, lambda fake_model: trace(fake_model, some))
         if activations and some.supervised < shape.supervised:
             return activations.with_more_targets(shape.supervised - some.supervised)
         return activations and activations.keeping(shape.tokens / some.tokens)
@@ -123,7 +123,7 @@ class MemoryEstimator:
         return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self.inputs.model_spec.kind.generates else shape
 
     def _estimated(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
-        activations = estimate_footprint(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
+        activations = estimate_activations(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
         if not self.is_forward_only:
             return activations
         # One block's values and their tangents, or the logits; and a weight beside its direction.
@@ -133,28 +133,28 @@ class MemoryEstimator:
         )
 
     def evaluation(self, choices: RuntimeConfig, trained_on: MicroBatchShape) -> int:
-        """0 where a training pass is sure to take more."""
-        shape = self.passes.evaluated(choices.micro_batch_tokens)
+        """0 where a training micro-batch is sure to take more."""
+        shape = self.batch_shapes.evaluated(choices.micro_batch_tokens)
         if shape is None or (shape.tokens <= trained_on.tokens and shape.targets <= trained_on.targets):
             return 0
         key = shape, choices.loss_chunk_tokens
         if key not in self._evaluations:
             some = self._enough_of(shape, choices)
-            peak = self.attempt(choices, lambda standin: fake_trace.trace_evaluation(standin, some))
+            peak = self.attempt(choices, lambda fake_model: fake_trace.trace_evaluation(fake_model, some))
             if peak is None:
                 activations = self._estimated(choices, shape)
                 peak = max(*activations.kept, activations.block_rise, activations.loss_rise)
             self._evaluations[key] = peak
         return self._evaluations[key]
 
-    def demand(self, choices: RuntimeConfig, activations: ActivationMemory, evaluation: int = 0) -> MemoryEstimate:
+    def estimate(self, choices: RuntimeConfig, activations: ActivationMemory, evaluation: int = 0) -> MemoryEstimate:
         held, state = self.model_states, self._state(choices.parallel)
         if choices.parallel == "fsdp":
             activations = self._with_reductions(activations, choices)
         if self._settings.load_in_4bit:
             activations = dataclasses.replace(activations, block_rise=activations.block_rise + self._dequantizing)
         update = self._update_rise
-        passing = max(activations.peak(choices.recomputed_blocks), evaluation, update)
+        transient = max(activations.peak(choices.recomputed_blocks), evaluation, update)
         on_host = choices.device == "cpu"
         # A tensor at a time is read whole, in fp32; the export copies it once more, with the optimizer's state gone.
         one = _FP32 * held.largest(trained=True) * on_host
@@ -163,8 +163,8 @@ class MemoryEstimator:
         return MemoryEstimate(
             state=state,
             runtime=runtime_bytes(self.inputs, choices),
-            passing=passing,
-            loss=min(activations.loss_rise, passing),
+            transient=transient,
+            loss=min(activations.loss_rise, transient),
             elsewhere=max(self._loading(choices, state), exporting),
             resuming=one,
         )
@@ -177,7 +177,7 @@ class MemoryEstimator:
     @functools.cached_property
     def _other_models(self) -> int:
         with quiet_transformers():
-            models = [model_spec.skeleton(self._base.dtype) for model_spec in self.passes.other_models]
+            models = [model_spec.skeleton(self._base.dtype) for model_spec in self.batch_shapes.other_models]
         return sum(parameter.nbytes for model in models for parameter in model.parameters())
 
     @functools.cached_property

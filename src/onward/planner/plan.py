@@ -1,4 +1,4 @@
-"""Makes a job's plan, or takes over that of an earlier start."""
+"""Makes a job's plan, or takes over that of an earlier launch."""
 
 import dataclasses
 import os
@@ -52,7 +52,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Shortage:
-    """An earlier start ran out of memory with these choices. On the same grounds, later ones stay below them."""
+    """An earlier launch ran out of memory with these choices. Under the same settings, later ones take less."""
 
     made_for: dict[str, Any]
     choices: dict[str, Any]
@@ -66,7 +66,7 @@ class Shortage:
 def make_plan(
     inputs: Inputs, ranks: int, stored: Mapping[str, Any] | None = None, shortage: Shortage | None = None
 ) -> Plan:
-    """`stored` is an earlier start's plan for the same job, which is reused if nothing that it rests on has changed."""
+    """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed."""
     made_for = _grounds(inputs, ranks, shortage)
     if stored and stored.get("made_for") == made_for and "predicted" in stored:
         return Plan(
@@ -108,19 +108,19 @@ def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Pro
     reasons |= _explain(fit, search.fastest, estimator, budget, reasons["memory_budget"])
     if _RAN_OUT in made_for:
         smaller = "a smaller plan" if fit.needed <= ceiling else "the smallest plan that the settings allow"
-        reasons["memory"] += f"; an earlier start ran out of memory, so this is {smaller}"
+        reasons["memory"] += f"; an earlier launch ran out of memory, so this is {smaller}"
     plan = Plan(fit.choices, reasons, made_for, fit.predicted, budget)
     if fit.needed <= budget:
         return Proposal(plan, estimator, None, None)
     certain = fit.peak - fit.predicted["activations"] - fit.predicted["loss"]
     if estimator.estimated_because and not settings.memory_budget and certain <= budget:
-        console.warn(f"By a cautious estimate this job needs {format_size(fit.needed)}; trying its leanest plan.")
+        console.warn(f"By a cautious estimate this job needs {format_size(fit.needed)}; trying its smallest plan.")
         return Proposal(plan, estimator, None, None)
     cause = (
         f"This job needs a memory_budget of at least {format_size(fit.needed)}"
         f"{' for each rank' if ranks > 1 else ''}{', by a cautious estimate' if estimator.estimated_because else ''}, "
         f"and has {format_bytes(budget)} ({reasons['memory_budget']}).\n"
-        f"At its leanest it takes: {by_kind(fit.predicted)}."
+        f"With the smallest plan it takes: {by_kind(fit.predicted)}."
     )
     return Proposal(plan, estimator, fit.needed, InputError(cause, what_would_help(estimator, fit.choices)))
 
@@ -140,7 +140,7 @@ def _explain(
         )
     reasons = {"memory": memory}
     if fastest.compile and not fit.choices.compile:
-        reasons["compile"] = "the compiler's memory is better spent on the passes"
+        reasons["compile"] = "the compiler's memory is better spent on the micro-batches"
     if estimator.ranks > 1 and estimator.inputs.settings.parallel == "auto":
         reasons["parallel"] = (
             "the cheaper mode, and it fits"

@@ -1,6 +1,6 @@
-"""What a process holds that is no tensor of the job.
+"""What a process holds besides the job's tensors.
 
-These are allowances and not readings: resident memory differs between two starts, with a cold token cache for one,
+These are allowances and not readings: resident memory differs between two launches, with a cold token cache for one,
 and a plan that followed it could differ too. benchmarks/memory_grid.py checks them.
 """
 

@@ -20,9 +20,7 @@ def what_would_help(estimator: MemoryEstimator, leanest: RuntimeConfig) -> str:
     ways += [f"{key}: auto" for key, is_pinned in pinned.items() if is_pinned]
     if not (settings.lora_rank or settings.from_scratch):
         saved = held["masters"] + held["optimizer"] + held["gradients"] * (not estimator.is_forward_only)
-        ways.append(
-            f"LoRA (lora_rank: 16), which needs little of the {format_bytes(saved)} that training all weights adds"
-        )
+        ways.append(f"LoRA (lora_rank: 16), which needs little of the {format_bytes(saved)} that full fine-tuning adds")
     if not settings.load_in_4bit and not conflict_in(chosen | {"load_in_4bit": True, "parallel": "ddp"}):
         ways.append("4 bits for the frozen weights (load_in_4bit, with LoRA)")
     if not conflict_in(chosen | {"parallel": "fsdp"}):

@@ -15,7 +15,7 @@ from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import conflict_in
 from onward.settings.schema import Settings
 
-_PASS_TOKENS = (8192, 6144, 4096, 3072, 2048, 1536, 1024, 896, 768, 640, 512, 448, 384, 320, 256, 192, 128, 64)
+_MICRO_BATCH_TOKENS = (8192, 6144, 4096, 3072, 2048, 1536, 1024, 896, 768, 640, 512, 448, 384, 320, 256, 192, 128, 64)
 _CHUNK_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
 _TRIES = 4  # of candidates that interpolation picks and a trace then turns down
 
@@ -24,19 +24,20 @@ _TRIES = 4  # of candidates that interpolation picks and a trace then turns down
 class Traits:
     """Of a kind of device."""
 
-    most_pass_tokens: int  # no larger pass is faster
+    most_micro_batch_tokens: int  # no larger micro-batch is faster
     most_chunk_tokens: int
-    sweep_tokens: int  # every pass goes through the weights and their gradients, which costs as much as these tokens
+    sweep_tokens: int  # a micro-batch's sweep through the weights and their gradients costs as much as these tokens
     sharded_cost: float
-    holes: float  # between a pass's tensors in the allocator's pool, as a share of them
+    fragmentation: float  # what the allocator wastes between a micro-batch's tensors, as a share of them
 
 
 _CPU = Traits(1536, 1024, 80, 2.0, 0.4)
 _GPU = Traits(8192, 2048, 400, 1.15, 0.12)
 _RECOMPUTING_COST = 1 / 3  # a second forward pass
 _COMPILED_COST = 0.93
-_TRIMMING_COST = 0.15  # with no room for holes at all
+_TRIMMING_COST = 0.15  # with no room for fragmentation at all
 _RELEASING_COST = 1.35
+_TRIMMED_FRAGMENTATION = 0.04  # what is left in pages that are partly in use
 
 
 def traits_of(device: str) -> Traits:
@@ -55,7 +56,7 @@ class Fit:
 
 
 def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bool, compiled: bool) -> RuntimeConfig:
-    """With memory to spare, but for the mode of the ranks and the blocks that the settings have recomputed."""
+    """The choices with memory to spare, on one rank and with no block recomputed. The search starts from them."""
     traits = traits_of(device)
     return RuntimeConfig(
         device=device,
@@ -64,7 +65,7 @@ def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bo
         compile=compiled,
         parallel="single",
         micro_batch_tokens=(
-            traits.most_pass_tokens if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
+            traits.most_micro_batch_tokens if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
         ),
         loss_chunk_tokens=traits.most_chunk_tokens,
         recomputed_blocks=0,
@@ -73,29 +74,36 @@ def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bo
     )
 
 
+def _share_of_range(least: int, own: int, most: int) -> float:
+    return (own - least) / (most - least) if most > least else 1
+
+
 class Search:
     def __init__(self, estimator: MemoryEstimator, base: RuntimeConfig) -> None:
-        self._sizer, self._traits, settings = estimator, traits_of(base.device), estimator.inputs.settings
-        share: Any = {"none": 0, "full": 1}.get(settings.activation_checkpointing, settings.activation_checkpointing)  # type: ignore[arg-type]
-        passes = [tokens for tokens in _PASS_TOKENS if tokens <= base.micro_batch_tokens]
+        self._estimator, self._traits, settings = estimator, traits_of(base.device), estimator.inputs.settings
+        sizes = [tokens for tokens in _MICRO_BATCH_TOKENS if tokens <= base.micro_batch_tokens]
         chunks = [tokens for tokens in _CHUNK_TOKENS if tokens <= base.loss_chunk_tokens]
         # Each from the fastest to the leanest.
         self._options: dict[str, list[Any]] = {
-            "micro_batch_tokens": passes if settings.micro_batch_tokens == "auto" else [base.micro_batch_tokens],
+            "micro_batch_tokens": sizes if settings.micro_batch_tokens == "auto" else [base.micro_batch_tokens],
             "loss_chunk_tokens": chunks if base.fast_path else chunks[:1],
             "parallel": self._modes(settings, base),
             "compile": [True, False] if base.compile and settings.compile == "auto" else [base.compile],
-            "recomputed_blocks": (
-                [round(estimator.blocks * share)]
-                if share != "auto"
-                else list(range(1 if estimator.is_forward_only else estimator.blocks + 1))
-            ),
+            "recomputed_blocks": self._recomputed_counts(settings),
         }
         self.fastest = dataclasses.replace(base, **{key: values[0] for key, values in self._options.items()})
         self._leanest = dataclasses.replace(base, **{key: values[-1] for key, values in self._options.items()})
 
+    def _recomputed_counts(self, settings: Settings) -> list[int]:
+        blocks, wanted = self._estimator.blocks, settings.activation_checkpointing
+        if wanted == "auto":
+            return [0] if self._estimator.is_forward_only else list(range(blocks + 1))
+        if isinstance(wanted, str):
+            return [blocks if wanted == "full" else 0]
+        return [round(blocks * wanted)]
+
     def _modes(self, settings: Settings, base: RuntimeConfig) -> list[str]:
-        if self._sizer.ranks == 1:
+        if self._estimator.ranks == 1:
             return ["single"]
         if settings.parallel != "auto":
             return [settings.parallel]
@@ -120,9 +128,9 @@ class Search:
         return self._fit(self._with_allocator(leanest, budget - least), least, budget)
 
     def below(self, choices: RuntimeConfig) -> int:
-        """A budget that leaves a pass a quarter less than it had with these."""
-        demand = self._worst(choices)
-        return self._needed(choices, demand) - demand.passing // 4
+        """A budget that leaves a micro-batch a quarter less than it had with these."""
+        estimate = self._worst(choices)
+        return self._needed(choices, estimate) - estimate.transient // 4
 
     def least(self) -> tuple[int, RuntimeConfig]:
         """Sharding and recomputing cost memory too, which a small model may not win back."""
@@ -136,41 +144,43 @@ class Search:
 
     def _with_room_to_spare(self, budget: int) -> Fit | None:
         """Most jobs need no search, and so only the one trace that their prediction takes."""
-        passes, choices = self._sizer.passes, self.fastest
-        expected, fullest = passes.expected(choices.micro_batch_tokens), passes.fullest(choices.micro_batch_tokens)
-        evaluated = passes.evaluated(choices.micro_batch_tokens) or expected
+        shapes, choices = self._estimator.batch_shapes, self.fastest
+        expected, fullest = shapes.expected(choices.micro_batch_tokens), shapes.fullest(choices.micro_batch_tokens)
+        evaluated = shapes.evaluated(choices.micro_batch_tokens) or expected
         growth = max(max(s.tokens / expected.tokens, s.targets / expected.targets) for s in (*fullest, evaluated))
         if growth > 4:
             return None
-        demand = self._sizer.demand(choices, self._sizer.activations(choices, (expected,)))
-        ample = dataclasses.replace(demand, passing=round(2 * demand.passing * max(1, growth) ** 2))
+        estimate = self._estimator.estimate(choices, self._estimator.activations(choices, (expected,)))
+        ample = dataclasses.replace(estimate, transient=round(2 * estimate.transient * max(1, growth) ** 2))
         needed = self._needed(choices, ample)
         return self._fit(choices, needed, budget) if needed <= budget else None
 
     def _fit(self, choices: RuntimeConfig, needed: int, budget: int) -> Fit:
-        shape = self._sizer.passes.expected(choices.micro_batch_tokens)
-        activations = self._sizer.activations(choices, (shape,))
-        evaluation = self._sizer.evaluation(choices, shape)
-        demand = self._sizer.demand(choices, activations, evaluation)
-        waste = 0 if choices.allocator == "release" else self._traits.holes
-        # The first step's passes run before the optimizer has any state, so they add only what they take beyond it.
-        beyond = 1 - demand.state["optimizer"] / max(1, (1 + waste) * demand.passing)
-        share = max(beyond, self._sizer.passes.share_after_first_step(choices.micro_batch_tokens))
-        demand = self._sizer.demand(choices, activations.times(share), evaluation)
-        holes = waste * demand.passing
-        wanted = max(demand.peak, demand.runtime + sum(demand.state.values()) + demand.passing + round(holes))
+        shape = self._estimator.batch_shapes.expected(choices.micro_batch_tokens)
+        activations = self._estimator.activations(choices, (shape,))
+        evaluation = self._estimator.evaluation(choices, shape)
+        estimate = self._estimator.estimate(choices, activations, evaluation)
+        waste = 0 if choices.allocator == "release" else self._traits.fragmentation
+        # The first step runs before the optimizer has any state, so only what it takes beyond that state counts.
+        beyond = 1 - estimate.state["optimizer"] / max(1, (1 + waste) * estimate.transient)
+        share = max(beyond, self._estimator.batch_shapes.share_after_first_step(choices.micro_batch_tokens))
+        estimate = self._estimator.estimate(choices, activations.times(share), evaluation)
+        wanted = max(
+            estimate.peak,
+            estimate.runtime + sum(estimate.state.values()) + estimate.transient + round(waste * estimate.transient),
+        )
         ceiling = budget - watchdog.MARGIN * (choices.allocator == "keep")
-        return Fit(choices, demand.by_kind(max(demand.peak, min(wanted, ceiling))), needed)
+        return Fit(choices, estimate.by_kind(max(estimate.peak, min(wanted, ceiling))), needed)
 
     def _worst(self, choices: RuntimeConfig) -> MemoryEstimate:
-        shapes = self._sizer.passes.fullest(choices.micro_batch_tokens)
-        activations = self._sizer.activations(choices, shapes)
-        return self._sizer.demand(choices, activations, self._sizer.evaluation(choices, shapes[0]))
+        shapes = self._estimator.batch_shapes.fullest(choices.micro_batch_tokens)
+        activations = self._estimator.activations(choices, shapes)
+        return self._estimator.estimate(choices, activations, self._estimator.evaluation(choices, shapes[0]))
 
-    def _needed(self, choices: RuntimeConfig, demand: MemoryEstimate) -> int:
-        """Only glibc can be made to give its holes back. The margin covers the error of the prediction."""
-        holes = 0.04 if choices.allocator != "system" else self._traits.holes
-        return demand.most + round(holes * demand.passing) + watchdog.MARGIN
+    def _needed(self, choices: RuntimeConfig, estimate: MemoryEstimate) -> int:
+        """Only glibc can be made to return fragmented memory. The margin covers the error of the prediction."""
+        waste = _TRIMMED_FRAGMENTATION if choices.allocator != "system" else self._traits.fragmentation
+        return estimate.most + round(waste * estimate.transient) + watchdog.MARGIN
 
     def _with_allocator(self, choices: RuntimeConfig, room: int) -> RuntimeConfig:
         is_tight = choices.allocator == "keep" and room < watchdog.MARGIN // 2
@@ -181,52 +191,55 @@ class Search:
 
     def _fitting(self, budget: int) -> Iterator[tuple[float, RuntimeConfig]]:
         """With their costs. For each choice of the others, the fewest recomputed blocks that fit, and a few more."""
-        *keys, counts = *list(self._options)[:-1], self._options["recomputed_blocks"]
-        for values in itertools.product(*(self._options[key] for key in keys)):
-            choices = dataclasses.replace(self.fastest, **dict(zip(keys, values, strict=True)))
+        others = dict(self._options)
+        counts = others.pop("recomputed_blocks")
+        for values in itertools.product(*others.values()):
+            choices = dataclasses.replace(self.fastest, **dict(zip(others, values, strict=True)))
             activations = self._between(choices)
 
             def room(
                 count: int, choices: RuntimeConfig = choices, activations: ActivationMemory = activations
             ) -> tuple[int, MemoryEstimate]:
-                demand = self._sizer.demand(dataclasses.replace(choices, recomputed_blocks=count), activations)
-                return budget - self._needed(choices, demand), demand
+                estimate = self._estimator.estimate(dataclasses.replace(choices, recomputed_blocks=count), activations)
+                return budget - self._needed(choices, estimate), estimate
 
             fewest = bisect.bisect_left(counts, 0, key=lambda count: room(count)[0])
             for count in counts[fewest : fewest + 3]:
-                spare, demand = room(count)
+                spare, estimate = room(count)
                 candidate = dataclasses.replace(choices, recomputed_blocks=count)
-                yield self._cost(candidate) * self._allocator_cost(candidate, spare, demand), candidate
+                yield self._cost(candidate) * self._allocator_cost(candidate, spare, estimate), candidate
 
     def _guess(self, choices: RuntimeConfig) -> MemoryEstimate:
-        return self._sizer.demand(choices, self._between(choices))
+        return self._estimator.estimate(choices, self._between(choices))
 
     def _between(self, choices: RuntimeConfig) -> ActivationMemory:
         """Interpolated between the traces of the fastest and the leanest choices."""
         low, high = (
-            self._sizer.activations(end, self._sizer.passes.fullest(end.micro_batch_tokens))
+            self._estimator.activations(end, self._estimator.batch_shapes.fullest(end.micro_batch_tokens))
             for end in (self._leanest, self.fastest)
         )
-        sizes = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
-        return low.towards(high, *((own - least) / (most - least) if most > least else 1 for least, own, most in sizes))
+        tokens, logits = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
+        return low.towards(high, _share_of_range(*tokens), _share_of_range(*logits))
 
     def _tokens_and_logits(self, choices: RuntimeConfig) -> tuple[int, int]:
-        shape = self._sizer.passes.fullest(choices.micro_batch_tokens)[0]
+        shape = self._estimator.batch_shapes.fullest(choices.micro_batch_tokens)[0]
         return shape.tokens, min(shape.targets, choices.loss_chunk_tokens) if choices.fast_path else shape.lengths[0]
 
     def _cost(self, choices: RuntimeConfig) -> float:
         """The time for a token, in that of its bare arithmetic."""
-        estimator, sweep = self._sizer, self._traits.sweep_tokens
-        tokens = max(estimator.passes.mean_length, min(choices.micro_batch_tokens, estimator.passes.rank_tokens))
+        estimator, sweep = self._estimator, self._traits.sweep_tokens
+        tokens = max(
+            estimator.batch_shapes.mean_length, min(choices.micro_batch_tokens, estimator.batch_shapes.rank_tokens)
+        )
         head = estimator.model_states.head.count / estimator.model_states.count if estimator.model_states.head else 0
         cost = 1 + sweep * ((1 - head) / tokens + head / min(tokens, choices.loss_chunk_tokens))
         cost += _RECOMPUTING_COST * choices.recomputed_blocks / max(1, estimator.blocks)
         cost *= self._traits.sharded_cost if choices.parallel == "fsdp" else 1
         return cost * (_COMPILED_COST if choices.compile else 1)
 
-    def _allocator_cost(self, choices: RuntimeConfig, room: int, demand: MemoryEstimate) -> float:
+    def _allocator_cost(self, choices: RuntimeConfig, room: int, estimate: MemoryEstimate) -> float:
         if choices.allocator != "keep":
             return 1
         if self._with_allocator(choices, room).allocator == "release":
             return _RELEASING_COST
-        return 1 + _TRIMMING_COST * max(0, 1 - room / max(1, self._traits.holes * demand.passing))
+        return 1 + _TRIMMING_COST * max(0, 1 - room / max(1, self._traits.fragmentation * estimate.transient))

@@ -35,7 +35,7 @@ class PlanSummary:
     checkpoint_files: int
 
 
-def outlook_of(estimator: MemoryEstimator, choices: RuntimeConfig, threads: int) -> PlanSummary:
+def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: int) -> PlanSummary:
     """`threads` of each rank, on a CPU."""
     inputs, ranks = estimator.inputs, estimator.ranks
     steps = sampling.total_steps(inputs)
@@ -58,9 +58,9 @@ def _checkpoint_bytes(estimator: MemoryEstimator) -> int:
 
 
 def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float:
-    settings, shape = estimator.inputs.settings, estimator.passes.ordinary()
+    settings, shape = estimator.inputs.settings, estimator.batch_shapes.ordinary()
     directions = settings.directions if estimator.is_forward_only else 1
-    counted = estimator.attempt(choices, lambda standin: _count(standin, shape, choices.recomputed_blocks))
+    counted = estimator.attempt(choices, lambda fake_model: _count(fake_model, shape, choices.recomputed_blocks))
     if counted is not None:
         return directions * counted / shape.tokens
     products = 2 if settings.lora_rank or settings.gradient_method == "zo" else 3
@@ -72,8 +72,8 @@ def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float
     )
 
 
-def _count(standin: FakeModel, shape: MicroBatchShape, recomputed: int) -> int:
-    """One pass of the stand-in, and each of its blocks again for every block that it stands for."""
+def _count(fake_model: FakeModel, shape: MicroBatchShape, recomputed: int) -> int:
+    """One micro-batch of the fake model, and each of its blocks again for every block that it stands for."""
     counter, began = FlopCounter(), 0
     forward: Counter[int] = Counter()
     backward: dict[int, int] = {}  # the count when the backward pass reached the block
@@ -88,13 +88,13 @@ def _count(standin: FakeModel, shape: MicroBatchShape, recomputed: int) -> int:
             if (hidden := next(plain_tensors(output))).requires_grad:
                 hidden.register_hook(lambda gradient: backward.update({place: counter.total}))
 
-        for place, block in standin.blocks.items():
+        for place, block in fake_model.blocks.items():
             exits.enter_context(block.register_forward_pre_hook(enter))
             exits.enter_context(block.register_forward_hook(functools.partial(leave, place)))
-        with standin.running(), counter:
-            standin.train_state.method.accumulate(standin.batch(shape), 1.0, 1)
+        with fake_model.running(), counter:
+            fake_model.train_state.method.accumulate(fake_model.batch(shape), 1.0, 1)
     whole = forward.copy()
     for earlier, later in itertools.pairwise(sorted(backward)):
         whole[later] += backward[earlier] - backward[later]
-    again = sum(forward[place] for place in standin.stands_for[:recomputed]) if backward else 0
-    return counter.total + again + sum(whole[own] for place, own in enumerate(standin.stands_for) if own != place)
+    again = sum(forward[place] for place in fake_model.stands_for[:recomputed]) if backward else 0
+    return counter.total + again + sum(whole[own] for place, own in enumerate(fake_model.stands_for) if own != place)

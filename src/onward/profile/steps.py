@@ -16,12 +16,12 @@ from onward.train.job import Job
 
 
 def trace_steps(job: Job, steps: int) -> MemoryTracer:
-    """The trainer's own passes and updates, without its evaluations and its closing save."""
+    """The trainer's own micro-batches and updates, without its evaluations and its closing save."""
     tracer = MemoryTracer(_as_named_in_files(job.train_state.objective), kinds=_kinds(job))
     trainer = dataclasses.replace(job.trainer, method=_Phased(job.trainer.method, tracer))
     steps = min(steps, trainer.schedule.total_steps)
-    with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.micro_batches()) as passes:
-        for micro in passes:
+    with tracer, tracer.phase("data"), contextlib.closing(trainer.loop.micro_batches()) as micro_batches:
+        for micro in micro_batches:
             tracer.step = micro.step
             trainer.accumulate(micro)
             if micro.last:
@@ -79,9 +79,9 @@ class _Phased:
         with self.tracer.phase("reduce"):
             return self.method.reduce(step)
 
-    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None:
+    def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
         with self.tracer.phase("optimizer"):
-            self.method.apply(optimizer, rate, gradient_factor, step)
+            self.method.apply(optimizer, learning_rate, gradient_factor, step)
 
     def clear(self) -> None:
         self.method.clear()

@@ -60,7 +60,7 @@ def summarise(job: Job, tracer: MemoryTracer, folder: Path, *, may_compile: bool
     resident = peak_resident_bytes()  # before the trace is put together, which takes memory too
     trace, choices, world = trace_of(tracer), job.plan.choices, job.trainer.loop.world
     notes = [
-        "The prediction is for the longest example and the fullest pass, which these steps may not have met.",
+        "The prediction is for the longest example and the fullest micro-batch, which these steps may not have met.",
         "Resident memory is the peak of the whole process since it began: libraries, loading and the trace included.",
     ]
     if may_compile:

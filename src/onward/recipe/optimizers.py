@@ -56,13 +56,13 @@ class Optimizers:
             for group, configured in zip(optimizer.param_groups, self._configured[name], strict=True):
                 group.update(configured)
 
-    def step(self, rate: float, gradient_factor: float) -> None:
+    def step(self, learning_rate: float, gradient_factor: float) -> None:
         for optimizer in self.by_name.values():
             gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             if not gradients:
                 continue
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = learning_rate
             divisor = None
             if gradient_factor != 1 and optimizer.defaults.get("fused") and _takes_divisor(gradients[0]):
                 # The fused kernel clips in its own sweep over the weights, by the hook made for loss scaling.

@@ -40,7 +40,7 @@ def export_checkpoint(
     origins = record.origins
     settings = _settings_of(record, origins, dtype, moved)
     if merge and not settings.lora_rank:
-        raise InputError("This run trained every weight, so there is no adapter to merge.", "Leave out --merge.")
+        raise InputError("This run trained every parameter, so there is no adapter to merge.", "Leave out --merge.")
     if settings.trust_remote_code and not trust_remote_code:
         settings = settings.model_copy(update={"trust_remote_code": False})
         _refuse_code(settings, origins)

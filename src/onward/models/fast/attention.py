@@ -110,6 +110,8 @@ def attend_varlen(
     """Flash attention aligns a segment's last query with its last key, so the ancestors' keys are all in view."""
     from torch.nn.attention.varlen import varlen_attn
 
+    if variant.cap or variant.dropout:
+        raise NotImplementedAttention("flash attention over segments implements neither a soft cap nor dropout")
     options: dict[str, Any] = {"scale": variant.scale, "window_size": ((variant.window or 0) - 1, 0)}
     shared = query.shape[1] // key.shape[1]
     if shared > 1 and _shares_key_heads(varlen_attn):

@@ -76,7 +76,7 @@ def relative_error(model_spec: ModelSpec, longest_document: int = 0) -> float:
         window = _LONG_WINDOW
     errors = [_error(model_spec, short, _SHORT_WINDOW, with_forest=True)]
     errors += [_error(model_spec, lengths, window) for lengths in longer]
-    return float(np.max(errors))  # which, unlike max, never passes over a NaN
+    return float(np.max(errors))  # which, unlike max, never ignores a NaN
 
 
 def _error(model_spec: ModelSpec, lengths: tuple[int, ...], window: int, *, with_forest: bool = False) -> float:
