@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import onward
 from onward.settings.load import load_settings
-from onward.train import stored_export
+from onward.train import export, stored_export
 from onward.train.job import open_job
 from support import tiny
 
@@ -111,7 +111,7 @@ def test_an_export_takes_stored_settings_with_a_key_more_or_less(job, cli, monke
     onward.train(**job)
     record = stored_export.read_record(Path("run"))
     record.settings["gone"] = record.settings.pop("zo_epsilon")
-    for module in ("stored_export", "export"):
-        monkeypatch.setattr(f"onward.launcher.{module}.read_record", lambda _: record)
+    for module in (stored_export, export):
+        monkeypatch.setattr(module, "read_record", lambda _: record)
     assert cli("export", "run", "--to", "out").returncode == 0
     assert Path("out/README.md").read_text() == Path("run/final/README.md").read_text()

@@ -33,11 +33,11 @@ def write_model(
     model: ModelInputs,
     settings: Settings,
     *,
+    destination: Path,
     merge: bool = False,
     typed_model: str | None = None,
-    destination: Path | None = None,
 ) -> None:
-    """Fills an empty folder, whose files then move to `destination`: by default, the run's `final/`.
+    """Fills an empty folder, whose files then move to `destination`.
 
     `typed_model` is the base's name as the user gave it, where `settings.model` is not.
     """
@@ -45,8 +45,7 @@ def write_model(
     assert record is not None and record.origins is not None
     origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
     base = model_spec.files.name if model_spec.files.commit else typed_model or settings.model
-    is_in_run = destination is None
-    destination = destination or Path(settings.output_dir).expanduser() / FINAL
+    is_in_run = destination.name == FINAL and checkpoint.path.resolve().is_relative_to(destination.parent.resolve())
     tensors = _weights(checkpoint)
     with quiet_transformers():
         if is_adapter:
