@@ -175,7 +175,7 @@ class Checkpointer:
         self._logs_due = ended + max(_LOG_PAUSE_SECONDS, (ended - began) / _LOG_SHARE_OF_TIME)
 
     def refresh_logs(self, *, now: bool = False) -> None:
-        """Keep the logs nearly current between saves. Their failure is no reason to lose the work since the last."""
+        """Keeps the logs nearly current between saves. A failure only warns, so that unsaved work is not lost."""
         if self._world.is_first and (now or time.perf_counter() >= self._logs_due):
             try:
                 self.write_logs()

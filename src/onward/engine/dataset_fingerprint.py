@@ -45,7 +45,7 @@ def _marks(value: Any, leave_out: set[int], depth: int) -> Iterator[str]:
     elif isinstance(value, str | bytes):
         yield checksum_of(value[:: math.ceil(len(value) / _MOST_BYTES)])
     elif isinstance(value, torch.Tensor | np.ndarray | list | tuple):
-        # Paths are no content: moving the files is no change.
+        # Paths are not content: moving the files is not a change.
         if not (depth and _names_a_file(value[0])):
             with contextlib.suppress(InputError):
                 yield checksum_of(_sample(value))
@@ -95,7 +95,7 @@ def _table_marks(dataset: Any) -> Iterator[str]:
 
 
 def _without_paths(cell: Any) -> Any:
-    """Moving the files that rows name is no change. Images and audio are stored as `bytes` and `path`."""
+    """Moving the files that rows name is not a change. Images and audio are stored as `bytes` and `path`."""
     if isinstance(cell, dict):
         return cell["bytes"] if cell.keys() == {"bytes", "path"} else list(map(_without_paths, cell.values()))
     if isinstance(cell, list) and cell and isinstance(cell[0], dict | str):
