@@ -105,6 +105,11 @@ def is_zero_tensor(tensor: Any) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+def divide_gradients_within_step(fused_optimizer: Any, divisor: Any) -> None:
+    """Through the attribute that torch's GradScaler sets. A divisor of None ends it."""
+    fused_optimizer.grad_scale = divisor
+
+
 # transformers
 
 

@@ -45,6 +45,14 @@ def test_what_is_asked_of_tensors():
     assert compat.wraps_other_tensors(pkgutil.resolve_name("torch.distributed.tensor:DTensor"))
 
 
+def test_a_fused_optimizer_divides_the_gradients():
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad, optimizer = torch.ones(2), torch.optim.AdamW([weight], betas=(0.0, 0.0), fused=True)
+    compat.divide_gradients_within_step(optimizer, torch.tensor(4.0))
+    optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].tolist() == [0.25, 0.25]
+
+
 def test_what_is_asked_of_models(tiny_model):
     opened = []
     with compat.opening_safetensors_with(lambda path, **kw: opened.append(path) or safetensors.safe_open(path, **kw)):

@@ -69,7 +69,7 @@ class Optimizers:
                 divisor = torch.full((), 1 / gradient_factor, device=gradients[0].device)
             elif gradient_factor != 1:
                 compat.multiply_each_([local_part(gradient)[0] for gradient in gradients], gradient_factor)
-            optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+            compat.divide_gradients_within_step(optimizer, divisor)
             optimizer.step()
 
 
