@@ -27,7 +27,9 @@ def test_the_wheel_trains_and_writes_its_report_without_any_extra(job, tmp_path)
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip() == str(tmp_path / "site/onward/__init__.py")
-    assert (tmp_path / "site/onward/py.typed").exists() and "<svg" in (tmp_path / "run/report.html").read_text()
+    assert (tmp_path / "site/onward/py.typed").exists() and 'class="figure"' in (
+        tmp_path / "run/report.html"
+    ).read_text()
     assert "trained with onward" in (tmp_path / "run/final/README.md").read_text()
 
 
