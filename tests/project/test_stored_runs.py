@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 import onward
+from onward.checkpoint.run_record import read_record
 from onward.logs.writers import FORMAT_VERSION
+from onward.settings.load import load_settings
+from onward.train.resume_checks import inherit
 from support import tiny
 
 STORED = Path(__file__).with_name("stored_runs")
@@ -29,3 +32,13 @@ def test_a_stored_run_opens_and_ends_as_it_would_have(cli, tmp_path, monkeypatch
     assert result.returncode == 0 and ("is complete" if name == "complete" else "from step 2") in result.stderr
     assert tiny.losses(name)[: len(earlier)] == earlier
     assert tiny.losses(name) == pytest.approx(expected["losses"], rel=1e-5)  # on another processor, not the same bits
+
+
+def test_a_run_of_format_1_resumes_under_its_own_name_for_token_accuracy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "copy"))
+    stored = json.loads(Path("lora/run.json").read_text())
+    stored["settings"]["metric_for_best_model"] = "eval_accuracy"
+    Path("lora/run.json").write_text(json.dumps(stored))
+    settings = load_settings(None, {"model": "model", "data": "rows.jsonl", "metric_for_best_model": "eval_accuracy"})
+    assert inherit(settings, read_record(Path("lora"))).settings.best_metric == "eval_mean_token_accuracy"
+    assert inherit(settings, None).settings.best_metric == "eval_accuracy"

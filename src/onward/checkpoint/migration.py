@@ -120,6 +120,13 @@ def _token_accuracy_renamed(key: str) -> str:
     return re.sub("accuracy$", "mean_token_accuracy", key)
 
 
+def restated_metric(record: "RunRecord", name: str) -> str:
+    """The command that began a run of format 1 may name its best metric as it was then called."""
+    began_as_format_1 = bool(record.starts) and "onward_source" not in record.starts[0].environment
+    renamed = _token_accuracy_renamed(name)
+    return renamed if began_as_format_1 and renamed == record.settings["metric_for_best_model"] else name
+
+
 def migrate_state(trees: dict[str, Any], version: int) -> dict[str, Any]:
     """Format 1 read from the log whether the loss of a half-done step of `onward train` was finite so far."""
     if version == 1 and set(trees.get("scaler", ())) == {"fp16_scale", "good_steps", "faults"}:

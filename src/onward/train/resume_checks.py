@@ -9,7 +9,7 @@ from typing import Any
 from onward import console
 from onward.checkpoint.changes import describe, differences
 from onward.checkpoint.manifest import read_manifest
-from onward.checkpoint.migration import restated_fingerprints
+from onward.checkpoint.migration import restated_fingerprints, restated_metric
 from onward.checkpoint.run_record import Change, Origins, RunRecord
 from onward.data.entries import TOKEN_RULES
 from onward.data.tokenizer import BYTES
@@ -42,6 +42,7 @@ def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
     keys = set(stored.origins.defaulted).intersection(ResultSettings.model_fields) - given - never
     values = settings.model_dump(mode="json")
     kept = {key: stored.settings[key] for key in keys}
+    kept["metric_for_best_model"] = restated_metric(stored, settings.metric_for_best_model)
     commits = {key: commit for key, commit in stored.origins.commits.items() if _is_same(key, stored.settings, values)}
     return Inheritance(Settings.model_validate(values | kept), commits, tuple(stored.origins.labels))
 
