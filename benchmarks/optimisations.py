@@ -84,13 +84,13 @@ class Steps:
         return tracer.peak_bytes
 
 
+@bound_kernel_caches()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, help="GSM8K's training set, as JSON lines")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
-    bound_kernel_caches()
     steps, every = Steps(options.data, options.precision), variants()
     print(f"{steps.precision}, {sum(batch.tokens for batch in steps.batches):,} tokens a step", flush=True)
 

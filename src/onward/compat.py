@@ -17,6 +17,8 @@ NAMES = {
     "fake_tensor_logger": "torch._subclasses.fake_tensor:log",
     "active_fake_mode": "torch._guards:active_fake_mode",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "current_graph_task_id": "torch:_C._current_graph_task_id",
     "current_autograd_node": "torch:_C._current_autograd_node",
     "next_node_number": "torch:_C._autograd._get_sequence_nr",
@@ -98,6 +100,26 @@ def inner_tensors(wrapper: Any) -> list[Any]:
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:
     """The indices and the values. The public accessors refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def version_of(tensor: Any) -> int:
+    """It rises with each change in place."""
+    return int(tensor._version)
+
+
+def shard_offsets(sharded_tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a DTensor begins."""
+    return tuple(sharded_tensor.__create_chunk_list__()[0].offsets)
+
+
+def buffer_slots(module: Any) -> dict[str, Any]:
+    """Unlike `named_buffers`, with those that are None."""
+    slots: dict[str, Any] = module._buffers
+    return slots
+
+
+def shut_down_workers(loader_iterator: Any) -> None:
+    loader_iterator._shutdown_workers()
 
 
 def is_zero_tensor(tensor: Any) -> bool:

@@ -45,6 +45,16 @@ def test_what_is_asked_of_tensors():
     assert compat.wraps_other_tensors(pkgutil.resolve_name("torch.distributed.tensor:DTensor"))
 
 
+def test_what_is_asked_of_modules_and_loaders():
+    norm = torch.nn.BatchNorm1d(2, track_running_stats=False)
+    assert compat.buffer_slots(norm)["running_mean"] is None
+    before = compat.version_of(norm.weight)
+    assert compat.version_of(torch.nn.init.zeros_(norm.weight)) > before
+    iterator = iter(torch.utils.data.DataLoader([1, 2], num_workers=1))
+    compat.shut_down_workers(iterator)
+    assert not any(worker.is_alive() for worker in iterator._workers)
+
+
 def test_a_fused_optimizer_divides_the_gradients():
     weight = torch.zeros(2, requires_grad=True)
     weight.grad, optimizer = torch.ones(2), torch.optim.AdamW([weight], betas=(0.0, 0.0), fused=True)

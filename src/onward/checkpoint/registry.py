@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
 from onward.checkpoint.serialization import StateEncoder
 from onward.checkpoint.stateful import (
     GradientsState,
@@ -104,7 +105,7 @@ class Registry:
 
     def buffer_versions(self) -> list[int]:
         """They differ once a forward pass has changed a buffer, as batch norm's does."""
-        return [buffer._version for module in self.of_kind(nn.Module) for buffer in module.buffers()]
+        return [compat.version_of(buffer) for module in self.of_kind(nn.Module) for buffer in module.buffers()]
 
     def reduce_gradients(self) -> None:
         if self._world.size == 1:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward import compat
 from onward.checkpoint.safetensors_io import DTYPE_CODES, DTYPES, StoredTensor
 from onward.distributed.dtensor import is_sharded
 from onward.errors import InputError
@@ -86,7 +87,7 @@ class StateEncoder:
     def _tensor(self, value: torch.Tensor | Replicated | Partial, key: str) -> Any:
         tensor = value if isinstance(value, torch.Tensor) else value.tensor
         if tensor.is_sparse:
-            parts = [tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced()]
+            parts = [*compat.sparse_parts(tensor), tuple(tensor.shape), tensor.is_coalesced()]
             return {"$sparse": self.encode(parts, key)}
         if tensor.is_meta or tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided:
             raise _unstorable(key, f"a {tensor.dtype} tensor with layout {tensor.layout} on {tensor.device}")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from onward import compat
 from onward.checkpoint.safetensors_io import StoredTensor
 from onward.checkpoint.serialization import Partial, Replicated, decode
 from onward.checkpoint.state_files import CheckpointReader, checksum_of
@@ -96,7 +97,7 @@ class ModuleState:
         """Restore those that cannot be read into place, as where training has put another tensor in their stead."""
         replaced, taken = set(), set()
         for prefix, module in self.module.named_modules():
-            for field, buffer in list(module._buffers.items()):
+            for field, buffer in list(compat.buffer_slots(module).items()):
                 key = f"{prefix}.{field}".removeprefix(".")
                 node = nodes.get(key)
                 if node is None:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward import compat
+
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")  # a DTensor, whose module takes long to import
@@ -14,8 +16,7 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     """This rank's part of a tensor, and where in the whole it begins."""
     if not is_sharded(tensor):
         return tensor.detach(), (0,) * tensor.dim()
-    chunk = tensor.__create_chunk_list__()[0]
-    return tensor.detach().to_local(), tuple(chunk.offsets)
+    return tensor.detach().to_local(), compat.shard_offsets(tensor)
 
 
 def sum_sharded_gradients(model: nn.Module) -> None:

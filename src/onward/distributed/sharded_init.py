@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from onward import compat
 from onward.errors import InputError
 
 
@@ -31,11 +30,11 @@ class _Matrix:
             self.kept = None
 
 
-class OwnRows(TorchDispatchMode):
+class OwnRows(compat.TorchDispatchMode):  # type: ignore[misc]
     """Every rank makes every draw, in the order of a single process, so the weights do not depend on the ranks."""
 
     def __init__(self, rows_of: Callable[[int], slice]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._rows_of = rows_of
         self._matrices: dict[torch.UntypedStorage, _Matrix] = {}
         self._in_memory: set[torch.UntypedStorage] = set()
@@ -53,7 +52,7 @@ class OwnRows(TorchDispatchMode):
             self._in_memory.add(storage)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if needed := {tensor.untyped_storage() for tensor in tensors} & self._matrices.keys():
             for storage in self._in_memory - needed:
                 self._matrices[storage].put_away()

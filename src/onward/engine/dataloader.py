@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from onward import signals
+from onward import compat, signals
 from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.microbatch import BatchSplitter, MicroBatchPlan, without
@@ -181,7 +181,7 @@ class DatasetStream:
         finally:
             # At exit Python would end the workers by SIGTERM, which they ignore.
             if self.num_workers:
-                iterator._shutdown_workers()  # type: ignore[attr-defined]
+                compat.shut_down_workers(iterator)
 
 
 def _count_targets(count: Callable[[Any], Any] | None, examples: list[Any]) -> float:

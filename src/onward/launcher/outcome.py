@@ -11,6 +11,7 @@ from typing import Literal, get_args
 
 import torch.distributed as dist
 
+from onward import compat
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
 
 HOW_TO_RESUME = "Run the same command to resume from the last checkpoint."
@@ -89,7 +90,7 @@ def reported_once() -> Iterator[None]:
 
 def _is_first_with(message: str) -> bool:
     """Through the store, since a collective would wait for ever for ranks that have no error."""
-    store, key = dist.distributed_c10d._get_default_store(), f"onward/error/{message}"
+    store, key = compat.default_store(), f"onward/error/{message}"
     is_first, deadline = True, time.monotonic() + _SAME_ERROR_SECONDS
     with contextlib.suppress(dist.DistError):
         is_first = store.add(key, 1) == 1

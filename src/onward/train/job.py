@@ -80,7 +80,7 @@ def open_job(
     typed = hooks.options(typed)
     with contextlib.ExitStack() as held:
         # 1. The process, its ranks and the run's folder.
-        bound_kernel_caches()
+        held.enter_context(bound_kernel_caches())
         held.enter_context(signals.catching())
         world = held.enter_context(joined_world(typed))
         directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))

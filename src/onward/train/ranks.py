@@ -15,7 +15,7 @@ from onward.logs.trackers import require_trackers
 from onward.planner.hardware import choose_device, require_present
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import Settings, keys_tagged
-from onward.train.torch_switches import prepare_cuda, threads_within_quota
+from onward.train.torch_switches import deterministic_cuda_libraries, threads_within_quota
 
 
 @contextlib.contextmanager
@@ -23,8 +23,13 @@ def joined_world(settings: Settings) -> Iterator[World]:
     device, _ = choose_device(settings)
     require_present(device)
     require_trackers(settings.report_to)
-    if device == "cuda":
-        prepare_cuda(deterministic=settings.deterministic)
+    is_strict = device == "cuda" and settings.deterministic
+    with deterministic_cuda_libraries() if is_strict else contextlib.nullcontext(), _joined(device) as world:
+        yield world
+
+
+@contextlib.contextmanager
+def _joined(device: str) -> Iterator[World]:
     joined = join_ranks(use_cuda=device == "cuda")
     world = World()
     if world.size > 1 and device == "mps":

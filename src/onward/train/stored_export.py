@@ -33,7 +33,7 @@ def export_checkpoint(
     record = read_record(checkpoint.path)
     if record is None or record.origins is None:
         raise InputError(
-            f"{checkpoint.path} was written by one's own loop, so onward does not know its model.",
+            f"{checkpoint.path} was written by a custom loop, so onward does not know its model.",
             "Run the script: run.track restores the model, which you can then save.",
         )
     check_export_target(folder)

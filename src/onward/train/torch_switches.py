@@ -13,11 +13,17 @@ from onward.planner.hardware import usable_threads
 from onward.recipe.runtime_config import RuntimeConfig
 
 
-def prepare_cuda(*, deterministic: bool) -> None:
-    """cuBLAS and NCCL read these once, when they start."""
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+@contextlib.contextmanager
+def deterministic_cuda_libraries() -> Iterator[None]:
+    """cuBLAS and NCCL read these variables when they start."""
+    wanted = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_NVLS_ENABLE": "0"}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 @contextlib.contextmanager
