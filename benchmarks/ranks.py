@@ -45,7 +45,7 @@ def measure(steps, result, settings):
         with contextlib.closing(trainer.loop.micro_batches()) as micro_batches:
             for micro in micro_batches:
                 trainer.accumulate(micro)
-                tokens += micro.batch.tokens if micro.weight else 0
+                tokens += micro.batch.batch.tokens if micro.weight else 0
                 if not micro.last:
                     continue
                 held = state_bytes(job.train_state)

@@ -74,7 +74,7 @@ def forked_start(arguments: list[str], output: Path, phase, seconds) -> None:
     note(Trainer, "train", "training")
     note(checkpointer.Checkpointer, "save", "save")
     note(checkpointer, "prune", "prune")
-    note(job, "write_model", "export", after="leaving")
+    note(job, "write_final", "export", after="leaving")
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     main(arguments)
 
@@ -151,7 +151,7 @@ def run_uninterrupted(job: list[str], run: Path) -> None:
     from onward.cli.main import main
     from onward.train import results
 
-    results.write_report = lambda *_: None
+    results.write_report = lambda *_: []
     with contextlib.suppress(SystemExit):
         main([*job, "--output-dir", str(run)])
     gc.freeze()  # or each child's collector would copy the pages that it walks
