@@ -15,6 +15,7 @@ from typing import Any
 
 from onward import signals
 from onward.errors import EXIT_FAILED, InputError, OnwardError, TemporaryError
+from onward.variables import with_variables
 
 _POLL_SECONDS = 0.1
 _STDOUT, _STDERR = 1, 2
@@ -41,15 +42,8 @@ def call_in_child(function: str, **arguments: Any) -> Any:
 @contextlib.contextmanager
 def _without_current_folder() -> Iterator[None]:
     """Otherwise a new process would import a user's `random.py` or `tokenize.py` in place of Python's own."""
-    previous = os.environ.get("PYTHONSAFEPATH")
-    os.environ["PYTHONSAFEPATH"] = "1"
-    try:
+    with with_variables({"PYTHONSAFEPATH": "1"}):
         yield
-    finally:
-        if previous is None:
-            del os.environ["PYTHONSAFEPATH"]
-        else:
-            os.environ["PYTHONSAFEPATH"] = previous
 
 
 def _wait(future: Future[Any], children: set[BaseProcess]) -> None:

@@ -30,6 +30,7 @@ from onward.launcher.outcome import HOW_TO_RESUME, Outcome, job_outcome
 from onward.launcher.rendezvous import Rendezvous
 from onward.planner.hardware import choose_device, require_present, usable_threads
 from onward.settings.schema import Settings
+from onward.variables import with_variables
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # after a failure, for the other ranks to end by themselves and record it
@@ -88,7 +89,7 @@ def _start(rendezvous: Rendezvous, scratch: str, arguments: list[tuple[object, .
     }
     with signals.deferred():  # on its own, since its start ends the deferral
         resource_tracker.ensure_running()
-    with signals.deferred(), _environment(variables):
+    with signals.deferred(), with_variables(variables):
         return start_processes(
             name="onward",
             entrypoint=_rank,
@@ -96,18 +97,6 @@ def _start(rendezvous: Rendezvous, scratch: str, arguments: list[tuple[object, .
             envs=dict(enumerate(map(rendezvous.variables, rendezvous.ranks))),
             logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _rank(work: Callable[[Settings], None], settings: Settings, command: list[str], outcome_path: Path) -> None:

@@ -8,6 +8,8 @@ import platform
 from collections.abc import Iterator
 from typing import Literal
 
+from onward.variables import with_default_variables
+
 # keep: freed blocks stay with the process for reuse. release: large ones go back to the system at once.
 Allocator = Literal["keep", "release", "system"]
 
@@ -41,13 +43,8 @@ def is_adjustable() -> bool:
 @contextlib.contextmanager
 def bound_kernel_caches() -> Iterator[None]:
     """oneDNN reads these variables when it first needs each cache, so they are set for as long as onward computes."""
-    added = {name: str(capacity) for name, capacity in _KERNEL_CACHES.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
+    with with_default_variables({name: str(capacity) for name, capacity in _KERNEL_CACHES.items()}):
         yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 def trim() -> None:

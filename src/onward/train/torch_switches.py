@@ -11,19 +11,14 @@ from onward import console
 from onward.engine import rng
 from onward.planner.hardware import usable_threads
 from onward.recipe.runtime_config import RuntimeConfig
+from onward.variables import with_default_variables
 
 
 @contextlib.contextmanager
 def deterministic_cuda_libraries() -> Iterator[None]:
     """cuBLAS and NCCL read these variables when they start."""
-    wanted = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_NVLS_ENABLE": "0"}
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
+    with with_default_variables({"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_NVLS_ENABLE": "0"}):
         yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 @contextlib.contextmanager
