@@ -13,7 +13,8 @@ from onward.data.cache import CachedTokens, open_cache_entry
 from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, CachedDataset, ClassifiedDocuments, Documents, PackedText, combined
 from onward.data.encoder import Encoder
-from onward.data.formats.recognise import Named, named_fields
+from onward.data.formats.layout import Named
+from onward.data.formats.recognise import named_fields
 from onward.data.formats.records import DatasetFormat, FormatKind
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.readers import READERS

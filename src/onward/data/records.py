@@ -15,14 +15,12 @@ from onward.data.counts import Tally, record
 from onward.data.datasets import combined
 from onward.data.encoder import Encoder
 from onward.data.formats.catalogue import PAIR, WITH_PROMPTS
+from onward.data.formats.layout import Fields, Named, RowLayout
 from onward.data.formats.preferences import holds_its_prompt
 from onward.data.formats.recognise import (
     KNOWN_FIELDS,
     LISTED_FIELDS,
     USUAL_FIELDS,
-    Fields,
-    Named,
-    RowLayout,
     UnknownFormat,
     no_field,
     recognise,
