@@ -11,9 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from onward.checksums import checksum_of_files, new_checksum
 from onward.logs.writers import FORMAT_VERSION
+from onward.settings.schema import RoundingSettings
 
 if TYPE_CHECKING:
-    from onward.checkpoint.run_record import RunRecord
+    from onward.checkpoint.run_record import LaunchRecord, RunRecord
+
+# The settings that older runs do not have, with the values that those runs trained with.
+_ADDED_SETTINGS: dict[str, Any] = {
+    "chat_template_kwargs": None,
+    "prompt_separator": None,
+    "system_prompt": None,
+}
+# The same for the fields of a plan's `RuntimeConfig`.
+_ADDED_CHOICES: dict[str, Any] = {}
 
 # Format 1 did not say which settings the user gave, so one that has its default of that time counts as left out.
 # fmt: off
@@ -40,12 +50,22 @@ def migrate(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """`document` is the `run.json` of `folder`, which is a run or one of its checkpoints."""
     if document["format_version"] == 1 and "origins" in document.get("plan", {}):  # a custom loop has no origins
         _from_format_1(document, folder)
+    if document.get("origins"):
+        _add_later_settings(document)
     return document | {"format_version": FORMAT_VERSION}
+
+
+def _add_later_settings(document: dict[str, Any]) -> None:
+    missing = {key: value for key, value in _ADDED_SETTINGS.items() if key not in document["settings"]}
+    document["settings"] |= missing
+    document["origins"]["defaulted"] += missing
+    plan = document["plan"]
+    plan["rounding"] = _ADDED_CHOICES | plan["rounding"]
+    plan["made_for"] |= {key: value for key, value in missing.items() if key in RoundingSettings.model_fields}
 
 
 def _from_format_1(document: dict[str, Any], folder: Path) -> None:
     settings, origins = document["settings"], document["plan"].pop("origins")
-    settings |= {"system_prompt": None, "chat_template_kwargs": None, "prompt_separator": None}
     settings["greater_is_better"] = not settings["metric_for_best_model"].endswith("loss")
     if settings["task"] == "lm":
         settings["metric_for_best_model"] = _token_accuracy_renamed(settings["metric_for_best_model"])
@@ -122,7 +142,7 @@ def _token_accuracy_renamed(key: str) -> str:
 
 def restated_metric(record: "RunRecord", name: str) -> str:
     """The command that began a run of format 1 may name its best metric as it was then called."""
-    began_as_format_1 = bool(record.starts) and "onward_source" not in record.starts[0].environment
+    began_as_format_1 = bool(record.starts) and _is_format_1(record.starts[0])
     renamed = _token_accuracy_renamed(name)
     return renamed if began_as_format_1 and renamed == record.settings["metric_for_best_model"] else name
 
@@ -157,8 +177,11 @@ def restated_fingerprints(
 def restated_dataset(record: "RunRecord", present: str) -> dict[str, Any]:
     """The fingerprints of a custom loop. Format 1 did not read the rows of a `datasets.Dataset`."""
     is_same = record.fingerprints.get("data") == present.partition(TABLE_MARK)[0]
-    is_old = "onward_source" not in record.starts[-1].environment
-    return record.fingerprints | ({"data": present} if is_same and is_old else {})
+    return record.fingerprints | ({"data": present} if is_same and _is_format_1(record.starts[-1]) else {})
+
+
+def _is_format_1(launch: "LaunchRecord") -> bool:
+    return "onward_source" not in launch.environment
 
 
 def _format_1_checksum(key: str, settings: dict[str, Any], folders: Mapping[str, Path], run_folder: Path) -> str:
