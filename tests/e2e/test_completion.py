@@ -7,11 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from onward import atomic_io
 from onward.train import results
 from onward.train.grad_scaler import LossScaler
-from support.tiny import flags
+from support.tiny import flags, write_model
 
 
 @pytest.fixture
@@ -43,6 +44,16 @@ def test_a_run_whose_loss_is_never_finite_again_fails(train, cli, run, steps, ev
 def test_a_run_that_made_no_update_fails(train, run, monkeypatch, cause):
     monkeypatch.setattr(LossScaler, "scale", 2.0**100 if cause == "overflow" else 1.0)
     failed = train(precision="fp16") if cause == "overflow" else train(max_steps=1, warmup_steps=1)
+    assert failed.returncode == 1 and "changed the weights" in failed.stderr and not (run / "final").exists()
+
+
+@pytest.mark.parametrize("method", ["bp", "zo"])
+def test_a_run_whose_gradient_is_always_zero_fails(train, run, tmp_path, method):
+    """A model of zeros predicts the same whatever one weight does."""
+    model = write_model(tmp_path / "zeros")
+    weights = load_file(model / "model.safetensors")
+    save_file({name: weight.zero_() for name, weight in weights.items()}, model / "model.safetensors")
+    failed = train(model=model, gradient_method=method, lora_rank=2)
     assert failed.returncode == 1 and "changed the weights" in failed.stderr and not (run / "final").exists()
 
 

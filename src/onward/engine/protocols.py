@@ -65,6 +65,9 @@ class Method(Protocol):
     def reduce(self, step: int) -> float:
         """Sum over the ranks, and return the norm of the step's gradient."""
 
+    def gradient_is_zero(self, step: int) -> bool:
+        """After `reduce`: whether every element that this rank holds is 0, which a norm that underflows cannot tell."""
+
     def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None: ...
 
     def clear(self) -> None: ...

@@ -37,12 +37,21 @@ class Backprop:
         self.world.sum_in_place(gradients)
         return float(squared_norm(gradients) ** 0.5)
 
+    def gradient_is_zero(self, step: int) -> bool:
+        gradients = (master.grad for master in self.weights.masters.values())
+        return all_zero(local_part(gradient)[0] for gradient in gradients if gradient is not None)
+
     def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
         optimizer.step(learning_rate, gradient_factor)
         self.weights.refresh()
 
     def clear(self) -> None:
         self.weights.drop_gradients()
+
+
+def all_zero(tensors: Iterable[torch.Tensor]) -> bool:
+    """Decided on the device, with a single read."""
+    return bool(~torch.stack([tensor.any() for tensor in tensors]).any())
 
 
 def squared_norm(tensors: Iterable[torch.Tensor]) -> float:

@@ -11,7 +11,7 @@ from onward import compat, console
 from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch
-from onward.methods.backprop import squared_norm
+from onward.methods.backprop import all_zero, squared_norm
 from onward.methods.directions import Directions
 
 UPDATE_GROUPS = 32  # each costs a call to the optimizer, which looks at every weight
@@ -86,6 +86,9 @@ class ForwardOnly(ABC):
             return float(squared_norm(self.estimate(name, step) for name in names) ** 0.5)
         self._kept = {name: self.estimate(name, step) for name in names}  # the update holds them all at once anyway
         return float(squared_norm(self._kept.values()) ** 0.5)
+
+    def gradient_is_zero(self, step: int) -> bool:
+        return all_zero(self._kept.values() or (self.estimate(name, step) for name in self.directions.weights))
 
     def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
         weights = self.directions.weights

@@ -79,6 +79,9 @@ class _Phased:
         with self.tracer.phase("reduce"):
             return self.method.reduce(step)
 
+    def gradient_is_zero(self, step: int) -> bool:
+        return self.method.gradient_is_zero(step)
+
     def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None:
         with self.tracer.phase("optimizer"):
             self.method.apply(optimizer, learning_rate, gradient_factor, step)

@@ -37,7 +37,8 @@ class LossScaler:
     @property
     def loss_is_finite(self) -> bool:
         """In this rank's micro-batches of the step so far."""
-        return self._were_finite and (not self._losses or bool(torch.stack(self._losses).isfinite().all()))
+        has_fault = bool(self._losses) and bool((~torch.stack(self._losses).isfinite()).any())
+        return self._were_finite and not has_fault
 
     def forget_step(self) -> None:
         self._losses, self._were_finite = [], True

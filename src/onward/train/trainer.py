@@ -30,6 +30,7 @@ class Trainer:
     device: torch.device
     probe: Callable[[], SupportsBatch | None]  # to try the weights of the last update
     earlier_total_steps: int | None  # of the launch that saved the checkpoint
+    has_updated: bool = False  # whether a step of this launch has changed the weights
 
     def train(self) -> None:
         if not self.loop.clock.passes:  # before the first step, or where a stop cut an evaluation short
@@ -61,6 +62,8 @@ class Trainer:
         if self.scaler.enabled:
             self.loop.log({"loss_scale": scale})
         if verdict == "good":
+            if not self.has_updated and (learning_rate != 0 or self.schedule.peak == 0):
+                self.has_updated = norm != 0 or not all(self.loop.world.gather(self.method.gradient_is_zero(step)))
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
             self.method.apply(self.optimizer, learning_rate, clip / scale, step)
         elif verdict == "back off":
@@ -87,7 +90,7 @@ class Trainer:
             raise health.broken_model(cause, folder, step - faults)
         if not has_ended:
             return
-        if not health.made_an_update(entries, at_any_learning_rate=self.schedule.peak == 0):
+        if not (self.has_updated or health.made_an_update(entries, at_any_learning_rate=self.schedule.peak == 0)):
             raise health.no_update(step)
         if not self.gives_a_gradient(step + 1) or not math.isfinite(entries[-1].values.get("eval_loss") or 0):
             cause = f"At the end of the run, step {step}, the loss or its gradient is not finite."
