@@ -47,9 +47,22 @@ Writable = torch.Tensor | LazyTensor
 def byte_blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
     if flat.numel():
-        for part in flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_COPY_BYTES):
+        parts = flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_COPY_BYTES)
+        for part in _through_pinned_memory(parts) if flat.is_cuda else parts:
             host = part.cpu().numpy().data
             yield from (host[start : start + _BLOCK_BYTES] for start in range(0, len(host), _BLOCK_BYTES))
+
+
+def _through_pinned_memory(parts: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The GPU copies each part while the one before is written."""
+    stream = torch.cuda.current_stream(parts[0].device)
+    arriving = parts[0].to("cpu", non_blocking=True)
+    for part in parts[1:]:
+        stream.synchronize()
+        arrived, arriving = arriving, part.to("cpu", non_blocking=True)
+        yield arrived
+    stream.synchronize()
+    yield arriving
 
 
 def into_shards(tensors: Mapping[str, Writable]) -> list[dict[str, Writable]]:

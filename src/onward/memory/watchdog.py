@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onward import console
 from onward.memory import allocator
@@ -18,6 +20,7 @@ _FASTEST_GROWTH = 8 * 2**30  # bytes a second
 _PAUSES = (0.004, 0.25)
 MARGIN = 48 * 2**20
 _LEAST_GAIN = 16 * 2**20
+_MPS_SHARE = 1.7  # torch's own limit, as a multiple of what Metal recommends
 
 
 class MemoryWatchdog:
@@ -95,4 +98,17 @@ def guarding(device: str, predicted: int, budget: int, mapped: Path) -> Iterator
         with allocator.bound_kernel_caches(), watchdog:
             yield
     else:
-        yield
+        with _holding_mps_to(budget):
+            yield
+
+
+@contextlib.contextmanager
+def _holding_mps_to(budget: int) -> Iterator[None]:
+    """Past its share a Mac swaps rather than fails. Every micro-batch has new shapes, so what MPS caches only grows."""
+    before = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", _MPS_SHARE))  # torch cannot be asked
+    torch.mps.set_per_process_memory_fraction(min(_MPS_SHARE, budget / torch.mps.recommended_max_memory()))
+    try:
+        with register_optimizer_step_post_hook(lambda *_: torch.mps.empty_cache()):
+            yield
+    finally:
+        torch.mps.set_per_process_memory_fraction(before)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from onward import compat
 from onward.distributed.world import World
 from onward.engine import rng
+from onward.models.accelerator import accelerator_of, meta_standing_for
 from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import quiet_transformers, transformer_blocks
@@ -48,7 +49,7 @@ class _Skipped(nn.Module):
 
 
 class _FusedAttention(TorchFunctionMode):
-    """On the meta device torch takes the quadratic form. A GPU's fused kernels keep what the CPU's does."""
+    """On the meta device torch takes the quadratic form. CUDA's fused kernels keep what the CPU's does."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -82,6 +83,7 @@ class FakeModel:
         choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
         # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
         self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
+        self.accelerator, self.is_deterministic = accelerator_of(torch.device(choices.device)), choices.deterministic
         self._mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
         with quiet_transformers():
             self.model = inputs.model_spec.skeleton(frozen_dtype(settings, choices))
@@ -112,10 +114,11 @@ class FakeModel:
                 rng.preserved(host_only=True),
                 quiet_transformers(),
                 torch.enable_grad(),
+                meta_standing_for(self.accelerator),
                 self._mode,
             ):
                 exits.enter_context(context)
-            if self.device.type != "cpu":
+            if self.accelerator.kind == "cuda":
                 exits.enter_context(_FusedAttention())
             yield
 

@@ -5,16 +5,21 @@ from typing import Any, Literal
 
 import torch
 
-from onward import compat
+from onward import compat, console
 from onward.engine.environment import describe_environment
 from onward.errors import InputError
 from onward.memory import limits
+from onward.planner.unusable_gpu import unusable_gpu
 from onward.settings.compatibility import conflict_in
 from onward.settings.schema import Settings
 from onward.settings.units import parse_size
 
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
+
+# The model types whose pretrained activations pass 65,504, which no loss scale can mend.
+_OVERFLOW_IN_FP16 = ("gemma3", "gemma3n", "gemma4", "glm4", "plamo2")
+_GPU_REMEDY = "Install a build of torch for the CUDA version that nvidia-smi shows, or set device: cpu."
 
 
 def is_present(device: Device) -> bool:
@@ -26,12 +31,22 @@ def choose_device(settings: Settings) -> tuple[Device, str]:
         return settings.device, "as set"
     if is_present("cuda"):
         return "cuda", "a GPU was found"
-    return ("mps", "an Apple GPU was found") if is_present("mps") else ("cpu", "no GPU was found")
+    if is_present("mps"):
+        return "mps", "an Apple GPU was found"
+    return "cpu", unusable_gpu() or "no GPU was found"
 
 
 def require_present(device: Device) -> None:
-    if not is_present(device):
-        raise InputError(f"device: {device} is not available to torch {torch.__version__}.", "Use device: auto.")
+    if is_present(device):
+        return
+    if device == "cuda" and (obstacle := unusable_gpu()):
+        raise InputError(f"device: cuda is not available, since {obstacle}.", _GPU_REMEDY)
+    raise InputError(f"device: {device} is not available to torch {torch.__version__}.", "Use device: auto.")
+
+
+def warn_of_unused_gpu(settings: Settings, device: Device) -> None:
+    if settings.device == "auto" and device == "cpu" and (obstacle := unusable_gpu()):
+        console.warn(f"This job runs on the CPU, since {obstacle}. {_GPU_REMEDY}")
 
 
 def usable_threads(sharers: int = 1) -> int:
@@ -46,7 +61,10 @@ def cpu_has_bf16() -> bool:
     return bool(compat.cpu_has_avx512_bf16() or compat.cpu_has_amx())
 
 
-def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str]:
+def choose_precision(settings: Settings, device: Device, model_type: str = "") -> tuple[Precision, str]:
+    overflows = model_type.removesuffix("_text") in _OVERFLOW_IN_FP16 and not settings.from_scratch
+    if settings.precision == "fp16" and overflows:
+        return "fp16", f"as set, though the activations of {model_type} are known to overflow in fp16"
     if settings.precision != "auto":
         is_slow = (
             device == "cpu" and settings.precision != "fp32" and not (settings.precision == "bf16" and cpu_has_bf16())
@@ -61,11 +79,15 @@ def choose_precision(settings: Settings, device: Device) -> tuple[Precision, str
             else ("fp32", "the processor has no bf16 instructions")
         )
     if device == "mps":
-        return "fp32", "the safe choice on MPS"
+        if settings.lora_rank:
+            return "bf16", "it halves the frozen weights"
+        return "fp32", "on MPS, mixed precision would only add copies of the weights"
     if not is_present("cuda") or torch.cuda.is_bf16_supported(including_emulation=False):
         return "bf16", "the GPU has bf16"
     if conflict := conflict_in({**dict(settings), "precision": "fp16"}):
         return "fp32", f"the GPU has no bf16, and {conflict.reason}"
+    if overflows:
+        return "fp32", f"the GPU has no bf16, and the activations of {model_type} overflow in fp16"
     return "fp16", "the GPU has no bf16"
 
 

@@ -97,7 +97,7 @@ def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str,
 def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Proposal:
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
     device, reasons["device"] = hardware.choose_device(settings)
-    precision, reasons["precision"] = hardware.choose_precision(settings, device)
+    precision, reasons["precision"] = hardware.choose_precision(settings, device, inputs.model_spec.config.model_type)
     fast_path, reasons["fast_path"] = choose_fast_path(inputs)
     compiled, reasons["compile"] = choose_compile(inputs, device, precision, fast_path)
     budget, reasons["memory_budget"] = _budget(inputs, ranks)

@@ -10,10 +10,12 @@ from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.protocols import Method
 from onward.engine.seeds import derive_seed
+from onward.models.accelerator import accelerator_of
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import TrainedWeights
+from onward.models.repeated_keys import repeat_shared_keys
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
 from onward.recipe.methods import make_method
@@ -116,8 +118,11 @@ def make_train_state(
 ) -> TrainState:
     settings, blocks = objective.task.settings, transformer_blocks(objective.model)
     weights = TrainedWeights(named, choices.dtype, copy_frozen=not settings.lora_rank)
+    patches, accelerator = objective.scorer.patches, accelerator_of(torch.device(choices.device))
+    if choices.device == "cuda" and not (choices.fast_path or accelerator.has_flash_attention(choices.dtype)):
+        repeat_shared_keys(objective.model, patches)
     # The first ones: by the time that they run again, the later blocks have given their memory back.
-    objective.scorer.patches.recompute(blocks[: choices.recomputed_blocks])
+    patches.recompute(blocks[: choices.recomputed_blocks])
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     hidden = {name for name, parameter in named.named_parameters() if parameter in in_blocks and parameter.dim() == 2}
     optimizers = Optimizers(weights.masters, hidden, settings)

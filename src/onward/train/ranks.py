@@ -12,7 +12,7 @@ from onward.checkpoint.changes import differences
 from onward.distributed.world import World, join_ranks
 from onward.errors import InputError
 from onward.logs.trackers import require_trackers
-from onward.planner.hardware import choose_device, require_present
+from onward.planner.hardware import choose_device, require_present, warn_of_unused_gpu
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import Settings, keys_tagged
 from onward.train.torch_switches import deterministic_cuda_libraries, threads_within_quota
@@ -25,6 +25,8 @@ def joined_world(settings: Settings) -> Iterator[World]:
     require_trackers(settings.report_to)
     is_strict = device == "cuda" and settings.deterministic
     with deterministic_cuda_libraries() if is_strict else contextlib.nullcontext(), _joined(device) as world:
+        if world.is_first:
+            warn_of_unused_gpu(settings, device)
         yield world
 
 

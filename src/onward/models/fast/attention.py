@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from onward.errors import OnwardError
+from onward.models.accelerator import accelerator_of
 from onward.models.fast.layout import Layout, Reordering
 
 NAME = "onward_forest"
@@ -89,13 +90,11 @@ def check_layer_types(config: Any) -> None:
 def varlen_is_eligible(query: torch.Tensor, variant: Variant) -> bool:
     size = query.shape[-1]
     return (
-        query.device.type == "cuda"
-        and query.dtype in (torch.bfloat16, torch.float16)
+        accelerator_of(query.device).has_flash_attention(query.dtype)
         and size <= 256
         and size % 8 == 0
         and not variant.dropout
         and not variant.cap
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
 
 
@@ -198,7 +197,7 @@ def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, varia
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (q, k, v)):
         return False  # it has no forward-mode rule
     if not q.is_cpu:
-        return True
+        return accelerator_of(q.device).kind != "mps"  # which has no fused backward pass, and would keep the square
     # The CPU kernel is slow in 16 bits, falls back to a quadratic form with dropout, and computes the scores twice.
     least = WHOLE_LENGTH if torch.is_grad_enabled() else SHORT_LENGTH
     return q.dtype == torch.float32 and not variant.dropout and keys > least
