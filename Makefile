@@ -2,7 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install test lint demo demo-offline bench
+# The tests of the CUDA path need torch's CUDA build, of about 6 GB, so they have an environment of their own.
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= 2.14.1
+CARD ?= h100
+
+.PHONY: install test test-cuda-path lint demo demo-offline bench
 
 install: $(INSTALLED)
 
@@ -13,6 +18,18 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu"
+
+$(CUDA_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	sed 's/^torch==.*/torch==$(CUDA_TORCH)/' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt --editable ".[qlora]" \
+		pytest pytest-xdist
+	touch $@
+
+# CARD is h100, 24gb or t4.
+test-cuda-path: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python tests/null_gpu/run.py --card $(CARD) \
+		$(CUDA_VENV)/bin/python -m pytest --numprocesses 2 --quiet tests/null_gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

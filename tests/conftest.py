@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support import SHARED, tiny
+from support import SHARED, null_gpu, tiny
 
 # Two test workers and their child processes share the cores; spinning thread pools would slow them all.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,6 +24,12 @@ def hub_is_reachable():
     return True
 
 
+def pytest_configure(config):
+    """`device: auto` would move the whole suite to a GPU, so only `-m gpu` sees one."""
+    if config.option.markexpr != "gpu" and not null_gpu.is_loaded():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared") and not SHARED.is_dir():
         pytest.skip("the public sample files in ../shared are absent")
@@ -33,7 +39,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("there is no CUDA device")
+            pytest.skip("it needs a CUDA device, and `-m gpu` or `make check-gpu`")
 
 
 @pytest.fixture(autouse=True, scope="session")
