@@ -25,6 +25,7 @@ NAMES = {
     "is_forward_mode_enabled": "torch:_C._is_fwd_grad_enabled",
     "is_functorch_wrapper": "torch:_C._functorch.is_functorch_wrapped_tensor",
     "has_storage": "torch:_C._has_storage",
+    "set_deterministic": "torch:_C._set_deterministic_algorithms",
     "multiply_each_": "torch:_foreach_mul_",
     "mark_dynamic": "torch._dynamo:mark_dynamic",
     "functorch_config": "torch._functorch.config:",
@@ -137,6 +138,10 @@ def divide_gradients_within_step(fused_optimizer: Any, divisor: Any) -> None:
 
 def has_model_for(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping
+
+
+def takes_dynamic_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
 
 
 def attention_name(config: Any) -> str | None:

@@ -22,7 +22,7 @@ _LIBRARIES = (
     *("transformers", "tokenizers", "peft", "numpy", "bitsandbytes", "triton"),
     *("flash-linear-attention", "fla-core", "causal-conv1d", "mamba-ssm"),
 )
-_COMPUTING = ("distributed", "engine", "methods", "models", "recipe", "tasks", "train")
+_COMPUTING = ("distributed", "engine", "generation", "methods", "models", "recipe", "tasks", "train")
 
 
 @functools.cache

@@ -1,0 +1,56 @@
+"""The next token of each row. A draw is a pure function of the row's seed, its position and its logits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from onward.engine.seeds import derive_seed
+from onward.generation.interface import Sampling
+from onward.models.collate import send
+
+ROWS_AT_ONCE = 64  # so that only the logits themselves are held for the whole batch
+_LIKELY_NUCLEUS = 256  # tokens; a whole vocabulary is sorted only where top_p reaches past these
+
+
+def draw(logits: torch.Tensor, places: Sequence[tuple[int, int]], sampling: Sampling) -> tuple[list[int], list[float]]:
+    """The tokens and their log-probabilities. `places` has each row's seed and its position in the reply."""
+    tokens, logprobs = [], []
+    for start in range(0, len(places), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        scores = logits[rows].float()
+        if sampling.temperature:
+            scores = (scores / sampling.temperature).log_softmax(-1)
+            chosen = _sampled(scores, send(_uniforms(places[rows]), logits.device), sampling)
+        else:
+            chosen, scores = scores.argmax(-1, keepdim=True), scores.log_softmax(-1)
+        tokens.append(chosen)
+        logprobs.append(scores.gather(1, chosen))
+    return torch.cat(tokens)[:, 0].tolist(), torch.cat(logprobs)[:, 0].tolist()
+
+
+def _uniforms(places: Sequence[tuple[int, int]]) -> torch.Tensor:
+    """Above 0 and up to 1, in the 24 bits that fp32 holds."""
+    steps = [(derive_seed(seed, position) >> 39) + 1 for seed, position in places]
+    return torch.tensor(np.array(steps, dtype=np.float32) / 2**24)[:, None]
+
+
+def _sampled(logprobs: torch.Tensor, uniforms: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    probabilities = logprobs.exp()
+    if not sampling.top_k and sampling.top_p >= 1:
+        return _inverse_cdf(probabilities, uniforms)
+    words = probabilities.shape[1]
+    likeliest, tokens = probabilities.topk(min(words, sampling.top_k or _LIKELY_NUCLEUS))
+    if sampling.top_k:
+        likeliest = likeliest / likeliest.sum(-1, keepdim=True)
+    elif (likeliest.sum(-1) < sampling.top_p).any():
+        likeliest, tokens = probabilities.sort(descending=True, stable=True)
+    if sampling.top_p < 1:
+        likeliest = likeliest * (likeliest.cumsum(-1) - likeliest < sampling.top_p)
+    return tokens.gather(1, _inverse_cdf(likeliest, uniforms))
+
+
+def _inverse_cdf(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+    """The first column at which the running sum reaches the draw, which is never one of weight 0."""
+    sums = weights.cumsum(-1)
+    return torch.searchsorted(sums, uniforms * sums[:, -1:]).clamp_(max=weights.shape[1] - 1)
