@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onward import console, signals
+from onward import console, signals, stages
 from onward.cli.options import SettingsCommand, json_option, print_json
 from onward.errors import EXIT_FAILED, InputError
 from onward.settings.load import load_settings
@@ -102,14 +102,16 @@ def _parse_seeds(text: str) -> list[int]:
 
 
 def _built_in(seeds: list[int], scratch: Path) -> Iterator["Case"]:
-    from onward.audit.builtin import demonstrate
+    with stages.importing("PyTorch"):
+        from onward.audit.builtin import demonstrate
 
     for number, seed in enumerate(seeds):
         yield from demonstrate(seed, scratch / str(number))
 
 
 def _own(words: list[str], scratch: Path, steps: int | None, *, is_script: bool) -> Iterator["Case"]:
-    from onward.audit.runner import AuditRunner
+    with stages.importing("PyTorch"):
+        from onward.audit.runner import AuditRunner
 
     return AuditRunner(words, scratch, steps or (_SCRIPT_STEPS if is_script else _JOB_STEPS), is_script).audit()
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onward import console, signals
+from onward import console, signals, stages
 from onward.cli.options import json_option, print_json, settings_command
 from onward.errors import EXIT_FAILED, EXIT_STOPPED
 from onward.settings.load import load_settings
@@ -34,9 +34,10 @@ def command(
     started = time.monotonic()
     with signals.catching():
         settings = load_settings(config, flags)
-        from onward.compare.experiment import compare
-        from onward.compare.summary import table_of
-        from onward.compare.trials import comparison_folder, make_trials
+        with stages.importing():
+            from onward.compare.experiment import compare
+            from onward.compare.summary import table_of
+            from onward.compare.trials import comparison_folder, make_trials
 
         folder = comparison_folder(settings)
         comparison = compare(make_trials(settings, methods, seeds), folder, started, with_cosine=not no_cosine)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from onward import stages
 from onward.cli.options import json_option, print_json, settings_command
 from onward.console import printable
 from onward.settings.load import load_settings
@@ -32,7 +33,8 @@ def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool)
     """Show what the model will learn from: counts, and examples with the supervised spans marked."""
     settings = load_settings(config, flags)
 
-    from onward.recipe.inputs import load_inputs
+    with stages.importing():
+        from onward.recipe.inputs import load_inputs
 
     summary = _summarise(load_inputs(settings), show)
     if as_json:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from onward import console
+from onward import console, stages
 from onward.checkpoint.manifest import Checkpoint, itself_as_checkpoint, list_checkpoints
 from onward.checkpoint.run_dir import inspect_run
 from onward.errors import InputError, OnwardError
@@ -32,11 +32,16 @@ def command(
     **places: str | None,
 ) -> None:
     """Write a checkpoint as a Hugging Face model. DIR is a run, or one of its checkpoints."""
-    checkpoint = _choose(folder, step)
-    from onward.train.stored_export import export_checkpoint
+    with stages.stage("Checking the checkpoint"):
+        checkpoint = _choose(folder, step)
+    with stages.importing():
+        from onward.train.stored_export import export_checkpoint
 
     moved = {key: place for key, place in places.items() if place}
-    export_checkpoint(checkpoint, to, merge=merge, dtype=save_dtype, moved=moved, trust_remote_code=trust_remote_code)
+    with stages.stage("Writing the model"):
+        export_checkpoint(
+            checkpoint, to, merge=merge, dtype=save_dtype, moved=moved, trust_remote_code=trust_remote_code
+        )
     console.note(f"Wrote step {checkpoint.step} of {folder} to {to}.")
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from onward import console
+from onward import console, stages
 from onward.cli.options import json_option, print_json, settings_command
 from onward.settings.load import load_settings
 
@@ -19,9 +19,10 @@ def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
     settings = load_settings(config, flags)
     if int(os.environ.get("RANK", "0")):  # under torchrun, the first rank answers for all
         return 0
-    from onward.planner.output import plan_document, plan_text
-    from onward.planner.plan import propose
-    from onward.recipe.inputs import load_inputs
+    with stages.importing():
+        from onward.planner.output import plan_document, plan_text
+        from onward.planner.plan import propose
+        from onward.recipe.inputs import load_inputs
 
     ranks = max(settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1")))
     proposal = propose(load_inputs(settings), ranks)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from onward import stages
 from onward.cli.options import json_option, print_json, settings_command
 from onward.console import format_bytes, printable
 from onward.settings.load import load_settings
@@ -28,7 +29,8 @@ def command(config: str | None, flags: dict[str, Any], steps: int, as_json: bool
 
 
 def _profile_and_print(settings: Settings, steps: int, as_json: bool) -> None:
-    from onward.profile.run import profile_job
+    with stages.importing():
+        from onward.profile.run import profile_job
 
     if not (profiles := profile_job(settings, steps)):
         return

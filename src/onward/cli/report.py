@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from onward import console
+from onward import console, stages
 from onward.cli.options import json_option, print_json
 
 
@@ -26,7 +26,8 @@ def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
         from onward.report.html.page import check_page_path, write_summaries
 
         check_page_path(html, [Path(path) for path in paths])
-    summaries = summarise(run for path in paths for run in read_runs(path))
+    with stages.stage("Reading the logs"):
+        summaries = summarise(run for path in paths for run in read_runs(path))
     for summary in summaries:
         for warning in summary.run.warnings:
             console.warn(f"{summary.run.name}: {warning}")

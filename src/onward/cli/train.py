@@ -2,7 +2,7 @@ import functools
 import time
 from typing import Any
 
-from onward import signals
+from onward import signals, stages
 from onward.cli.options import settings_command
 from onward.launcher.launch import launch, refused_once
 from onward.settings.load import load_settings
@@ -24,6 +24,7 @@ def command(config: str | None, flags: dict[str, Any]) -> int:
 
 
 def _train(started: float, settings: Settings) -> None:
-    from onward.train.job import run_job
+    with stages.importing():
+        from onward.train.job import run_job
 
     run_job(settings, started)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from onward import console
+from onward import console, stages
 from onward.checkpoint.manifest import Checkpoint, itself_as_checkpoint, list_folders
 from onward.checkpoint.model_folder import FINAL
 from onward.checkpoint.run_dir import find_losses, inspect_run
@@ -37,7 +37,8 @@ def command(folder: Path, as_json: bool) -> int:
 
 
 def _check(checkpoint: Checkpoint) -> dict[str, str | list[str]]:
-    faults = checkpoint.faults() if checkpoint.committed else []
+    with stages.stage(f"Checking {checkpoint.name}"):
+        faults = checkpoint.faults() if checkpoint.committed else []
     if not checkpoint.committed:  # also where a running job has pruned it meanwhile
         return {"name": checkpoint.name, "status": "unfinished", "faults": []}
     return {"name": checkpoint.name, "status": "damaged" if faults else "ok", "faults": faults}

@@ -2,12 +2,10 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onward import console
 from onward.console import counted
 from onward.data.cache import CachedTokens, open_cache_entry
 from onward.data.counts import Counts, RowIssue
@@ -25,11 +23,11 @@ from onward.data.tokenize import RowTokenizer
 from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
+from onward.stages import stage
 
 # Raise this with any change to the tokens that a row gives, so that no older cache is taken for a current one.
 TOKEN_RULES = 4
 _LISTED_FILES = 4
-_PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -230,13 +228,12 @@ def _tokens(name: str, spec: EntrySpec, kind: FormatKind) -> CachedTokens:
     with open_cache_entry(_key(spec, kind, has_columns), spec.vocab_size, has_columns=has_columns) as opened:
         if isinstance(opened, CachedTokens):
             return opened
-        tokenizer, reported = RowTokenizer(spec), time.monotonic()
-        for chunk in tokenizer.chunks(kind):
-            opened.write(chunk)
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                console.note(f"Tokenizing {name}: {opened.token_count:,} tokens so far.")
-        return opened.commit(tokenizer.tally)
+        with stage(f"Tokenizing {name}") as tokenizing:
+            tokenizer = RowTokenizer(spec)
+            for chunk in tokenizer.chunks(kind):
+                opened.write(chunk)
+                tokenizing.progress = f"{opened.token_count:,} tokens so far"
+            return opened.commit(tokenizer.tally)
 
 
 def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:

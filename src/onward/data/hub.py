@@ -14,6 +14,7 @@ from onward.data.readers.parquet import BATCH_ROWS
 from onward.data.rows import Reading
 from onward.errors import InputError, OnwardError, TemporaryError, import_extra
 from onward.settings.values import DataEntry
+from onward.stages import stage
 
 HUB_PREFIX = "hf:"
 _TRAINING_SPLITS = ("train",)
@@ -37,15 +38,16 @@ def load_split(entry: DataEntry, *, held_out: bool, commit: str | None = None) -
     saved = folder is not None and any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
     if saved and (entry.subset or entry.revision):
         raise InputError(f"{entry.path} was written by save_to_disk: it has no subset or revision.", "Leave them out.")
-    found = None
+    found, revision = None, commit if commit and follows_main(entry) else entry.revision
     try:
-        if saved:
-            loaded = datasets.load_from_disk(str(folder))
-        elif folder:
-            _check_files(datasets, folder, entry)
-            loaded = datasets.load_dataset(str(folder), entry.subset, split=entry.split)
-        else:
-            loaded, found = _from_hub(datasets, entry, commit if commit and follows_main(entry) else entry.revision)
+        with stage(f"Loading {entry.path}", has_own_bars=True):
+            if saved:
+                loaded = datasets.load_from_disk(str(folder))
+            elif folder:
+                _check_files(datasets, folder, entry)
+                loaded = datasets.load_dataset(str(folder), entry.subset, split=entry.split)
+            else:
+                loaded, found = _from_hub(datasets, entry, revision)
     except OnwardError:
         raise
     except Exception as error:  # the library has no base class for its own, and lets those of its readers through

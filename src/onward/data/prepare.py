@@ -23,6 +23,7 @@ from onward.engine.examples import IGNORED, TokenizedDataset
 from onward.engine.seeds import derive_seed, shuffled
 from onward.errors import InputError
 from onward.settings.schema import ResolvedSettings, Settings
+from onward.stages import stage
 
 _PROMPT_SETTINGS = {
     "system_prompt": ({"chat"}, "chats"),
@@ -60,6 +61,7 @@ class PreparedData:
     new_head: bool  # whether the model's trained head is for other labels
 
 
+@stage("Reading the data")
 def prepare_data(
     settings: ResolvedSettings,
     tokenizer: PreTrainedTokenizerBase | None,

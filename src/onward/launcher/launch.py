@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from onward import signals
+from onward import console, signals, stages
 from onward.errors import InputError
 from onward.launcher import slurm
 from onward.settings.schema import Settings
@@ -29,13 +29,16 @@ def launch(settings: Settings, work: RankWork) -> None:
                     f"nproc_per_node and nnodes ask for {wanted} ranks, but this process is already one of {present}.",
                     "Leave them out under torchrun and srun, or run onward itself in place of torchrun.",
                 )
-            from onward.launcher.outcome import reported_once
+            with stages.importing("PyTorch"):
+                from onward.launcher.outcome import reported_once
 
             with reported_once():
                 work(settings)
         elif wanted > 1:
-            from onward.launcher.agent import run_ranks
+            with stages.importing("PyTorch"):
+                from onward.launcher.agent import run_ranks
 
+            console.note(f"Starting {console.counted(settings.nproc_per_node, 'rank')} on this machine.")
             run_ranks(settings, work)
         else:
             work(settings)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
 from onward.errors import InputError, OnwardError, TemporaryError
+from onward.stages import stage
 
 _CACHE_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
@@ -17,7 +18,7 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str],
     """The snapshot's folder, which is named after its commit. What is cached of a commit needs no network."""
     # Asking for the config as well spares the warning that no file matched.
     allowed = [*patterns, "config.json"]
-    with _explaining(key, name):
+    with _explaining(key, name), stage(f"Fetching {name}", has_own_bars=not are_progress_bars_disabled()):
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=allowed, ignore_patterns=[*ignored]))
 
 

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import math
 import sys
 import time
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from onward import console
+from onward import console, stages
 from onward.logs.entry import LogEntry
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -24,27 +25,38 @@ class ProgressDisplay:
         self._recent: deque[LogEntry] = deque(maxlen=_RECENT_ENTRIES)
         self._printed_at = -math.inf
         self._bar: Progress | None = None
+        self._shown_figures = ""
+        self._open = contextlib.ExitStack()
 
     def begin(self, earlier: Sequence[LogEntry]) -> None:
         self._recent.extend([entry for entry in earlier if not entry.is_evaluation][-1:])
         if sys.stderr.isatty() and not console.is_silent():
-            columns = (TextColumn("{task.description}"), BarColumn(bar_width=24), TextColumn("{task.fields[figures]}"))
+            figures = TextColumn("{task.fields[figures]}", markup=False)
+            columns = (TextColumn("{task.description}"), BarColumn(bar_width=24), figures)
             screen = Console(stderr=True, soft_wrap=True)  # so that a path in a message can be copied whole
             # Transient, since messages go above the bar, which would otherwise have the last word.
             self._bar = Progress(*columns, console=screen, transient=True, redirect_stdout=False, auto_refresh=False)
             step = earlier[-1].step if earlier else 0
             self._task = self._bar.add_task(f"step {step}/{self._total}", total=self._total, completed=step, figures="")
-            self._bar.start()
+            self._open.enter_context(self._bar)
+            self._open.enter_context(stages.shown_by(self._show_stage))
+
+    def _show_stage(self, text: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, figures=text or self._shown_figures, refresh=True)
 
     def observe(self, entry: LogEntry) -> None:
         place = f"step {entry.step}/{self._total}"
         if entry.is_evaluation:
-            figures = (f"{key} {value:.4f}" for key, value in entry.values.items() if key.startswith("eval_"))
-            console.note(f"{place}  {'  '.join(figures)}")
+            values = {
+                key: value for key, value in entry.values.items() if key.startswith("eval_") and value is not None
+            }
+            console.note("  ".join([place, *(f"{key} {value:.4f}" for key, value in values.items())]))
             return
         self._recent.append(entry)
         if self._bar:
-            self._bar.update(self._task, description=place, completed=entry.step, figures=self._figures(), refresh=True)
+            self._shown_figures = figures = self._figures()
+            self._bar.update(self._task, description=place, completed=entry.step, figures=figures, refresh=True)
         is_due = not self._bar and time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES
         if is_due or entry.step == self._total:
             self._printed_at = time.monotonic()
@@ -60,5 +72,4 @@ class ProgressDisplay:
         return f"loss {last.values.get('loss', math.nan):.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
 
     def close(self, error: BaseException | None) -> None:
-        if self._bar:
-            self._bar.stop()
+        self._open.close()

@@ -12,6 +12,7 @@ from onward.engine.loop import Loop
 from onward.engine.metrics import Mean, Metric
 from onward.engine.protocols import Method, Optimizer, SupportsBatch
 from onward.schedules import Schedule
+from onward.stages import stage
 from onward.train import health
 from onward.train.evaluation import Evaluation
 from onward.train.grad_scaler import FAULTS_IN_A_ROW, LossScaler
@@ -112,5 +113,5 @@ class Trainer:
         due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
         done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
         if self.evaluation.sets and (due or was_last_step) and not done:
-            with self.loop.observing():
+            with self.loop.observing(), stage("Evaluating"):
                 self.loop.log(self.evaluation.run(self.loop.should_stop) or {})

@@ -11,6 +11,7 @@ from torch import nn
 from onward import compat
 from onward.models.fast import kernels
 from onward.models.fast.head import softmax_of_block
+from onward.stages import stage
 
 # Prime, so that it equals no other size of a graph.
 _SYNTHETIC_TOKENS = 1021
@@ -32,7 +33,8 @@ class Region:
     def __call__(self, *arguments: Any) -> Any:
         form = tuple(_form(argument, dim) for argument, dim in zip(arguments, self._token_dims, strict=True))
         if form not in self._kernels:
-            self._kernels[form] = self._compile(arguments)
+            with stage(f"Compiling a kernel ({self._function.__name__})"):
+                self._kernels[form] = self._compile(arguments)
         with torch.compiler.set_stance("eager_on_recompile"):
             return self._kernels[form](*arguments)
 
