@@ -18,6 +18,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().with_name("null_gpu.c")
 BUILDS = SOURCE.parents[2] / "build/null-gpu"
+OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1")
 
 # The compute capability, the memory in MiB and the number of multiprocessors.
 CARDS = {"h100": (90, 81079, 132), "24gb": (86, 24115, 82), "t4": (75, 15095, 40)}
@@ -51,8 +52,9 @@ def build():
             (work / "stubs.c").write_text(stubs)
             options = ["-O1", "-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *includes]
             output_of("gcc", *options, SOURCE, work / "stubs.c", "-o", work / "libcuda.so.1", "-ldl")
-            (work / "libcuda.so").symlink_to("libcuda.so.1")
-            for name in ("libcuda.so", "libcuda.so.1"):
+            for name in OTHER_NAMES:
+                (work / name).symlink_to("libcuda.so.1")
+            for name in (*OTHER_NAMES, "libcuda.so.1"):
                 (work / name).replace(folder / name)
     return folder
 
