@@ -19,7 +19,7 @@ from onward.errors import InputError
 from onward.logs.trackers import TRACKERS
 from onward.settings.compatibility import check_compatible
 from onward.settings.foreign import FOREIGN_KEYS
-from onward.settings.schema import ALTERNATIVES, RecordSettings, ResultSettings, Settings
+from onward.settings.schema import ALTERNATIVES, RecordSettings, ResultSettings, Settings, keys_tagged
 from onward.settings.values import DataEntry
 
 MAX_CONFIG_BYTES = 2**20
@@ -37,7 +37,7 @@ def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any]
         if any(key in overrides for key in alternatives):
             values = {key: value for key, value in values.items() if key not in alternatives}
     settings = _validate(Settings, {**values, **overrides}, {key: config for key in values if key not in overrides})
-    _check_names("allow_changes", settings.allow_changes, ResultSettings.model_fields)
+    _check_names("allow_changes", settings.allow_changes, (*ResultSettings.model_fields, *keys_tagged("code")))
     check_compatible(settings)
     return settings
 

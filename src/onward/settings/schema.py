@@ -52,6 +52,7 @@ _RISING = ("accuracy", "acc", "f1", "precision", "recall", "auc", "bleu", "rouge
 # What a setting affects, beyond what its group says.
 Tag = Literal[
     "path",  # it names files, which count by their content and may lie elsewhere on another machine
+    "code",  # it names the user's code, which counts by its source and is never taken from a stored run
     "tokens",  # it may give other examples
     "update",  # it reaches only the optimizer's update, so the gradients of a half-done step still hold
     "machine",  # it says where this machine stands in the job, and may differ between the machines

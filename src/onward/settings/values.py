@@ -14,11 +14,14 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainSerializer,
+    PlainValidator,
     TypeAdapter,
     model_validator,
 )
 
 from onward.settings.units import parse_duration, parse_size
+from onward.usercode import Reference
 
 # `${NAME}`, `$NAME` in capitals, or any `$name` that begins a folder's name. The dollar in `a$b` is a character.
 _VARIABLE = re.compile(r"\$\{[^}]*\}|\$[A-Z_]\w*|(?:^|(?<=/))\$[a-z]\w*")
@@ -80,6 +83,11 @@ def _names(value: Any) -> Any:
     if any(isinstance(part, list | dict) for part in parts):
         raise ValueError("write names, separated by commas or as a flat list")
     return tuple(name.strip() for part in parts for name in str(part).split(",") if name.strip())
+
+
+def _names_or_objects(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return tuple(one for part in parts for one in (_names(part) if isinstance(part, str) else [part]))
 
 
 def _word_or_number(words: tuple[str, ...], accepts: Callable[[float], bool], advice: str) -> BeforeValidator:
@@ -146,6 +154,8 @@ NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Code = Annotated[Reference, PlainValidator(Reference.of), PlainSerializer(str, when_used="json")]
+Codes = Annotated[tuple[Code, ...], BeforeValidator(_names_or_objects)]
 Columns = Annotated[str, BeforeValidator(lambda value: ",".join(_names(value))), Field(min_length=1)]
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(_json_object)]
 Separator = Annotated[str, BeforeValidator(_with_line_breaks)]

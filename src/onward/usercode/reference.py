@@ -1,0 +1,58 @@
+"""How a setting names code. Making a reference runs nothing, so stored settings are safe to read."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+SPELLINGS = "file.py:name or package.module:name"
+
+
+@dataclass(frozen=True)
+class Reference:
+    text: str  # what a run stores: `file.py:name`, `package.module:name`, a built-in's name, or `<name>` for an object
+    given: Any = field(default=None, hash=False)  # the object itself, from Python
+
+    @classmethod
+    def of(cls, value: Any) -> "Reference":
+        """Raises ValueError, with advice, for what cannot be code."""
+        if isinstance(value, Reference):
+            return value
+        if isinstance(value, str | os.PathLike):
+            return cls._from_text(str(value).strip())
+        if isinstance(value, int | float | bytes | list | tuple | dict):
+            raise ValueError(f"write {SPELLINGS}")
+        return cls(f"<{_name_of(value)}>", value)
+
+    @classmethod
+    def _from_text(cls, text: str) -> "Reference":
+        reference = cls(text)
+        if text.startswith("<") and text.endswith(">"):
+            return reference
+        is_module = all(part.isidentifier() for part in reference.place.split("."))
+        has_place = reference.place.endswith(".py") or is_module
+        if not (reference.name.isidentifier() and (has_place or reference.is_bare_name)):
+            raise ValueError(f"write {SPELLINGS}")
+        return reference
+
+    @property
+    def place(self) -> str:
+        return self.text.rpartition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition(":")[2].strip("<>")
+
+    @property
+    def is_bare_name(self) -> bool:
+        """Such as `exact_match`. Whoever reads the setting knows its built-in names."""
+        return self.text.isidentifier()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _name_of(value: Any) -> str:
+    while isinstance(value, functools.partial) and not hasattr(value, "__name__"):
+        value = value.func
+    return str(getattr(value, "__name__", type(value).__name__)).strip("<>")
