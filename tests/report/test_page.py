@@ -46,7 +46,7 @@ def titles(text):
 
 def test_a_run_has_its_findings_first_and_then_its_charts(run_folder, page):
     text = page(run_folder())
-    charts = ["Training loss by step", "Training loss by tokens", "Evaluation loss", "Learning rate", "Gradient norm"]
+    charts = ["Loss by step", "Training loss by tokens", "Evaluation loss", "Learning rate", "Gradient norm"]
     expected = ["Findings", *charts, "Throughput", "Memory"]
     assert [title for title in titles(text) if title in expected] == expected
     assert "gsm8k" in text
@@ -60,10 +60,20 @@ def test_a_run_with_no_entries_has_a_page(run_folder, page):
 
 def test_several_runs_are_overlaid_with_what_differs(run_folder, page):
     text = page(*(run_folder(name, settings={"seed": 0, "optimizer": name}) for name in ("adamw", "muon")))
-    differs = text.partition("What differs")[2].partition("</table>")[0]
-    assert "optimizer" in differs
-    assert "seed" not in differs
-    assert [trace["name"] for trace in figures(text)[0]["traces"]] == ["adamw", "muon"]
+    assert titles(text)[:3] == ["Runs", "Findings", "Settings that the runs share"]
+    differs, _, rest = text.partition("<main>")[2].partition("</table>")
+    assert "optimizer" in differs and "Last loss" in differs
+    assert "seed" not in differs and "<dt>seed</dt><dd>0</dd>" in rest
+    names = [f"{run}, {kind}" for run in ("adamw", "muon") for kind in ("training", "held-out")]
+    assert [trace["name"] for trace in figures(text)[0]["traces"]] == names
+
+
+def test_one_chart_has_both_losses_and_the_resumes(run_folder, write, page):
+    chart = figures(page(run_folder(promises=("exact", "exact"))))[0]
+    assert [(trace["name"], trace["y"][-1]) for trace in chart["traces"]] == [("training", 1.2), ("held-out", 5)]
+    assert [rules["x"] for rules in chart["rules"]] == [[10]]
+    other = write("step,loss\n" + "".join(f"{step},{1 / step}\n" for step in (5, 10, 15, 20, 15, 20, 25)))
+    assert [rules["x"] for rules in figures(page(other))[0]["rules"]] == [[15]]
 
 
 def test_the_pages_of_other_records(write, page):
@@ -127,7 +137,7 @@ def test_in_a_browser_the_charts_fit_a_phone_zoom_and_show_names_as_text(run_fol
     measure = """const inner = event.target.contentDocument, all = (query) => [...inner.querySelectorAll(query)];
         const { Plotly } = inner.defaultView, plot = all('.plot')[0];
         const drawn = all('path.js-line').filter((path) => path.getBoundingClientRect().width > 200).length;
-        Plotly.Fx.hover(plot, [{ curveNumber: 1, pointNumber: 3 }]);
+        Plotly.Fx.hover(plot, [{ curveNumber: 2, pointNumber: 3 }]);
         document.title = JSON.stringify([
             drawn, inner.documentElement.scrollWidth - 380, all('main img, main a[href], svg a').length,
             all('.nsewdrag').length, all('.hovertext .name')[0].textContent])"""
@@ -137,7 +147,7 @@ def test_in_a_browser_the_charts_fit_a_phone_zoom_and_show_names_as_text(run_fol
     command = ["chromium", *options, f"--user-data-dir={tmp_path / 'profile'}", frame.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     drawn, overflow, injected, zoomable, hovered = json.loads(html.unescape(re.search("<title>(.*?)</", shown)[1]))
-    assert (zoomable, hovered) == (len(figures(text)), name)
+    assert (zoomable, hovered) == (len(figures(text)), f"{name}, training")
     assert drawn >= 6
     assert overflow <= 0
     assert injected == 0

@@ -6,15 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from onward.console import format_bytes
-from onward.report.html.parts import AreaChart, Line, LineChart, Mark
-from onward.report.parse.run_log import Curve, RunLog, family
-from onward.report.series import against, current_loss, evaluation_losses, throughput
+from onward.report.facts import metric_label
+from onward.report.html.parts import AreaChart, Line, LineChart, Mark, Rules
+from onward.report.parse.formats import run_folder
+from onward.report.parse.run_log import SHARES, Curve, RunLog, family
+from onward.report.series import against, current_loss, evaluation_losses, reply_curves, throughput
 from onward.report.summary import Summary
 
 # A run's curves for one chart, by what tells them apart. The first is drawn solid.
 Curves = Callable[[RunLog], dict[str, Curve]]
 
 _MARKED_FINDINGS = ("spike", "divergence", "restart")
+_GREY = 9  # its place in the palette
 
 
 class Charts:
@@ -27,11 +30,26 @@ class Charts:
 
     def loss(self, summaries: Sequence[Summary]) -> Iterator[LineChart]:
         def curves(run: RunLog) -> dict[str, Curve]:
-            stale = run.curve("superseded_loss")
-            return {"training": current_loss(run)} | ({"before a restart": stale} if len(stale) else {})
+            stale, held_out = run.curve("superseded_loss"), evaluation_losses(run)
+            if "" in held_out:  # the sets have a chart of their own
+                held_out = {"": held_out[""]}
+            return (
+                {"training": current_loss(run)}
+                | {f"held-out {name}".strip(): curve for name, curve in held_out.items()}
+                | ({"before a restart": stale} if len(stale) else {})
+            )
 
-        for chart in self._by_step("Training loss by step", "loss", curves, allow_log=True):
-            yield chart if self._several else replace(chart, marks=list(_marks(summaries[0])))
+        for chart in self._by_step("Loss by step", "loss", curves, allow_log=True):
+            marks = [] if self._several else list(_marks(summaries[0]))
+            yield replace(chart, marks=marks, rules=list(self._resumes()))
+
+    def _resumes(self) -> Iterator[Rules]:
+        for colour, name, run in self._runs:
+            # onward records the step of the checkpoint. Another trainer's log shows only the next that it logged.
+            steps = {restart.step - (run.format == run_folder.FORMAT) for restart in run.restarts}
+            if steps:
+                label = f"{name}, resume" if self._several else "resume"
+                yield Rules(label, sorted(steps), colour if self._several else _GREY)
 
     def loss_by_tokens(self) -> Iterator[LineChart]:
         lines = [
@@ -40,10 +58,15 @@ class Charts:
         yield from _if_any(LineChart("Training loss by tokens", "tokens", "loss", lines, allow_log=True))
 
     def evaluation_loss(self) -> Iterator[LineChart]:
-        def curves(run: RunLog) -> dict[str, Curve]:
-            return {name or "evaluation": curve for name, curve in evaluation_losses(run).items()}
+        """Only where it tells runs or sets apart, since the chart of the loss has it too."""
+        if self._several or any(len(evaluation_losses(run)) > 1 for _, _, run in self._runs):
+            yield from self._by_step("Evaluation loss", "loss", _by_set(evaluation_losses), allow_log=True)
 
-        return self._by_step("Evaluation loss", "loss", curves, allow_log=True)
+    def reply_metric(self, metric: str) -> Iterator[LineChart]:
+        curves = _by_set(lambda run: reply_curves(run, metric) if metric in run.reply_metrics else {})
+        if metric in SHARES:
+            return self._by_step(metric_label(metric), "per cent", curves, scale=100, from_zero=True)
+        return self._by_step(metric, "mean score", curves)
 
     def accuracy(self) -> Iterator[LineChart]:
         return self._by_step("Accuracy", "per cent", _keys(evaluation="eval_accuracy", training="accuracy"), scale=100)
@@ -133,6 +156,10 @@ class Charts:
 
 def _keys(**keys: str) -> Curves:
     return lambda run: {label: run.curve(key) for label, key in keys.items()}
+
+
+def _by_set(curves: Curves) -> Curves:
+    return lambda run: {name or "all sets": curve for name, curve in curves(run).items()}
 
 
 def _if_any(chart: LineChart) -> Iterator[LineChart]:

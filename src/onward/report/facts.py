@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from onward.console import counted, format_bytes, format_duration
 from onward.report.lr_schedule import RecoveredSchedule
+from onward.report.parse.run_log import FINISHED, SHARES, RunLog
+from onward.report.series import reply_curves
 from onward.report.summary import Summary
-from onward.report.wording import compact, figure
+from onward.report.wording import compact, figure, per_cent
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "last_loss": ("Last loss", figure),
     "last_eval_loss": ("Last evaluation loss", figure),
-    "last_accuracy": ("Last accuracy", lambda share: f"{figure(100 * share)}%"),
+    "last_accuracy": ("Last accuracy", per_cent),
     "tokens": ("Tokens", compact),
     "tokens_per_step": ("Tokens a step", figure),
     "seconds": ("Training time", format_duration),
@@ -37,6 +39,7 @@ def facts_of(summary: Summary) -> dict[str, str]:
         facts["Points"] = figure(figures["points"])
     elif not run.cases and "samples" not in figures:
         facts["Points"] = "no training loss is logged"
+    facts |= reply_results(run, with_first=True)
     facts |= {label: write(figures[key]) for key, (label, write) in _FIGURES.items() if key in figures}
     if "last_accuracy" in figures and "eval_accuracy" not in run.curves:
         facts["Last accuracy"] += " (training)"
@@ -48,6 +51,20 @@ def facts_of(summary: Summary) -> dict[str, str]:
     if summary.schedule:
         facts["Schedule"] = _schedule(summary.schedule)
     return facts
+
+
+def metric_label(metric: str) -> str:
+    return "Replies that stop" if metric == FINISHED else metric
+
+
+def reply_results(run: RunLog, *, with_first: bool = False) -> dict[str, str]:
+    """The last value of each metric of the replies."""
+    results = {}
+    for metric in run.reply_metrics:
+        values, write = reply_curves(run, metric)[""].values, per_cent if metric in SHARES else figure
+        first = f", from {write(values[0])}" if with_first and len(values) > 1 else ""
+        results[metric_label(metric)] = write(values[-1]) + first
+    return results
 
 
 def _schedule(schedule: RecoveredSchedule) -> str:

@@ -1,30 +1,43 @@
 """Which sections the standard page has, for the runs at hand."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from onward.console import format_bytes
+from onward.logs.replies import Reply
 from onward.report.charts import Charts
+from onward.report.comparison import Grid, comparison, distinct_names, transposed
 from onward.report.facts import facts_of
-from onward.report.html.parts import BarChart, Facts, PagePart, Paragraph, Section, Sentences, Table
+from onward.report.html.parts import BarChart, Excerpt, Excerpts, Facts, PagePart, Paragraph, Section, Sentences, Table
 from onward.report.parse.run_log import RunLog
+from onward.report.replies import headings, remarks, samples_of
+from onward.report.series import reply_curves
+from onward.report.settings import inputs_of, others_of, shared_settings
 from onward.report.summary import Summary
-from onward.report.wording import PARTLY_CHECKED, unchecked_figures
+from onward.report.wording import ABSENT, PARTLY_CHECKED, shortened, unchecked_figures
 
-_ABSENT = "\N{EN DASH}"
+_MOST_REPLIES = 6
+_MOST_REPLIES_OF_SEVERAL = 3  # for each run
+_LONGEST_EXCERPT = 2000
 _MOST_OTHER_CHARTS = 24
+_MOST_COLUMNS = 9
 
 
-def standard_sections(summaries: Sequence[Summary]) -> list[Section]:
+def standard_sections(summaries: Sequence[Summary], own: Sequence[Section] = ()) -> list[Section]:
     """Findings and figures, then the charts. A section with nothing to show is left out."""
     runs = [summary.run for summary in summaries]
-    names = _distinct_names(runs)
+    names = distinct_names(runs)
     charts = Charts(runs, names)
+    compared, shared = comparison(summaries), shared_settings(runs)
     sections = [
+        Section("Runs", [_table(compared)] if compared else []),
         Section("Findings", [_findings(summaries, names)]),
+        *own,
+        Section("Settings" if len(runs) == 1 else "Settings that the runs share", list(_settings(shared))),
         Section("Summary", [_figures(summaries, names)]),
-        Section("What differs", list(_differences(runs, names))),
         Section("Loss", [*charts.loss(summaries), *charts.loss_by_tokens()]),
+        Section("Held-out replies", list(_replies(runs, names, charts))),
         Section("Evaluation", [*charts.evaluation_loss(), *charts.accuracy(), *charts.reward()]),
         Section("Accuracy for the cost", list(charts.accuracy_for_cost()) if len(runs) > 1 else []),
         Section("Optimizer", [*charts.learning_rate(), *charts.gradient_norm()]),
@@ -34,11 +47,6 @@ def standard_sections(summaries: Sequence[Summary]) -> list[Section]:
         Section("Resume audit", [_grid(run, name) for run, name in zip(runs, names, strict=True) if run.cases]),
     ]
     return [section for section in sections if section.parts]
-
-
-def _distinct_names(runs: Sequence[RunLog]) -> list[str]:
-    counts = Counter(run.name for run in runs)
-    return [run.name if counts[run.name] == 1 else f"{run.name} ({place})" for place, run in enumerate(runs, 1)]
 
 
 def _findings(summaries: Sequence[Summary], names: list[str]) -> Sentences:
@@ -64,8 +72,11 @@ def _other_metrics(runs: Sequence[RunLog], charts: Charts) -> list[PagePart]:
     """Those that went wrong come first, then those that change. The ones that get no chart are named."""
     interest: dict[str, tuple[bool, bool]] = {}
     for run in runs:
+        of_replies = [curve for metric in run.reply_metrics for curve in reply_curves(run, metric).values()]
         for key in run.unchecked:
             curve = run.curve(key)
+            if curve in of_replies:
+                continue
             finite = curve.finite().values
             changes = len(finite) > 1 and bool(finite.min() < finite.max())
             interest[key] = max(interest.get(key, (False, False)), (len(finite) < len(curve), changes))
@@ -84,28 +95,51 @@ def _figures(summaries: Sequence[Summary], names: list[str]) -> PagePart:
     facts = [facts_of(summary) for summary in summaries]
     if len(facts) == 1:
         return Facts(facts[0])
-    return _side_by_side(names, facts, list(dict.fromkeys(label for known in facts for label in known)))
+    labels = list(dict.fromkeys(label for known in facts for label in known))
+    rows = [[name, *(known.get(label, ABSENT) for label in labels)] for name, known in zip(names, facts, strict=True)]
+    return _table([["", *labels], *rows])
 
 
-def _differences(runs: Sequence[RunLog], names: list[str]) -> Iterator[Table]:
-    settings = {
-        name: run.details for run, name in zip(runs, names, strict=True) if run.details and run.step_unit != "sample"
-    }
-    written = [{key: str(value) for key, value in details.items()} for details in settings.values()]
-    keys = dict.fromkeys(key for known in written for key in known)
-    if differing := [key for key in keys if len({known.get(key) for known in written}) > 1]:
-        yield _side_by_side(list(settings), written, differing)
+def _table(by_run: Grid) -> Table:
+    """Whichever are fewer, runs or figures, go across the page."""
+    runs, figures = len(by_run) - 1, len(by_run[0]) - 1
+    header, *rows = transposed(by_run) if runs <= figures // 2 and figures > _MOST_COLUMNS else by_run
+    return Table(header, rows)
 
 
-def _side_by_side(names: list[str], values: list[dict[str, str]], keys: list[str]) -> Table:
-    """Whichever are fewer, runs or keys, go across the page."""
-    grid = [
-        ["", *keys],
-        *([name, *(known.get(key, _ABSENT) for key in keys)] for name, known in zip(names, values, strict=True)),
-    ]
-    if len(names) <= max(len(keys) // 2, 2):
-        grid = [list(column) for column in zip(*grid, strict=True)]
-    return Table(grid[0], grid[1:])
+def _settings(settings: Mapping[str, Any]) -> Iterator[Facts]:
+    if inputs := inputs_of(settings):
+        yield Facts(inputs)
+    if others := others_of(settings):
+        yield Facts(others, "Other than the defaults")
+
+
+def _replies(runs: Sequence[RunLog], names: list[str], charts: Charts) -> Iterator[PagePart]:
+    for metric in dict.fromkeys(metric for run in runs for metric in run.reply_metrics):
+        yield from charts.reply_metric(metric)
+    for run, name in zip(runs, names, strict=True):
+        samples = samples_of(run, _MOST_REPLIES if len(runs) == 1 else _MOST_REPLIES_OF_SEVERAL)
+        if not samples:
+            continue
+        before, after = headings(run)
+        columns = {"Prompt": [_excerpt(sample.after.prompt, sample.after.set or "") for sample in samples]}
+        if any(sample.after.answer is not None for sample in samples):
+            columns["Answer"] = [_excerpt(sample.after.answer or "") for sample in samples]
+        if any(sample.before for sample in samples):
+            columns[before] = [_completion(sample.before) for sample in samples]
+        columns[after] = [_completion(sample.after) for sample in samples]
+        yield Excerpts(list(columns), list(zip(*columns.values(), strict=True)), name if len(runs) > 1 else "")
+
+
+def _excerpt(text: str, remark: str = "") -> Excerpt:
+    return Excerpt(shortened(text.replace("\r\n", "\n"), _LONGEST_EXCERPT), remark)
+
+
+def _completion(reply: Reply | None) -> Excerpt:
+    if reply is None:
+        return Excerpt(ABSENT)
+    excerpt = _excerpt(reply.completion, ", ".join(remarks(reply)))
+    return excerpt if reply.finished else replace(excerpt, tone="bad")
 
 
 def _peaks(summaries: Sequence[Summary], names: list[str]) -> Iterator[BarChart]:
@@ -128,6 +162,6 @@ def _grid(run: RunLog, name: str) -> Table:
         if not case.exact or case.seed not in row:
             row[case.seed] = Paragraph("exact", "good") if case.exact else Paragraph(f"differs{where}", "bad")
     rows: list[list[str | Paragraph]] = [
-        [scenario, *(row.get(seed, _ABSENT) for seed in seeds)] for scenario, row in cells.items()
+        [scenario, *(row.get(seed, ABSENT) for seed in seeds)] for scenario, row in cells.items()
     ]
     return Table(["Scenario", *(f"Seed {seed}" if seed else "Result" for seed in seeds)], rows, name)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from onward.report.parse.run_log import Curve, Floats, Indices, RunLog, family
+from onward.report.parse.run_log import Curve, Floats, Indices, RunLog, family, own_key
 
 
 def noise_of(values: Floats) -> float:
@@ -57,6 +57,12 @@ def current_loss(run: RunLog) -> Curve:
 def evaluation_losses(run: RunLog) -> dict[str, Curve]:
     """By the name of the set; that of the only or overall one is empty."""
     return ({"": run.curves["eval_loss"]} if "eval_loss" in run.curves else {}) | family(run, "eval_loss")
+
+
+def reply_curves(run: RunLog, metric: str) -> dict[str, Curve]:
+    """One of `run.reply_metrics`, by the name of the set like the losses."""
+    keys = {"": f"eval_{metric}"} | {name: f"eval_{name}_{metric}" for name in family(run, "eval_loss")}
+    return {name: run.curves[own_key(key)] for name, key in keys.items() if own_key(key) in run.curves}
 
 
 def throughput(run: RunLog) -> tuple[Curve, str]:

@@ -11,7 +11,7 @@ from onward.report.findings.collect import findings_of, is_unfinished
 from onward.report.findings.finding import Finding
 from onward.report.lr_schedule import RecoveredSchedule, recover_schedule
 from onward.report.parse.run_log import Curve, RunLog
-from onward.report.series import per_step
+from onward.report.series import per_step, reply_curves
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Summary:
         document |= {key: _plain(value, whole=key in _COUNTS) for key, value in self.figures.items()}
         if self.schedule:
             document["schedule"] = {key: value for key, value in asdict(self.schedule).items() if value is not None}
+        document |= {"changed_settings": dict(run.changed_settings)} if run.changed_settings else {}
+        if run.reply_metrics:
+            document["reply_metrics"] = {metric: _last(reply_curves(run, metric)[""]) for metric in run.reply_metrics}
         document |= {"unchecked": list(run.unchecked)} if run.unchecked else {}
         document |= {"warnings": list(run.warnings)} if run.warnings else {}
         document["findings"] = [

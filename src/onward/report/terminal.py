@@ -5,31 +5,57 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from onward.console import printable
+from onward.logs.replies import Reply
+from onward.report.comparison import Grid, comparison, transposed
 from onward.report.facts import facts_of
 from onward.report.parse.run_log import Curve, RunLog
+from onward.report.replies import headings, remarks, samples_of
 from onward.report.series import current_loss
+from onward.report.settings import inputs_of, others_of
 from onward.report.summary import Summary
-from onward.report.wording import PARTLY_CHECKED, figure, unchecked_figures
+from onward.report.wording import PARTLY_CHECKED, figure, shortened, unchecked_figures
 
 _PLOT_ROWS = 8
 _PLOT_COLUMNS = 60
 _MOST_NAMES = 100
+_MOST_REPLIES = 2
+_LONGEST_CELL = 40
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
     width = min(max(shutil.get_terminal_size((100, 24)).columns, 40), 120)
-    return "\n\n".join("\n".join(_lines(summary, width)) for summary in summaries)
+    blocks = [_table(comparison(summaries), width), *(_lines(summary, width) for summary in summaries)]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def _table(by_run: Grid, width: int) -> list[str]:
+    """A line for each run, or a column where only that fits."""
+    if not by_run:
+        return []
+    rows, columns = _aligned(by_run), _aligned(transposed(by_run))
+    return columns if max(map(cell_len, columns)) <= width < max(map(cell_len, rows)) else rows
+
+
+def _aligned(grid: Grid) -> list[str]:
+    grid = [[shortened(_one_line(cell), _LONGEST_CELL) for cell in row] for row in grid]
+    widths = [max(map(cell_len, column)) for column in transposed(grid)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in grid]
 
 
 def _lines(summary: Summary, width: int) -> list[str]:
-    run, facts = summary.run, facts_of(summary)
+    run = summary.run
+    facts = inputs_of(run.changed_settings)
+    if others := others_of(run.changed_settings):
+        facts["Changed settings"] = ", ".join(f"{key}={value}" for key, value in others.items())
+    facts |= facts_of(summary)
     lines = [_one_line(f"{run.name} ({run.format})")]
     label_width = max(map(len, facts), default=0) + 2
     for label, text in facts.items():
-        lines += _wrapped(f"  {label:<{label_width}}", text, width)
-    lines += [*_plot(run, min(_PLOT_COLUMNS, width - 16)), ""]
+        lines += _wrapped(f"  {_one_line(label):<{label_width}}", text, width)
+    lines += [*_plot(run, min(_PLOT_COLUMNS, width - 16)), *_replies(run, width), ""]
     for finding in summary.findings:
         lines += _wrapped(f"  {'!' if finding.alarm else '-'} {finding.kind}: ", finding.message, width, indent=4)
     if run.unchecked:
@@ -41,6 +67,28 @@ def _lines(summary: Summary, width: int) -> list[str]:
     if not summary.has_alarms:
         lines += _wrapped("  ", "No alarms." if summary.is_wholly_checked else PARTLY_CHECKED, width)
     return lines
+
+
+def _replies(run: RunLog, width: int) -> list[str]:
+    lines = []
+    for sample in samples_of(run, _MOST_REPLIES):
+        before, after = headings(run)
+        texts: dict[str, Reply | str | None] = {"Prompt": sample.after.prompt, "Answer": sample.after.answer}
+        texts |= {before: sample.before, after: sample.after}
+        label_width = max(map(len, texts)) + 2
+        lines.append("")
+        for label, text in texts.items():
+            if text is not None:
+                lines.append(f"  {label:<{label_width}}{_excerpt(text, width - label_width - 2)}")
+    return lines
+
+
+def _excerpt(text: Reply | str, room: int) -> str:
+    if isinstance(text, str):
+        return shortened(_one_line(text), room)
+    remark = _one_line(", ".join(remarks(text)))
+    remark = remark and f"  ({remark})"
+    return shortened(_one_line(text.completion), max(room // 2, room - len(remark))) + remark
 
 
 def _one_line(text: str) -> str:

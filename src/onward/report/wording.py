@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from onward.report.parse.run_log import RunLog
 
+ABSENT = "\N{EN DASH}"
 PARTLY_CHECKED = "The figures that were checked show no fault, but not all were checked."
 
 
@@ -27,6 +28,18 @@ def compact(value: float) -> str:
         if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{suffix}"
     return figure(value)
+
+
+def per_cent(share: float) -> str:
+    return f"{figure(100 * share)}%" if math.isfinite(share) else figure(share)
+
+
+def shortened(text: str, longest: int) -> str:
+    """Without its middle, since a prompt ends with the question."""
+    if len(text) <= longest:
+        return text
+    kept = longest // 2 - 2
+    return f"{text[:kept]} \N{HORIZONTAL ELLIPSIS} {text[-kept:]}"
 
 
 def unchecked_figures(names: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from onward import console, stages
 from onward.logs.entry import LogEntry
+from onward.report.findings.replies import unfinished_replies
 
 _SECONDS_BETWEEN_LINES = 5.0
 _RECENT_ENTRIES = 20
@@ -26,6 +27,7 @@ class ProgressDisplay:
         self._printed_at = -math.inf
         self._bar: Progress | None = None
         self._shown_figures = ""
+        self._has_warned = False
         self._open = contextlib.ExitStack()
 
     def begin(self, earlier: Sequence[LogEntry]) -> None:
@@ -52,6 +54,7 @@ class ProgressDisplay:
                 key: value for key, value in entry.values.items() if key.startswith("eval_") and value is not None
             }
             console.note("  ".join([place, *(f"{key} {value:.4f}" for key, value in values.items())]))
+            self._warn_of_replies(entry)
             return
         self._recent.append(entry)
         if self._bar:
@@ -61,6 +64,14 @@ class ProgressDisplay:
         if is_due or entry.step == self._total:
             self._printed_at = time.monotonic()
             console.note(f"{place}  {self._figures()}")
+
+    def _warn_of_replies(self, entry: LogEntry) -> None:
+        """Once, while there is time to act. The report of the launch's end judges the last evaluation."""
+        finished = entry.values.get("eval_finished")
+        if finished is not None and entry.step < self._total and not self._has_warned:
+            for finding in unfinished_replies(entry.step, finished):
+                console.warn(finding.message)
+                self._has_warned = True
 
     def _figures(self) -> str:
         first, last = self._recent[0], self._recent[-1]

@@ -18,6 +18,7 @@ from onward.engine.resume import ResumePoint
 from onward.errors import OnwardError
 from onward.logs.trackers import catch_up, make_trackers
 from onward.recipe.inputs import Inputs
+from onward.report.findings.replies import UNFINISHED, WRONG
 from onward.report.html.page import write_report
 from onward.settings.schema import Settings
 from onward.train.export import write_model
@@ -93,5 +94,5 @@ def _write_report(loop: Loop) -> None:
         console.warn(f"{REPORT} was not written: {cause}")
         return
     for finding in (finding for summary in summaries for finding in summary.findings):
-        if finding.kind == "divergence":
+        if finding.kind in ("divergence", UNFINISHED, WRONG):
             console.warn(finding.message)

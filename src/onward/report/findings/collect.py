@@ -8,6 +8,7 @@ import numpy as np
 from onward.console import counted, format_bytes, format_duration
 from onward.report.findings.finding import Finding
 from onward.report.findings.learning import learning_findings
+from onward.report.findings.replies import reply_findings
 from onward.report.parse.formats import run_folder
 from onward.report.parse.run_log import Mask, Restart, RunLog, family
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
@@ -22,6 +23,7 @@ def findings_of(run: RunLog, total_steps: int | None, seconds_left: float | None
     """Alarms first."""
     found = [
         *learning_findings(run),
+        *reply_findings(run),
         *_non_finite(run),
         *_skipped_updates(run),
         *(finding for restart in run.restarts for finding in _restart(run, restart)),

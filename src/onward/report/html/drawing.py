@@ -49,7 +49,9 @@ def draw_lines(chart: LineChart) -> Drawing:
     from_zero = chart.from_zero or is_constant
     y_axis = {"type": "log" if is_log else "linear", "rangemode": "tozero" if from_zero else "normal"}
     y_label = f"{chart.y_label}, log scale" if is_log else chart.y_label
-    return Drawing(y_label, legend, _figure(traces, chart.marks, chart.x_label, y_axis))
+    legend += [LegendEntry(rules.label, rules.colour, "dotted") for rules in chart.rules]
+    shapes = [{"x": [float(x) for x in rules.x], "colour": rules.colour} for rules in chart.rules]
+    return Drawing(y_label, legend, _figure(traces, chart.marks, chart.x_label, y_axis) | {"rules": shapes})
 
 
 def draw_areas(chart: AreaChart) -> Drawing:

@@ -41,9 +41,9 @@ def write_report(paths: Sequence[Path], to: Path, sections: Sequence[Section] = 
 
 def write_summaries(summaries: Sequence[Summary], to: Path, sections: Sequence[Section] = (), title: str = "") -> None:
     with np.errstate(all="ignore"):
-        findings, *others = standard_sections(summaries)
+        sections = standard_sections(summaries, sections)
     title = title or (summaries[0].run.name if len(summaries) == 1 else f"{len(summaries)} runs")
-    write_page(title, [findings, *sections, *others], to)
+    write_page(title, sections, to)
 
 
 def write_page(title: str, sections: Sequence[Section], to: Path) -> None:

@@ -30,12 +30,31 @@ class Facts:
     """Headline figures by their labels."""
 
     items: Mapping[str, str]
+    title: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str | Paragraph]]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Text that keeps its line breaks, with a remark under it."""
+
+    text: str
+    remark: str = ""
+    tone: Tone = ""  # of the remark
+
+
+@dataclass(frozen=True)
+class Excerpts:
+    """A table of running text, in columns of equal width."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[Excerpt]]
     title: str = ""
 
 
@@ -56,6 +75,15 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Rules:
+    """Dotted lines across the whole height of a chart."""
+
+    label: str
+    x: Sequence[float]
+    colour: int
+
+
+@dataclass(frozen=True)
 class LineChart:
     """The labels of the axes name their units. Values that are not finite are left out."""
 
@@ -66,6 +94,7 @@ class LineChart:
     marks: Sequence[Mark] = ()
     from_zero: bool = False
     allow_log: bool = False  # a logarithmic y axis, if the values span a wide range
+    rules: Sequence[Rules] = ()
 
 
 @dataclass(frozen=True)
@@ -88,7 +117,7 @@ class BarChart:
     write: Callable[[float], str] = figure
 
 
-PagePart = Sentences | Facts | Table | LineChart | AreaChart | BarChart
+PagePart = Sentences | Facts | Table | Excerpts | LineChart | AreaChart | BarChart
 
 
 @dataclass(frozen=True)

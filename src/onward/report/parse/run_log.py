@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.logs.replies import Reply
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -19,6 +21,10 @@ _KNOWN_KEYS = frozenset(
     | {"device_seconds", "tokens_per_second", "tokens_per_second_per_device", "memory", "reserved_memory"}
 )
 _KNOWN_FAMILIES = ("eval_loss/", "non_finite/", "logged/")
+
+FINISHED = "finished"
+# The metrics of replies that onward knows. Each is a share, and should rise.
+SHARES = ("exact_match", "contains", "number", "json", FINISHED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +78,9 @@ class RunLog:
     warnings: tuple[str, ...] = ()  # what could not be read
     unchecked: tuple[str, ...] = ()  # figures that onward does not understand; those that are numbers are in `curves`
     aliases: Mapping[str, str] = field(default_factory=dict)  # the log's own name -> the key in `curves`
+    changed_settings: Mapping[str, Any] = field(default_factory=dict)  # those that differ from onward's defaults
+    reply_metrics: tuple[str, ...] = ()  # of generated replies, without `eval_`
+    replies: Mapping[int, tuple[Reply, ...]] = field(default_factory=dict)  # by step, of the first and last evaluation
 
     def curve(self, key: str) -> Curve:
         """The curve of that key or of that name in the log, empty if it was not logged."""

@@ -1,5 +1,5 @@
 // Draws each chart with plotly.js, in the colours of page.css.
-function drawChart(plot, { traces, marks, xLabel, yAxis }) {
+function drawChart(plot, { traces, marks, xLabel, yAxis, rules = [] }) {
   const style = getComputedStyle(plot);
   const colour = (name) => style.getPropertyValue(`--${name}`).trim();
   const data = traces.map((trace) => {
@@ -22,6 +22,13 @@ function drawChart(plot, { traces, marks, xLabel, yAxis }) {
     showarrow: false,
     font: { color: colour("bad"), weight: 600, shadow: `0 0 3px ${colour("card")}` },
   }));
+  const shapes = rules.map((group) => ({
+    type: "path",
+    path: group.x.map((x) => `M${x},0L${x},1`).join(""),
+    yref: "paper",
+    layer: "below",
+    line: { color: colour(`series-${group.colour % 10}`), width: 1.5, dash: "2px,3px" },
+  }));
   const axis = { gridcolor: colour("rule"), zeroline: false, automargin: true, nticks: 7, ticklabelstandoff: 4 };
   const isTiny = traces.every((trace) => trace.y.every((y) => Math.abs(y) < 1e-3));
   const yNumbers = {
@@ -32,6 +39,7 @@ function drawChart(plot, { traces, marks, xLabel, yAxis }) {
   };
   const layout = {
     annotations,
+    shapes,
     xaxis: { ...axis, title: { text: xLabel, standoff: 4, font: { size: 12 } }, linecolor: colour("faint") },
     yaxis: { ...axis, ...yAxis, ...yNumbers },
     font: { family: style.fontFamily, size: 12, color: colour("faint") },

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from onward.errors import InputError
+from onward.logs.replies import REPLIES, Reply, read_replies, replies_file, steps_with_replies
 from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
 from onward.report.parse.formats.json_logs import check_document_size, count_in, parse_json
 from onward.report.parse.log_file import LogFile
-from onward.report.parse.run_log import Curve, Restart, RunLog, own_key
+from onward.report.parse.run_log import FINISHED, SHARES, Curve, Restart, RunLog, own_key
+from onward.report.parse.settings import changed_settings
 from onward.report.parse.steps import merged
 
 FORMAT = "onward"
@@ -57,11 +59,18 @@ def read(folder: Path, name: str) -> RunLog:
     state, table = LogFile(folder / TRAINER_STATE, name), LogFile(folder / TRAINING_LOG, name)
     curves, aliases, unchecked = _curves(_table_rows(table), table), {}, []
     logged = _curves(_entries(state), state)
+    settings = _mapping(record.get("settings"))
+    # While the run is live, the log is ahead of run.json.
+    step = max([count_in(record, "step") or 0, *(float(curve.steps[-1]) for curve in logged.values())])
+    replies, unread = _replies(folder, step)
+    metrics = _reply_metrics(settings, replies, logged)
+    of_replies = {f"{prefix}{metric}": metric for prefix in _evaluation_prefixes(logged) for metric in metrics}
     for logged_as, curve in logged.items():
-        key = _known_key(logged_as, logged)
+        key = None if logged_as in of_replies else _known_key(logged_as, logged)
         if key is None:
             key = own_key(logged_as)
-            unchecked.append(key)
+            if of_replies.get(logged_as) not in SHARES:
+                unchecked.append(key)
             if not np.isfinite(curve.values).all():
                 curves[f"non_finite/{logged_as}"] = curve.where(~np.isfinite(curve.values))
         if key in ("memory", "reserved_memory"):
@@ -70,24 +79,58 @@ def read(folder: Path, name: str) -> RunLog:
             aliases[logged_as] = key
         curves[key] = curve
     assumptions = tuple(_accuracies_to_fractions(curves))
-    settings = _mapping(record.get("settings"))
+    left_out = _list(_mapping(record.get("origins")).get("defaulted"))
     starts = [_mapping(start) for start in _list(record.get("starts"))]
     environment = _mapping(starts[-1].get("environment")) if starts else {}
     return RunLog(
         str(settings.get("run_name") or name),
         FORMAT,
         curves,
-        # While the run is live, the log is ahead of run.json.
-        step=max([count_in(record, "step") or 0, *(float(curve.steps[-1]) for curve in logged.values())]),
+        step=step,
         total_steps=count_in(record, "total_steps"),
         status=str(record.get("status")),
         restarts=tuple(map(_restart, starts, starts[1:])),
         details={**settings, **{key: environment[key] for key in _ENVIRONMENT_DETAILS if key in environment}},
         assumptions=assumptions,
-        warnings=(*state.warnings, *table.warnings),
+        warnings=(*state.warnings, *table.warnings, *unread),
         unchecked=tuple(unchecked),
         aliases=aliases,
+        changed_settings=changed_settings(settings, left_out),
+        reply_metrics=metrics,
+        replies=replies,
     )
+
+
+def _replies(folder: Path, reached: float) -> tuple[dict[int, tuple[Reply, ...]], list[str]]:
+    """Those of the first and the last evaluation, and what could not be read."""
+    steps = [step for step in steps_with_replies(folder) if step <= reached]
+    replies, unread = {}, []
+    for step in dict.fromkeys(steps[:1] + steps[-1:]):
+        path = replies_file(folder, step)
+        try:
+            check_document_size(LogFile(path, path.name))
+            replies[step] = tuple(read_replies(folder, step))
+        except FileNotFoundError:
+            continue  # a resume has just removed it
+        except ValueError as error:
+            unread.append(f"{REPLIES}/{path.name} is left out, since {error}")
+    return replies, unread
+
+
+def _reply_metrics(
+    settings: Mapping[str, Any], replies: Mapping[int, tuple[Reply, ...]], logged: Mapping[str, Curve]
+) -> tuple[str, ...]:
+    """Only the settings or the replies can tell that a figure such as `eval_f1` is one of generated text."""
+    names = [str(named).rpartition(":")[2] for named in _list(settings.get("eval_metrics"))]
+    names += [name for of_step in replies.values() for reply in of_step for name in reply.scores]
+    if not names and not replies:
+        return ()
+    return tuple(name for name in dict.fromkeys([*names, FINISHED]) if f"eval_{name}" in logged)
+
+
+def _evaluation_prefixes(logged: Mapping[str, Curve]) -> list[str]:
+    """`eval_`, and `eval_SET_` for each set."""
+    return ["eval_", *(name.removesuffix("loss") for name in logged if re.fullmatch("eval_.+_loss", name))]
 
 
 def _known_key(name: str, logged: Mapping[str, Curve]) -> str | None:

@@ -1,0 +1,58 @@
+"""Several runs in one table: the settings in which they differ, and their results."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from onward.report.facts import facts_of, reply_results
+from onward.report.parse.run_log import RunLog
+from onward.report.settings import differing_settings
+from onward.report.summary import Summary
+from onward.report.wording import ABSENT
+
+_RESULTS = ("Last loss", "Last evaluation loss", "Last accuracy")
+_COSTS = ("Training time", "Peak memory")
+
+Grid = list[list[str]]
+
+
+def distinct_names(runs: Sequence[RunLog]) -> list[str]:
+    counts = Counter(run.name for run in runs)
+    return [run.name if counts[run.name] == 1 else f"{run.name} ({place})" for place, run in enumerate(runs, 1)]
+
+
+def comparison(summaries: Sequence[Summary]) -> Grid:
+    """A row of headings, and a row for each run. Empty for one run, and where there is nothing to compare."""
+    if len(summaries) < 2:
+        return []
+    runs, facts = [summary.run for summary in summaries], list(map(facts_of, summaries))
+    is_complete = all(run.status in (None, "complete") for run in runs)
+    groups = [
+        differing_settings(runs),
+        _only(facts, () if is_complete else ("Status", "Steps")),
+        _only(facts, _RESULTS),
+        [reply_results(run) for run in runs],
+        _only(facts, _COSTS),
+    ]
+    if not any(map(any, groups)):
+        return []
+    if any(summary.has_alarms for summary in summaries):
+        groups.append([{"Alarms": _alarms(summary)} for summary in summaries])
+    columns = [(key, group) for group in groups for key in dict.fromkeys(key for values in group for key in values)]
+    rows = [
+        [name, *(group[place].get(key, ABSENT) for key, group in columns)]
+        for place, name in enumerate(distinct_names(runs))
+    ]
+    return [["", *(key for key, _ in columns)], *rows]
+
+
+def transposed(grid: Grid) -> Grid:
+    return [list(column) for column in zip(*grid, strict=True)]
+
+
+def _only(facts: list[dict[str, str]], labels: Sequence[str]) -> list[dict[str, str]]:
+    return [{label: known[label] for label in labels if label in known} for known in facts]
+
+
+def _alarms(summary: Summary) -> str:
+    kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in summary.findings if finding.alarm)
+    return ", ".join(kinds) or ABSENT

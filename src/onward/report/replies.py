@@ -1,0 +1,49 @@
+"""The held-out replies that a report shows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onward.logs.replies import Reply
+from onward.report.parse.run_log import RunLog
+from onward.report.wording import figure
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One held-out row. `before` is missing until there is a second evaluation."""
+
+    before: Reply | None
+    after: Reply
+
+
+def samples_of(run: RunLog, most: int) -> list[Sample]:
+    """The first rows of the last evaluation, shared evenly between the sets."""
+    if not run.replies:
+        return []
+    last = run.replies[max(run.replies)]
+    first = run.replies[min(run.replies)] if len(run.replies) > 1 else ()
+    earlier = {(reply.set, reply.prompt, reply.answer): reply for reply in reversed(first)}
+    each = max(1, most // (len({reply.set for reply in last}) or 1))
+    samples, seen = [], Counter[str | None]()
+    for reply in last:
+        seen[reply.set] += 1
+        if seen[reply.set] <= each:
+            samples.append(Sample(earlier.get((reply.set, reply.prompt, reply.answer)), reply))
+    return samples[:most]
+
+
+def headings(run: RunLog) -> tuple[str, str]:
+    """For the replies of the first evaluation and of the last."""
+    first, last = min(run.replies), max(run.replies)
+    return _heading(first), _heading(last)
+
+
+def _heading(step: int) -> str:
+    return f"After step {step:,}" if step else "Before training"
+
+
+def remarks(reply: Reply) -> Iterator[str]:
+    if not reply.finished:
+        yield "did not stop"
+    yield from (f"{name} {figure(score)}" for name, score in reply.scores.items() if score is not None)
