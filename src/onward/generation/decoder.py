@@ -52,6 +52,7 @@ class ModelDecoder:
             if should_stop():
                 raise _Interrupted
 
+        self.check(requests)
         prompts = [np.asarray(request.prompt, dtype=np.int64) for request in requests]
         limits = [self._limit(len(prompt), sampling) for prompt in prompts]
         table = self.model.get_input_embeddings().weight
@@ -68,19 +69,23 @@ class ModelDecoder:
             return [Completion(row.tokens, row.logprobs, row.tokens[-1] in sampling.stop_tokens) for row in rows]
         return None
 
-    def _limit(self, prompt: int, sampling: Sampling) -> int:
+    def check(self, requests: Sequence[Request]) -> None:
+        for length in (len(request.prompt) for request in requests):
+            if not length:
+                raise InputError("A prompt has no tokens, so there is nothing to reply to.", "Give it some text.")
+            if self._positions and length > self._positions:
+                cause = f"A prompt has {length:,} tokens, and the model has {self._positions:,} positions."
+                raise InputError(cause, "Shorten it.")
+
+    @property
+    def _positions(self) -> int | None:
         """A table of positions has an end, where a rotary embedding goes on."""
         config = self.model.config
-        positions = None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
-        if not prompt:
-            raise InputError("A prompt has no tokens, so there is nothing to reply to.", "Give it some text.")
-        if positions and prompt > positions:
-            raise InputError(
-                f"A prompt has {prompt:,} tokens, and the model has {positions:,} positions.", "Shorten it."
-            )
-        return (
-            min(sampling.max_completion_length, positions + 1 - prompt) if positions else sampling.max_completion_length
-        )
+        return None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
+
+    def _limit(self, prompt: int, sampling: Sampling) -> int:
+        most = sampling.max_completion_length
+        return min(most, self._positions + 1 - prompt) if self._positions else most
 
     def _batches(
         self, rows: Sequence["_Row"], footprint: Footprint, sampling: Sampling, device: torch.device

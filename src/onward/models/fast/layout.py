@@ -90,7 +90,7 @@ class Layout:
 
     @functools.cached_property
     def key_offsets(self) -> torch.Tensor:
-        if self.key_tokens is None:
+        if self.key_lengths == self.lengths:
             return self.query_offsets
         return send(torch.tensor(starts_of(self.key_lengths), dtype=torch.int32), self.device)
 
@@ -106,7 +106,7 @@ class Layout:
         groups = [Group(len(segments) * key_heads, *shape) for shape, segments in members.items()]
         segments = list(members.values())
         queries = self._reordering(self.lengths, segments, [group.queries for group in groups], key_heads)
-        if self.key_tokens is None:
+        if self.key_lengths == self.lengths:
             return Grouping(groups, queries, queries)
         keys = self._reordering(self.key_lengths, segments, [group.keys for group in groups], key_heads)
         return Grouping(groups, queries, keys)
