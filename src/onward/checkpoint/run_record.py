@@ -45,6 +45,7 @@ class Origins(BaseModel):
     """What `onward train` resolved at the first launch, beyond its settings. It holds from any working directory."""
 
     model: str  # a Hub name, or an absolute path
+    adapter: str | None = None  # the same, where the run began from an adapter on `model`
     tokenizer: str
     chat_template: str | None = None
     system_prompt: str | None = None  # its text, also where the setting names a file

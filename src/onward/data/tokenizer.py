@@ -24,7 +24,7 @@ def load_tokenizer(
     """None where the model has no tokenizer and none is asked for, which rows of `input_ids` do not need."""
     if folder is None or settings.tokenizer == BYTES:
         tokenizer = byte_tokenizer()
-    elif any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    elif has_tokenizer(folder):
         tokenizer = _load(folder, settings.tokenizer or settings.model, settings)
     elif settings.tokenizer:
         raise InputError(f"{settings.tokenizer} holds no tokenizer.", "Give tokenizer a folder or name that does.")
@@ -39,6 +39,10 @@ def load_tokenizer(
     elif settings.chat_template:
         tokenizer.chat_template = _load_template(settings.chat_template, template_folder, settings)
     return tokenizer
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def no_tokenizer(settings: Settings, purpose: str) -> InputError:

@@ -38,11 +38,13 @@ def copy_code(folder: Path, modules: Sequence[Path]) -> None:
 
 def generation_settings(model_spec: ModelSpec, *, from_scratch: bool) -> Any:
     """Those that the model came with."""
-    if (own := model_spec.files.generation_settings) and not from_scratch:
+    adapter = model_spec.adapter
+    files = adapter.files if adapter and adapter.files.generation_settings else model_spec.files
+    if (own := files.generation_settings) and not from_scratch:
         try:
             return GenerationConfig.from_dict(dict(own))
         except (ValueError, TypeError) as error:
-            console.warn(f"The {GENERATION_CONFIG} of {model_spec.files.name} is not valid, and is left out: {error}")
+            console.warn(f"The {GENERATION_CONFIG} of {files.name} is not valid, and is left out: {error}")
     return GenerationConfig.from_model_config(model_spec.config)
 
 

@@ -31,6 +31,7 @@ _EVERY_TOKENIZER = (
 _VOCABULARIES = ("tokenizer.[0-9]*.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 
 
@@ -45,6 +46,10 @@ class ModelFiles:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "generation_settings", self.read_json(GENERATION_CONFIG))
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file() and not (self.folder / CONFIG).is_file()
 
     def weights(self) -> list[Path]:
         """Downloads them at the first call. Empty where the model has none."""
@@ -82,6 +87,8 @@ class ModelFiles:
         return []
 
     def _weight_names(self) -> Sequence[str]:
+        if self.is_adapter:
+            return _ADAPTER_WEIGHTS
         named = self.read_json(CONFIG).get("transformers_weights")
         return [named] if isinstance(named, str) else _WEIGHTS
 

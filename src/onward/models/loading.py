@@ -17,6 +17,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from onward import compat
 from onward.errors import InputError, import_extra
+from onward.models.adapter import Adapter, merge
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from onward.models.kinds import ModelKind
 
@@ -44,10 +45,7 @@ def _hidden_progress_bar(make: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) -> Any:
     if not (files.folder / CONFIG).is_file():
-        is_adapter = (files.folder / ADAPTER_CONFIG).is_file()
-        remedy = (
-            "Merge the adapter first, with `onward export --merge`." if is_adapter else "Give a transformers model."
-        )
+        remedy = "Give a transformers model, a LoRA adapter, or a run's folder."
         raise InputError(f"model: {files.name} has no config.json.", remedy)
     try:
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
@@ -120,6 +118,7 @@ class ModelSpec:
     kind: ModelKind
     trust_remote_code: bool = False
     new_head: bool = False  # the classifier in the files was trained on other labels
+    adapter: Adapter | None = None  # on top of the weights in `files`
 
     @property
     def attention_options(self) -> dict[str, Any]:
@@ -139,13 +138,41 @@ class ModelSpec:
             return self.random(dtype)
 
     def pretrained(self, dtype: torch.dtype, *, in_4bit_on: torch.device | None = None) -> tuple[Any, list[str]]:
-        """The model, and the names of the weights that its files lack and that start at random."""
+        """The model with its adapter, and the names of the weights that its files lack and that start at random.
+
+        The adapter is merged only in fp32. Fewer bits would round much of it away, so there it keeps its own layers.
+        """
+        adapter, merges = self.adapter, dtype == torch.float32 and in_4bit_on is None
+        if adapter is None:
+            return self.without_adapter(dtype, in_4bit_on=in_4bit_on)
+        is_rounded = adapter.in_4bit and in_4bit_on is None
+        model, new = self.without_adapter(dtype, in_4bit_on=torch.device("cpu") if is_rounded else in_4bit_on)
+        model = model.dequantize() if is_rounded else model
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        unties, adapted = adapter.unties(model), adapter.add_to(model, self.kind)
+        adapter.load_into(adapted)
+        if not merges:
+            for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
+                parameter.data = parameter.data.to(dtype)
+            return model.eval(), new
+        model = merge(adapted, untie=unties)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in frozen or is_rounded)
+        return model.eval(), new
+
+    def without_adapter(self, dtype: torch.dtype, *, in_4bit_on: torch.device | None = None) -> tuple[Any, list[str]]:
+        """As `pretrained`, for a caller that adds the adapter itself."""
         self.require_weights()
+        config = copy.deepcopy(self.config)
+        for key, value in (self.adapter.base_values if self.adapter else {}).items():
+            setattr(config.get_text_config(), key, value)
+            if hasattr(config, key):
+                setattr(config, key, value)
         options = self._options() | (_quantization(dtype, in_4bit_on) if in_4bit_on else {})
         try:
             model, report = self.kind.auto_class.from_pretrained(
                 self.files.folder,
-                config=copy.deepcopy(self.config),
+                config=config,
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -164,7 +191,13 @@ class ModelSpec:
         self.check_new_weights(model, new)
         discarded = [name for name in self.discarded_weights() if name not in new]
         _initialise(model, discarded)
-        return model, sorted([*new, *discarded])
+        if self.adapter and "vocab_size" in self.adapter.base_values:  # the adapter holds the whole new embedding
+            model.resize_token_embeddings(self.config.get_text_config().vocab_size, mean_resizing=False)
+        return model, self.still_new([*new, *discarded])
+
+    def still_new(self, names: list[str]) -> list[str]:
+        """Those of the weights that the adapter does not supply either."""
+        return sorted(name for name in names if not (self.adapter and self.adapter.supplies(name)))
 
     def discarded_weights(self) -> list[str]:
         """Those that start at random although the files hold them: under `new_head`, all with a row for each label."""

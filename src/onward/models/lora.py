@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from onward.errors import InputError
+from onward.models.adapter import Adapter
 from onward.models.kinds import ModelKind
 from onward.models.loading import text_decoder
 from onward.settings.schema import Settings
@@ -27,10 +28,12 @@ def add_lora(
     settings: Settings,
     new_weights: Sequence[str] = (),
     trained: Sequence[str] | None = None,
+    earlier: Adapter | None = None,
 ) -> Any:
     """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use.
 
     `trained` names the parameters of a stored run, whose adapters are made again where they were.
+    `earlier` is the adapter that goes on training: the new one has room for it, and its `load_into` fills that.
     """
     from peft import LoraConfig, get_peft_model
 
@@ -41,6 +44,8 @@ def add_lora(
                 known = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model, ())}))
                 raise InputError(f"{key}: the model has no module {wanted}.", f"Its linear layers are: {known}.")
     whole = whole_modules(settings, new_weights)
+    if earlier:
+        return earlier.add_to(model, kind, **_changes_to(earlier, model, settings, whole))
     config = LoraConfig(
         task_type=kind.peft_task_type,
         r=settings.lora_rank,
@@ -56,6 +61,22 @@ def add_lora(
             return get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(f"peft cannot adapt this model: {str(error)[:300]}", "Check lora_target_modules.") from None
+
+
+def _changes_to(earlier: Adapter, model: Any, settings: Settings, whole: Sequence[str]) -> dict[str, Any]:
+    whole = sorted({*whole, *(earlier.config.get("modules_to_save") or ())})
+    changes = {
+        "r": settings.lora_rank,
+        "lora_alpha": _whole_if_possible(settings.lora_scale_alpha),
+        "lora_dropout": settings.lora_dropout,
+        "modules_to_save": whole or None,
+    }
+    if not settings.lora_target_modules:
+        return changes
+    names = [name for name, _ in model.named_modules()]
+    layers = _targets(model, settings, whole) | earlier.layers.intersection(names)
+    selection = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+    return changes | selection | {"target_modules": _shortest_names(layers, names)}
 
 
 def _targets(model: Any, settings: Settings, whole: Sequence[str]) -> set[str]:

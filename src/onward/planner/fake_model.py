@@ -93,9 +93,10 @@ class FakeModel:
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
         with _only(self.model, every, self.blocks):
+            earlier = inputs.model_spec.adapter and inputs.model_spec.adapter.in_every_block()
             # Adapters are added while the tensors are on the meta device, since `Module.to` fails on fake ones.
             with rng.preserved(host_only=True), quiet_transformers(), torch.device("meta"):
-                named, objective = adapt(self.model, [], type(inputs.task)(settings), choices)
+                named, objective = adapt(self.model, [], type(inputs.task)(settings), choices, earlier=earlier)
             with self.running():
                 _make_fake(self.model, self.device)
                 self.train_state = make_train_state(named, objective, [], choices, _Alone())

@@ -65,8 +65,11 @@ def _check_parity(inputs: Inputs) -> tuple[bool, str]:
 def _obstacle(inputs: Inputs) -> str | None:
     if not inputs.model_spec.kind.generates:
         return "the fast path serves only language models"
-    if {"lm_head", "embed_out"} & set(inputs.settings.lora_target_modules):
+    earlier = inputs.model_spec.adapter if inputs.settings.lora_rank else None
+    if {"lm_head", "embed_out"} & {*inputs.settings.lora_target_modules, *(earlier.layers if earlier else ())}:
         return "the output layer has an adapter"
+    if earlier and earlier.config.get("trainable_token_indices"):
+        return "the adapter trains single rows of the embedding"
     return architectures.obstacle(inputs.model_spec.config, inputs.longest_example)
 
 

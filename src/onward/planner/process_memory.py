@@ -30,7 +30,7 @@ def runtime_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:
     return (
         _LIBRARIES
         + _CUDA_LIBRARIES * bool(torch.version.cuda)
-        + _PEFT * bool(inputs.settings.lora_rank)
+        + _PEFT * bool(inputs.settings.lora_rank or inputs.model_spec.adapter)
         + fast_path.COMPILER_BYTES * choices.compile
         + _THREAD * torch.get_num_threads()
         + _KERNEL * CACHED_KERNELS

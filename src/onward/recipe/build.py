@@ -11,6 +11,7 @@ from onward.engine import rng
 from onward.engine.protocols import Method
 from onward.engine.seeds import derive_seed
 from onward.models.accelerator import accelerator_of
+from onward.models.adapter import Adapter
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
@@ -45,7 +46,9 @@ def build(
         if choices.parallel == "fsdp":
             return _build_sharded(model_spec, task, choices, world, trained)
         model, new_weights = _load(model_spec, settings, choices)
-        return assemble(model, new_weights, task, choices, world, choices.torch_device, trained)
+        return assemble(
+            model, new_weights, task, choices, world, choices.torch_device, trained, _goes_on(model_spec, settings)
+        )
 
 
 def frozen_dtype(settings: Settings, choices: RuntimeConfig) -> torch.dtype:
@@ -57,7 +60,13 @@ def _load(model_spec: ModelSpec, settings: Settings, choices: RuntimeConfig) -> 
     if settings.from_scratch:
         return model_spec.random(), []
     in_4bit_on = choices.torch_device if settings.load_in_4bit else None
-    return model_spec.pretrained(frozen_dtype(settings, choices), in_4bit_on=in_4bit_on)
+    load = model_spec.without_adapter if settings.lora_rank else model_spec.pretrained
+    return load(frozen_dtype(settings, choices), in_4bit_on=in_4bit_on)
+
+
+def _goes_on(model_spec: ModelSpec, settings: Settings) -> Adapter | None:
+    """Under LoRA the model's adapter goes on training. Otherwise loading has merged it."""
+    return model_spec.adapter if settings.lora_rank else None
 
 
 def assemble(
@@ -68,9 +77,12 @@ def assemble(
     world: World,
     device: torch.device,
     trained: Sequence[str] | None = None,
+    earlier: Adapter | None = None,
 ) -> TrainState:
     """All that follows the loading."""
-    named, objective = adapt(model, new_weights, task, choices, trained)
+    named, objective = adapt(model, new_weights, task, choices, trained, earlier)
+    if earlier:
+        earlier.load_into(named, keeps_base=True)
     if not task.settings.load_in_4bit:  # which has placed it already
         objective.to(device)
     return make_train_state(named, objective, new_weights, choices, world)
@@ -83,7 +95,10 @@ def _build_sharded(
 
     settings = task.settings
     hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, frozen_dtype(settings, choices), world))
-    named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained)
+    earlier = _goes_on(model_spec, settings)
+    named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained, earlier)
+    if earlier:
+        earlier.load_into(named, keeps_base=True)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
     train_state = make_train_state(named, objective, hollow.new_weights, choices, world)
     if isinstance(objective.scorer, StockLanguageModel):
@@ -93,11 +108,20 @@ def _build_sharded(
 
 
 def adapt(
-    model: Any, new_weights: list[str], task: Task, choices: RuntimeConfig, trained: Sequence[str] | None = None
+    model: Any,
+    new_weights: list[str],
+    task: Task,
+    choices: RuntimeConfig,
+    trained: Sequence[str] | None = None,
+    earlier: Adapter | None = None,
 ) -> tuple[Any, Objective]:
     """Decides what trains. Returns the module whose names the checkpoints use, and the objective."""
     freeze_other_modalities(model)
-    named = add_lora(model, task.model_kind, task.settings, new_weights, trained) if task.settings.lora_rank else model
+    named = (
+        add_lora(model, task.model_kind, task.settings, new_weights, trained, earlier)
+        if task.settings.lora_rank
+        else model
+    )
     parameters, wanted = dict(named.named_parameters()), set(trained or ())
     if wanted and wanted <= parameters.keys():  # otherwise the checkpoint does not fit, and restoring it says so
         for name, parameter in parameters.items():

@@ -11,6 +11,7 @@ from onward.data.prepare import PreparedData, prepare_data
 from onward.errors import InputError
 from onward.models.kinds import ModelKind
 from onward.models.loading import position_limit
+from onward.recipe import going_on
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import ResolvedSettings, Settings
 from onward.tasks import TASKS, Task
@@ -43,7 +44,9 @@ def load_inputs(
 ) -> Inputs:
     """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
     model = load_model_inputs(settings, commits)
+    settings = going_on.fit_settings(settings, model.source)
     config, tokenizer = model.model_spec.config, model.tokenizer
+    head_labels = _head_labels(config, settings)
     limit = _positions(config, model.model_spec.kind)
     grow_to = None if settings.max_length else _room(limit, tokenizer, model.model_spec.kind)
     settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
@@ -58,7 +61,7 @@ def load_inputs(
         rows=rows,
         commits=commits,
         labels=labels,
-        head_labels=_head_labels(config, settings),
+        head_labels=head_labels,
         grow_to=grow_to,
         keep_columns=TASKS[settings.task].keeps_columns,
     )
@@ -66,6 +69,9 @@ def load_inputs(
     _check_token_types(config, data)
     if data.new_head:
         model = dataclasses.replace(model, model_spec=dataclasses.replace(model.model_spec, new_head=True))
+    if (adapter := model.model_spec.adapter) and (data.new_head or len(data.label_names) != len(head_labels)):
+        model_spec = dataclasses.replace(model.model_spec, adapter=dataclasses.replace(adapter, keeps_head=False))
+        model = dataclasses.replace(model, model_spec=model_spec)
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
     inputs = Inputs(**vars(model), settings=settings, data=data, task=TASKS[settings.task](settings))

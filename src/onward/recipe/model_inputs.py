@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.data.tokenizer import BYTES, load_tokenizer, names_a_tokenizer
+from onward.data.tokenizer import BYTES, has_tokenizer, load_tokenizer, names_a_tokenizer
+from onward.models.adapter import Adapter
 from onward.models.files import ModelFiles, find_files
 from onward.models.loading import ModelSpec, load_config, quiet_transformers, refuse_embedded_adapter
+from onward.recipe.model_source import ModelSource, find_source, model_folder
 from onward.settings.schema import Settings
 from onward.tasks import TASKS
 
@@ -19,11 +21,13 @@ class ModelInputs:
     tokenizer: Any
     tokenizer_files: ModelFiles | None  # None for `bytes`
     template_files: ModelFiles | None  # where `chat_template` names another tokenizer
+    source: ModelSource
 
     @property
     def _files(self) -> dict[str, ModelFiles]:
         named = {
             "model": self.model_spec.files,
+            "adapter": self.source.adapter.files if self.source.adapter else None,
             "tokenizer": self.tokenizer_files,
             "chat_template": self.template_files,
         }
@@ -31,7 +35,7 @@ class ModelInputs:
 
     @property
     def commits(self) -> dict[str, str]:
-        """Of what came from the Hub, by the key of its setting."""
+        """Of what came from the Hub, by the key of its setting. Under an adapter, `model` is its base."""
         return {key: files.commit for key, files in self._files.items() if files.commit}
 
     @property
@@ -43,28 +47,31 @@ class ModelInputs:
         """Reads the weights' files through, and so downloads them."""
         return {
             "model": self.model_spec.files.checksum(with_weights=with_weights),
+            **({"adapter": self.source.adapter.checksum()} if self.source.adapter else {}),
             "tokenizer": self.tokenizer_files.tokenizer_checksum() if self.tokenizer_files else BYTES,
         }
 
 
-def find_model_files(settings: Settings, commits: Mapping[str, str]) -> dict[str, ModelFiles]:
+def find_model_files(settings: Settings, commits: Mapping[str, str], source: ModelSource) -> dict[str, ModelFiles]:
     """By the key of their setting. None of their code is run."""
     find = functools.partial(find_files, with_code=settings.trust_remote_code)
-    has_own_tokenizer = settings.tokenizer in (None, settings.model)
-    revision = commits.get("model") or settings.model_revision
-    found = {"model": find("model", settings.model, revision, with_tokenizer=has_own_tokenizer)}
-    if has_own_tokenizer:
-        found["tokenizer"] = found["model"]
+    found, adapter = {"model": source.files}, source.adapter
+    if settings.tokenizer in (None, settings.model):
+        found["tokenizer"] = adapter.files if adapter and has_tokenizer(adapter.files.folder) else source.files
     elif settings.tokenizer and settings.tokenizer != BYTES:
-        found["tokenizer"] = find("tokenizer", settings.tokenizer, commits.get("tokenizer"))
+        found["tokenizer"] = find("tokenizer", model_folder("tokenizer", settings.tokenizer), commits.get("tokenizer"))
     if settings.chat_template and names_a_tokenizer(settings.chat_template):
-        found["chat_template"] = find("chat_template", settings.chat_template, commits.get("chat_template"))
+        name = model_folder("chat_template", settings.chat_template)
+        found["chat_template"] = find("chat_template", name, commits.get("chat_template"))
     return found
 
 
-def load_model_inputs(settings: Settings, commits: Mapping[str, str] | None = None) -> ModelInputs:
-    """`commits` pins the Hub's `model`, `tokenizer` and `chat_template` to those of an earlier launch."""
-    found, kind = find_model_files(settings, commits or {}), TASKS[settings.task].model_kind
+def load_model_inputs(
+    settings: Settings, commits: Mapping[str, str] | None = None, base: str | None = None
+) -> ModelInputs:
+    """`commits` pins the Hub's files to those of an earlier launch. `base` is where that found an adapter's base."""
+    source, kind = find_source(settings, commits or {}, base), TASKS[settings.task].model_kind
+    found = find_model_files(settings, commits or {}, source)
     files, tokenizer_files, template_files = found["model"], found.get("tokenizer"), found.get("chat_template")
     with quiet_transformers():
         config = load_config(files, kind, trust_remote_code=settings.trust_remote_code)
@@ -72,5 +79,23 @@ def load_model_inputs(settings: Settings, commits: Mapping[str, str] | None = No
             refuse_embedded_adapter(files)
         folder, template_folder = (one.folder if one else None for one in (tokenizer_files, template_files))
         tokenizer = load_tokenizer(settings, folder, template_folder)
-    model_spec = ModelSpec(files, config, kind, settings.trust_remote_code)
-    return ModelInputs(model_spec, tokenizer, tokenizer_files, template_files)
+        model_spec = ModelSpec(files, config, kind, settings.trust_remote_code)
+        if source.adapter:
+            model_spec = _with_adapter(model_spec, source.adapter, merges=not settings.lora_rank)
+    return ModelInputs(model_spec, tokenizer, tokenizer_files, template_files, source)
+
+
+def _with_adapter(base: ModelSpec, adapter: Adapter, *, merges: bool) -> ModelSpec:
+    """Changes the config, in place, to that of the model with its adapter."""
+    config, text, skeleton = base.config, base.config.get_text_config(), base.skeleton()
+    base_values: dict[str, Any] = {}
+    if (rows := adapter.vocabulary(skeleton)) not in (None, text.vocab_size):
+        base_values["vocab_size"], text.vocab_size = text.vocab_size, rows
+    if merges and adapter.unties(skeleton):
+        base_values["tie_word_embeddings"] = True
+        config.tie_word_embeddings = text.tie_word_embeddings = False
+    if adapter.is_classifier and not base.kind.generates:
+        labels = adapter.labels([str(config.id2label[number]) for number in sorted(config.id2label)])
+        config.id2label, config.architectures = dict(enumerate(labels)), [type(skeleton).__name__]
+    keeps_head = adapter.is_classifier != base.kind.generates
+    return replace(base, adapter=replace(adapter, keeps_head=keeps_head, base_values=base_values))

@@ -40,15 +40,30 @@ def load_hollow(model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, w
         with kept.constructing():
             return Hollow(model_spec.random(), [], kept.fill)
     try:
+        _check_adapter_streams(model_spec, settings)
         streamed = StreamedModel(model_spec, dtype, rows_of)
     except CannotStream as reason:
         console.warn(f"Every rank loads the whole of {model_spec.files.name} before it is sharded, because {reason}.")
-        return Hollow(*model_spec.pretrained(dtype), lambda _: None)
-    copied = (*whole_modules(settings, streamed.new_weights), *_ALWAYS_COPIED) if settings.lora_rank else ()
+        load = model_spec.without_adapter if settings.lora_rank else model_spec.pretrained
+        return Hollow(*load(dtype), lambda _: None)
+    of_adapter = model_spec.adapter.config.get("modules_to_save") or () if model_spec.adapter else ()
+    whole = (*whole_modules(settings, streamed.new_weights), *of_adapter, *_ALWAYS_COPIED)
+    copied = whole if settings.lora_rank else ()
     for name, module in streamed.model.named_modules():
         if name.endswith(copied):  # peft is about to copy it
             streamed.fill(module.parameters())
-    return Hollow(streamed.model, streamed.new_weights, streamed.fill)
+    return Hollow(streamed.model, model_spec.still_new(streamed.new_weights), streamed.fill)
+
+
+def _check_adapter_streams(model_spec: ModelSpec, settings: Settings) -> None:
+    if (adapter := model_spec.adapter) is None:
+        return
+    if not settings.lora_rank:
+        raise CannotStream(
+            "its adapter is merged into it; `onward export --merge` gives a model that is read in shards"
+        )
+    if not adapter.is_self_contained:
+        raise CannotStream("its adapter needs the values of the frozen weights")
 
 
 def shard(

@@ -4,6 +4,7 @@ from onward import console
 from onward.console import counted
 from onward.engine.environment import describe_environment
 from onward.planner.plan import Plan
+from onward.recipe import going_on
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, times_seen
@@ -21,6 +22,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
     micro_batches = f"micro-batches of at most {choices.micro_batch_tokens:,} tokens"
     lines = [
         ("Model", f"{model}, {trained:,} trainable parameters{new}"),
+        *(("Model", note) for note in going_on.notes(settings, inputs.source)),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),

@@ -1,5 +1,6 @@
 """Writes a checkpoint as a Hugging Face model or adapter, for `final/` and for `onward export`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from onward.checkpoint.run_record import Origins, RunRecord, read_record
 from onward.checkpoint.safetensors_io import StoredTensor
 from onward.checkpoint.state_files import CheckpointReader
 from onward.data.chat.template import end_of_turn_tokens
-from onward.models import companions, export
+from onward.models import adapter, companions, export
 from onward.models.dtypes import SavedDtypes
 from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers
@@ -44,15 +45,13 @@ def write_model(
     model_spec, record = model.model_spec, read_record(checkpoint.path)
     assert record is not None and record.origins is not None
     origins, is_adapter = record.origins, bool(settings.lora_rank) and not merge
-    base = model_spec.files.name if model_spec.files.commit else typed_model or settings.model
+    base = _base_name(model, typed_model or settings.model)
     is_in_run = destination.name == FINAL and checkpoint.path.resolve().is_relative_to(destination.parent.resolve())
     tensors = _weights(checkpoint)
     with quiet_transformers():
         if is_adapter:
             with torch.device("meta"):
-                adapted = add_lora(
-                    model_spec.skeleton(), model_spec.kind, settings, origins.new_weights, origins.trained
-                )
+                adapted = _with_lora(model_spec.skeleton(), model_spec, settings, origins)
             export.write_adapter_weights(folder, adapted, tensors, _dtypes(model_spec, settings, adapted).main)
             config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, model_spec.files.commit)
         else:
@@ -70,6 +69,22 @@ def write_model(
         atomic_io.write_file(folder / config_name, [config])
 
 
+def _base_name(model: ModelInputs, typed: str) -> str:
+    """As peft can load it, and with no path that the user has not typed."""
+    source = model.source
+    if source.files.commit:
+        return source.files.name
+    if source.adapter:
+        return source.adapter.base
+    # An export may run in another folder, where the typed path leads nowhere.
+    names_the_run = source.run and (read_record(Path(typed).expanduser()) or Path(typed).name == source.run.folder.name)
+    return os.path.join(typed, FINAL) if names_the_run else typed
+
+
+def _with_lora(model: Any, model_spec: ModelSpec, settings: Settings, origins: Origins) -> Any:
+    return add_lora(model, model_spec.kind, settings, origins.new_weights, origins.trained, model_spec.adapter)
+
+
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = CheckpointReader(checkpoint).state(MODEL, lazy=True)["values"]
     return tensors
@@ -82,7 +97,8 @@ def _precision(record: RunRecord) -> torch.dtype:
 def _dtypes(model_spec: ModelSpec, settings: Settings, model: Any) -> SavedDtypes:
     if settings.save_dtype != "auto":
         return SavedDtypes(DTYPES[settings.save_dtype])
-    if settings.from_scratch or settings.lora_rank:  # 16 bits would round away much of a merged adapter
+    # 16 bits would round away much of a merged adapter.
+    if settings.from_scratch or settings.lora_rank or model_spec.adapter:
         return SavedDtypes(torch.float32)
     if not model_spec.files.headers:
         console.warn(f"{model_spec.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
@@ -94,7 +110,7 @@ def _write_companions(folder: Path, model: ModelInputs, settings: Settings, orig
         companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
     else:
         atomic_io.write_file(
-            folder / "labels.json", [atomic_io.json_bytes({"id2label": model.model_spec.config.id2label})]
+            folder / adapter.LABELS, [atomic_io.json_bytes({"id2label": model.model_spec.config.id2label})]
         )
     if model.tokenizer is None:
         return
@@ -125,22 +141,18 @@ def _generation_settings(model: ModelInputs, settings: Settings, origins: Origin
 
 def _merged(model_spec: ModelSpec, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
     """Under QLoRA the adapter has learnt beside the rounded weights, so it is merged into those."""
-    base, _ = model_spec.pretrained(torch.float32, in_4bit_on=torch.device("cpu") if settings.load_in_4bit else None)
+    in_4bit_on = torch.device("cpu") if settings.load_in_4bit else None
+    base, _ = model_spec.without_adapter(torch.float32, in_4bit_on=in_4bit_on)
     if settings.load_in_4bit:
         base = base.dequantize()
     freeze_other_modalities(base)
-    adapted = add_lora(base, model_spec.kind, settings, origins.new_weights, origins.trained)
+    adapted = _with_lora(base, model_spec, settings, origins)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             tensors[name].read_into(parameter)
     head, table = base.get_output_embeddings(), base.get_input_embeddings()
-    if head is not None and any(hasattr(module, "base_layer") for module in (head, table)):
-        layer = getattr(head, "base_layer", getattr(head, "original_module", head))
-        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())  # or a merge into one would change both
-    merged = adapted.merge_and_unload()
-    if head is not None and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
-        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
-    return merged
+    untie = head is not None and any(hasattr(module, "base_layer") for module in (head, table))
+    return adapter.merge(adapted, untie=untie)
 
 
 def _untied(model: Any) -> dict[str, torch.Tensor]:

@@ -130,6 +130,8 @@ def open_job(
             _track(loop, point, train_state, scaler, stream)
             tokens_seen = loop.metrics_logger.totals.get("total_tokens", 0)
             steps = sampling.total_steps(inputs, loop.clock.step, loop.cursor.position, tokens_seen)
+            resume_checks.check_length(point, settings, loop.clock.step, steps)
+            steps = max(steps, loop.clock.step)  # a newer onward's corrected tokens may give fewer
             schedule = sampling.lr_schedule(settings, steps)
             announce(inputs, plan, train_state, schedule, world.size)
 

@@ -28,6 +28,7 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
     facts = {
         "from": origins.model if origins.commits.get("model") else Path(usage.base).name or usage.base,
         **({"revision": origins.commits.get("model")} if origins.commits.get("model") else {}),
+        **({"continues the adapter": _earlier_adapter(usage)} if origins.adapter else {}),
         **({"adapter": "merged into the weights"} if usage.settings.lora_rank and not is_adapter else {}),
         "data": [_public_name(entry["path"]) for entry in settings["data"]],
         "steps": checkpoint.step,
@@ -52,6 +53,11 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
         _as_code(yaml.safe_dump(chosen, sort_keys=False)),
     ]
     return "\n".join(sections)
+
+
+def _earlier_adapter(usage: Usage) -> str:
+    name, run = str(usage.origins.adapter), usage.inputs.source.run
+    return name if "adapter" in usage.origins.commits else run.folder.name if run else Path(name).name
 
 
 def _public_name(path: str) -> str:

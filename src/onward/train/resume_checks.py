@@ -1,6 +1,7 @@
 """Whether a job is the one that its folder holds, and what to do if it is not."""
 
 import contextlib
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -49,8 +50,10 @@ def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
 
 def _is_same(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Whether the settings name the same thing on the Hub. `key` is a setting's, or the path of an `hf:` entry."""
-    if key in ("model", "tokenizer", "chat_template"):
-        return all(old[one] == new[one] for one in ((key, "model_revision") if key == "model" else (key,)))
+    if key in ("model", "adapter"):
+        return all(old[one] == new[one] for one in ("model", "model_revision"))
+    if key in ("tokenizer", "chat_template"):
+        return bool(old[key] == new[key])
     before, after = (
         {entry["revision"] for entry in (*side["data"], *side["eval_data"]) if entry["path"] == key}
         for side in (old, new)
@@ -64,6 +67,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
         template = str(Path(template).expanduser().absolute())
     return Origins(
         model=inputs.model_spec.files.name,
+        adapter=inputs.source.adapter.files.name if inputs.source.adapter else None,
         tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
         chat_template=template,
         system_prompt=inputs.data.system_prompt,
@@ -80,6 +84,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
 
 def fingerprints_of(inputs: Inputs) -> dict[str, str]:
     model = inputs.model_fingerprints(with_weights=not inputs.settings.from_scratch)
+    inputs.source.check_base(model["model"])
     return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints}
 
 
@@ -87,6 +92,7 @@ def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
     """The files and folders that the job reads, by the key of the setting that leads to them."""
     settings = inputs.settings
     paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
+    paths["model"] += paths.pop("adapter", [])
     if settings.chat_template and "chat_template" not in paths:
         paths["chat_template"] = [Path(settings.chat_template).expanduser()]
     return paths
@@ -162,13 +168,59 @@ def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints:
     elif not is_explained:
         cause = "the files are the same, so the version of a library may have changed"
         found["data"] = Change(old=f"tokenized as {old}", new=f"tokenized as {new} ({cause})")
-    point = point.accepting(
-        found, _allowed(resolved), f"--allow-changes {{keys}}.{_way_to_start_afresh(point, resolved)}"
-    )
+    try:
+        point = point.accepting(
+            found, _allowed(resolved), f"--allow-changes {{keys}}.{_way_to_start_afresh(point, resolved)}"
+        )
+    except InputError as refusal:
+        if not _is_finished(point) or "model" in found:
+            raise
+        raise InputError(
+            refusal.cause,
+            f"{_way_to_go_on(point, resolved)}\nTo keep this run instead: "
+            f"{refusal.remedy[0].lower()}{refusal.remedy[1:]}",
+        ) from None
     if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
         change = Change(old=stored.settings["max_length"], new=values["max_length"])
         console.note(f"The default follows the data. {describe('max_length', change)}.")
     return point
+
+
+def check_length(point: ResumePoint, settings: Settings, step: int, steps: int) -> None:
+    """The length counts from the run's start, so an accepted change may leave nothing to train on."""
+    if not point.changes:
+        return
+    is_finished, has_new_examples = _is_finished(point), bool({"data", "max_samples"}.intersection(point.changes))
+    if steps < step or (steps == step > 0 and has_new_examples):
+        length = f"ends at step {steps}" if settings.max_steps else "is already past its end"
+        ways = [_way_to_go_on(point, settings)] if is_finished else []
+        ways.append(
+            f"To train {'this run on' if is_finished else 'on'}, set max_steps above {step} and allow that change."
+        )
+        raise InputError(
+            f"The run is at step {step}, and with these changes it {length}, so nothing would be trained. "
+            "A run's length counts from its first step.",
+            "\n".join(ways if is_finished else [*ways, f"To end it here, set max_steps to {step}."]),
+        )
+    if is_finished and has_new_examples:
+        console.warn(
+            f"The run keeps its place in the epoch and in the schedule, so the new data gets only the last "
+            f"{console.counted(steps - step, 'step')} of {steps}. {_way_to_go_on(point, settings)}"
+        )
+
+
+def _is_finished(point: ResumePoint) -> bool:
+    return not point.is_branch and point.previous is not None and point.previous.status == "complete"
+
+
+def _way_to_go_on(point: ResumePoint, settings: Settings) -> str:
+    folder = point.folder if point.folder.name else point.folder.resolve()
+    flags = ["--model", str(point.folder), "--output-dir", f"{folder}-2"]
+    flags += ["--from-scratch", "false"] if settings.from_scratch else []
+    return (
+        "The run is complete. To go on from its weights, with a fresh optimizer and schedule, "
+        f"start a new run: {shlex.join(flags)}"
+    )
 
 
 def _way_to_start_afresh(point: ResumePoint, settings: Settings) -> str:
@@ -203,6 +255,7 @@ def _changes(
         found.pop("precision", None)  # it only spells out what was chosen
     for key, change in differences(stored.fingerprints, fingerprints).items():
         if key != TOKENS:
+            key = "model" if key == "adapter" else key
             found[key] = Change(old=_named(old, key, change.old), new=_named(values, key, change.new))
     for key in ("data", "eval_data"):
         before, after = ([_how_read(entry) for entry in side[key]] for side in (old, values))

@@ -14,6 +14,7 @@ from onward.errors import InputError
 from onward.models.files import CONFIG, TOKENIZER_CONFIG
 from onward.recipe.inputs import fit_config
 from onward.recipe.model_inputs import ModelInputs, find_model_files, load_model_inputs
+from onward.recipe.model_source import find_source
 from onward.settings.schema import Settings
 from onward.train.export import write_model
 
@@ -45,7 +46,7 @@ def export_checkpoint(
         settings = settings.model_copy(update={"trust_remote_code": False})
         _refuse_code(settings, origins)
     try:
-        inputs = load_model_inputs(settings, origins.commits)
+        inputs = load_model_inputs(settings, origins.commits, origins.model)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} {_IF_MOVED}") from None
     stored = record.fingerprints
@@ -62,18 +63,18 @@ def export_checkpoint(
 
 def _settings_of(record: RunRecord, origins: Origins, dtype: str | None, moved: Mapping[str, str]) -> Settings:
     values = {key: value for key, value in record.settings.items() if key in Settings.model_fields}
-    values |= {"model": origins.model, "chat_template": origins.chat_template}
+    values |= {"model": origins.adapter or origins.model, "chat_template": origins.chat_template}
     if values.get("tokenizer"):
         values["tokenizer"] = origins.tokenizer
-        if origins.tokenizer == origins.model:  # it moves with the model
-            values["tokenizer"] = moved.get("model", origins.model)
+        if origins.tokenizer == values["model"]:  # it moves with the model
+            values["tokenizer"] = moved.get("model", origins.tokenizer)
     return Settings.model_validate(values | dict(moved) | ({"save_dtype": dtype} if dtype else {}))
 
 
 def _refuse_code(settings: Settings, origins: Origins) -> None:
     """Also where transformers has classes of the same name, since they are not the ones that were trained."""
     try:
-        found = find_model_files(settings, origins.commits)
+        found = find_model_files(settings, origins.commits, find_source(settings, origins.commits, origins.model))
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} {_IF_MOVED}") from None
     for key, files in found.items():
@@ -105,10 +106,16 @@ def _check_model(
     inputs: ModelInputs, settings: Settings, stored: Mapping[str, str], *, merge: bool, is_named: bool
 ) -> None:
     """Only a merge needs the base's weights. But their fingerprint is also the config's, which every export needs."""
-    files, with_weights = inputs.model_spec.files, not settings.from_scratch
+    files, with_weights, adapter = inputs.model_spec.files, not settings.from_scratch, inputs.source.adapter
+    if stored.get("adapter") != (adapter and adapter.checksum()):
+        raise InputError(
+            f"{settings.model} is not what the run started from: its adapter differs.",
+            "Give the model or adapter that the run started from as --model.",
+        )
     if (files.commit and not merge) or stored.get("model") in (None, files.checksum(with_weights=with_weights)):
         return
-    cause = f"{settings.model} is not the model that the run started from: its config, code or weights differ."
+    name = files.name if adapter else settings.model
+    cause = f"{name} is not the model that the run started from: its config, code or weights differ."
     if merge:
         raise InputError(cause, "Give the model that the adapter was trained on as --model.")
     if not is_named:
