@@ -6,8 +6,9 @@ INSTALLED := .venv/.installed
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= 2.14.1
 CARD ?= h100
+GPU_PYTHON ?= 3.12
 
-.PHONY: install test test-cuda-path lint demo demo-offline bench
+.PHONY: install test test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
 
 install: $(INSTALLED)
 
@@ -30,6 +31,14 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 test-cuda-path: $(CUDA_VENV)/.installed
 	$(CUDA_VENV)/bin/python tests/null_gpu/run.py --card $(CARD) \
 		$(CUDA_VENV)/bin/python -m pytest --numprocesses 2 --quiet tests/null_gpu
+
+# On a GPU machine, with its own Python and no network. PARTS names some of the parts, and OPTIONS has further flags.
+check-gpu:
+	$(PYTHON) benchmarks/check_gpu.py $(PARTS) $(OPTIONS)
+
+# Beforehand, with a network: the small packages that such a machine may lack.
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_packages.py $(GPU_PYTHON)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

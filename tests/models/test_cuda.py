@@ -1,4 +1,7 @@
-"""The CUDA path: its shapes and arguments on meta tensors everywhere, and its results where there is a GPU."""
+"""The CUDA path's shapes and arguments, on meta tensors. tests/gpu has its results."""
+
+import functools
+import inspect
 
 import pytest
 import torch
@@ -6,7 +9,6 @@ from torch.nn.attention import varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-import onward
 from onward.engine.examples import Example
 from onward.models.fast import attention
 from onward.models.fast.layout import Layout
@@ -28,20 +30,25 @@ def meta_micro_batch(model_type, **changes):
     return weights
 
 
+@pytest.mark.parametrize("has_gqa", [True, False], ids=["torch 2.12 and later", "torch 2.11"])
 @pytest.mark.parametrize(("window", "expected"), [(None, (-1, 0)), (6, (5, 0))])
-def test_varlen_attention_is_called_causally_for_each_document(monkeypatch, window, expected):
+def test_varlen_attention_is_called_causally_for_each_document(monkeypatch, window, expected, has_gqa):
     calls, real = [], varlen.varlen_attn
+    if has_gqa and "enable_gqa" not in inspect.signature(real).parameters:
+        pytest.skip("this torch's varlen_attn has no enable_gqa")
 
-    def spy(*args, enable_gqa=False, **kwargs):
-        calls.append((args, kwargs | {"enable_gqa": enable_gqa}))
-        return real(*args, enable_gqa=enable_gqa, **kwargs)
+    def spy(*args, **kwargs):
+        calls.append((args, kwargs))
+        return real(*args, **kwargs)
 
-    monkeypatch.setattr(varlen, "varlen_attn", spy)
+    monkeypatch.setattr(varlen, "varlen_attn", functools.wraps(real)(spy) if has_gqa else spy)
     monkeypatch.setattr(attention, "varlen_is_eligible", lambda query, variant: True)
     weights = meta_micro_batch("mistral", sliding_window=window)
     (query, key, value, query_bounds, key_bounds, *longest), options = calls[0]
-    assert len(calls) == 2 and options == {"scale": 8**-0.5, "window_size": expected, "enable_gqa": True}
-    assert (query.shape, key.shape, value.shape, query.dtype) == ((33, 4, 8), (33, 2, 8), (33, 2, 8), torch.bfloat16)
+    assert len(calls) == 2 and options.pop("enable_gqa", False) == has_gqa
+    assert options == {"scale": 8**-0.5, "window_size": expected}
+    assert (query.shape, query.dtype) == ((33, 4, 8), torch.bfloat16)
+    assert key.shape == value.shape == (33, 2 if has_gqa else 4, 8)
     assert query_bounds is key_bounds and (query_bounds.shape, query_bounds.dtype, longest) == (
         (4,),
         torch.int32,
@@ -89,48 +96,3 @@ def test_a_step_reads_from_the_device_only_at_its_end(job, tmp_path, monkeypatch
                 if micro.last:
                     opened.trainer.update(micro.step)
                     assert count > 1 and 0 < len(reads) <= 2  # the norm, and whether the losses are finite
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 40])
-def test_varlen_attention_equals_the_plain_products_on_a_gpu(window):
-    layout, variant = Layout((100, 7, 300), (None,) * 3, torch.device("cuda")), attention.Variant(0.125, window)
-    inputs = [torch.randn(407, heads, 64, device="cuda", requires_grad=True) for heads in (8, 2, 2)]
-    upstream = torch.randn(407, 8, 64, device="cuda")
-    fused = attention.attend_varlen(*(tensor.bfloat16() for tensor in inputs), layout, variant).float()
-    plain = attention.attend_groups(*inputs, layout, variant)
-    results = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (fused, plain)]
-    assert all((ours - theirs).norm() < 2e-2 * theirs.norm() for ours, theirs in zip(*results, strict=True))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "extra",
-    [{"precision": "fp32"}, {"precision": "fp16"}, {"precision": "auto"}, {"precision": "auto", "compile": True}],
-    ids=str,
-)
-@pytest.mark.parametrize("dropout", [0, 0.1])
-def test_a_gpu_run_learns_and_resumes_bit_for_bit(job, tmp_path, extra, dropout):
-    settings = (
-        job | extra | {"device": "cuda", "model": tiny.write_model(tmp_path / "model", attention_dropout=dropout)}
-    )
-    onward.train(**settings, output_dir=tmp_path / "a")
-    assert [onward.train(**settings, output_dir=tmp_path / "b", stop_at_step=3).status for _ in range(2)] == [
-        "stopped",
-        "complete",
-    ]
-    assert tiny.last_state(tmp_path / "a") == tiny.last_state(tmp_path / "b")
-    assert tiny.losses(tmp_path / "a")[-1] < tiny.losses(tmp_path / "a")[0]
-    assert not torch.are_deterministic_algorithms_enabled()
-
-
-@pytest.mark.gpu
-def test_a_gpu_step_equals_a_cpu_step(job, tmp_path):
-    for device in ("cpu", "cuda"):
-        onward.train(
-            **job | {"model": tiny.write_model(tmp_path / "model"), "max_steps": 2},
-            device=device,
-            output_dir=tmp_path / device,
-        )
-    for key in ("loss", "grad_norm"):
-        assert tiny.losses(tmp_path / "cuda", key) == pytest.approx(tiny.losses(tmp_path / "cpu", key), rel=1e-4)

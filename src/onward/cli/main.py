@@ -14,7 +14,7 @@ from onward.errors import OnwardError
 EXIT_INTERRUPTED = 130
 
 # Each is `command` in the module of its name.
-COMMANDS = ("train", "data", "plan", "profile", "compare", "audit", "status", "verify", "export", "report")
+COMMANDS = ("train", "data", "plan", "profile", "compare", "audit", "status", "verify", "export", "report", "doctor")
 
 
 class _Commands(click.Group):

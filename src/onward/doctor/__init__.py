@@ -1,0 +1,1 @@
+"""`onward doctor`: whether onward keeps its promises on this machine."""
