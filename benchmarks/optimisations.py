@@ -17,7 +17,7 @@ from unittest import mock
 from onward.distributed.world import World
 from onward.memory.allocator import Allocator, bound_kernel_caches, set_allocator
 from onward.memory.tracer import MemoryTracer
-from onward.models.fast import cpu_kernels, cpu_matmul, kernels
+from onward.models.fast import cpu_matmul, kernels, written_kernels
 from onward.planner.hardware import choose_precision
 from onward.planner.search import first_choices
 from onward.recipe import optimizers, sampling
@@ -39,9 +39,9 @@ def variants() -> dict[str, Variant]:
     swapped = not cpu_matmul._onednn_is_faster_in_fp32()
     return {
         UNCHANGED[0]: Variant(),
-        "stock norms": Variant((cpu_kernels, "_normalise", kernels.normalise)),
-        "stock rotary embedding": Variant((cpu_kernels, "_rotate", kernels.rotate)),
-        "stock gated activation": Variant((cpu_kernels, "_gated", kernels.gated)),
+        "stock norms": Variant((written_kernels, "_normalise", kernels.normalise)),
+        "stock rotary embedding": Variant((written_kernels, "_rotate", kernels.rotate)),
+        "stock gated activation": Variant((written_kernels, "_gated", kernels.gated)),
         UNCHANGED[1]: Variant(),
         "clipping in a sweep of its own": Variant((optimizers, "_takes_divisor", lambda gradient: False)),
         f"products by {'oneDNN' if swapped else 'MKL'}": Variant(

@@ -41,8 +41,9 @@ def note(message: str) -> None:
         _write(message)
 
 
-def warn(message: str) -> None:
-    note(f"warning: {message}")
+def warn(message: str, *, on_any_rank: bool = False) -> None:
+    """`on_any_rank` is for what may happen on one rank alone."""
+    (_write if on_any_rank else note)(f"warning: {message}")
 
 
 def error(message: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
 from onward.distributed.world import World
 from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch, Weights
@@ -33,9 +34,9 @@ class Backprop:
         self.weights.fill_gradients()
         gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
         if any(map(is_sharded, gradients)):  # FSDP has summed them at every micro-batch
-            return float(sum(self.world.gather(squared_norm(local_part(g)[0] for g in gradients))) ** 0.5)
+            return float(sum(self.world.gather(_squared_norm_at_once([local_part(g)[0] for g in gradients]))) ** 0.5)
         self.world.sum_in_place(gradients)
-        return float(squared_norm(gradients) ** 0.5)
+        return float(_squared_norm_at_once(gradients) ** 0.5)
 
     def gradient_is_zero(self, step: int) -> bool:
         gradients = (master.grad for master in self.weights.masters.values())
@@ -52,6 +53,14 @@ class Backprop:
 def all_zero(tensors: Iterable[torch.Tensor]) -> bool:
     """Decided on the device, with a single read."""
     return bool(~torch.stack([tensor.any() for tensor in tensors]).any())
+
+
+def _squared_norm_at_once(tensors: list[torch.Tensor]) -> float:
+    """CUDA's batched kernel takes few launches, and sums in blocks of its own."""
+    if not tensors[0].is_cuda:
+        return squared_norm(tensors)
+    norms = compat.norm_of_each([tensor for tensor in tensors if tensor.numel()] or tensors, dtype=torch.float32)
+    return float(torch.stack(norms).cpu().double().square().sum())
 
 
 def squared_norm(tensors: Iterable[torch.Tensor]) -> float:

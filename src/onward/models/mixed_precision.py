@@ -1,12 +1,15 @@
 """The one owner of precision: fp32 masters beside the weights that the model computes with."""
 
+import functools
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
+from onward import compat
 from onward.distributed.dtensor import is_sharded
+from onward.models.gradient_batches import GradientBatch, is_batched
 from onward.models.loading import loaded_dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,6 +33,7 @@ class TrainedWeights:
         self.masters: dict[str, nn.Parameter] = {}
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         self._sums: dict[str, torch.Tensor] = {}
+        self._batch = GradientBatch()
         self._open = False
         kept = dict(model.named_buffers()).keys() & model.state_dict().keys()
         constants = {name: buffer for name, buffer in model.named_buffers() if name in kept}
@@ -50,7 +54,7 @@ class TrainedWeights:
         if dtype != torch.float32:
             master = nn.Parameter(working.data)
             working.data = master.data.to(dtype)
-            working.register_post_accumulate_grad_hook(_move_gradient)
+            working.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._batch))
             self._copies.append((working, master))
         working.master = weakref.ref(master)  # type: ignore[attr-defined]
         return master
@@ -59,12 +63,18 @@ class TrainedWeights:
         if self._open:
             return
         self._open = True
+        reused = []
         for name, master in self.masters.items():
             if is_sharded(master):
                 continue
-            if master.grad is None:
-                master.grad = self._sums[name].zero_() if name in self._sums else torch.zeros_like(master)
+            if master.grad is None and name in self._sums:
+                master.grad = self._sums[name]
+                reused.append(master.grad)
+            elif master.grad is None:
+                master.grad = torch.zeros_like(master)
             self._sums[name] = master.grad
+        if reused:
+            compat.zero_each_(reused)
 
     def fill_gradients(self) -> None:
         self.open_gradients()
@@ -74,19 +84,20 @@ class TrainedWeights:
 
     def drop_gradients(self) -> None:
         self._open = False
+        self._batch.clear()  # a backward pass that raised has left its terms there
         for master in self.masters.values():
             master.grad = None
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for working, master in self._copies:
-            working.copy_(master)
+        if self._copies:
+            compat.copy_each_(*zip(*self._copies, strict=True))
 
 
-def _move_gradient(working: torch.Tensor) -> None:
+def _move_gradient(batch: GradientBatch, working: torch.Tensor) -> None:
     total = gradient_sum_of(working)
     if total is not None and working.grad is not None:
-        add_to_sum(total, working.grad)
+        (batch.add if is_batched(total) else add_to_sum)(total, working.grad)
     working.grad = None
 
 

@@ -30,6 +30,14 @@ def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return left @ right
 
 
+def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """As `product`, for a linear layer."""
+    if _prefers_onednn(rows):
+        result: torch.Tensor = compat.onednn_linear(rows, weight, bias, "none", [], "")
+        return result
+    return nn.functional.linear(rows, weight, bias)
+
+
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == total.dtype and not _prefers_onednn(left):
         total.addmm_(left, right)

@@ -57,6 +57,17 @@ def softmax_of_block(
     return shares.to(logits.dtype), log_sum, torch.where(is_target, adjusted.gather(1, column), 0)
 
 
+def fusible_softmax_of_block(
+    logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform
+) -> tuple[torch.Tensor, ...]:
+    """The same for a compiler, which makes one kernel of a mask but leaves a deterministic scatter unfused."""
+    adjusted = _adjusted(logits, transform)
+    log_sum = adjusted.logsumexp(-1, keepdim=True)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    shares = torch.where(is_target, 0, (adjusted - log_sum).exp()) * _slope(adjusted, transform)
+    return shares.to(logits.dtype), log_sum, torch.where(is_target, adjusted, 0).sum(-1, keepdim=True)
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     """`hidden` has one row for each target, and `weight` is the output layer's."""

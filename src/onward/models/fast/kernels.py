@@ -1,6 +1,7 @@
 """The pointwise regions of a block, and how faster kernels take their places. The products stay outside."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,14 +38,25 @@ class Kernels:
 def replace_regions(decoder: Any, kernels: Kernels, patches: Patches) -> None:
     """The modules stay in place, so that names, hooks and sharding stay as they are."""
     for module in decoder.modules():
-        if type(module).__name__.endswith("RMSNorm"):
+        if type(module).__name__.endswith("RMSNorm") or _is_own_layer_norm(module):
             patches.add(module, "forward", functools.partial(_norm_forward, kernels, module))
         elif all(hasattr(module, name) for name in ("gate_proj", "up_proj", "down_proj", "act_fn")):
             patches.add(module, "forward", functools.partial(_mlp_forward, kernels, module))
-        elif _ROTARY in getattr(getattr(type(module).forward, "__code__", None), "co_names", ()):
-            patches.add(
-                module, "forward", functools.partial(_with_rotary_kernel(type(module).forward, kernels), module)
-            )
+        elif all(hasattr(module, name) for name in ("gate_up_proj", "down_proj", "activation_fn")):
+            patches.add(module, "forward", functools.partial(_joined_mlp_forward, kernels, module))
+        elif forward := _rotating_forward(type(module)):
+            patches.add(module, "forward", functools.partial(_with_rotary_kernel(forward, kernels), module))
+
+
+def _rotating_forward(kind: Any) -> Any:
+    """An attention's `forward`, from under the decorator that only accepts an argument's old name. Otherwise None."""
+    forward = inspect.unwrap(kind.forward)
+    return forward if _ROTARY in getattr(getattr(forward, "__code__", None), "co_names", ()) else None
+
+
+def _is_own_layer_norm(module: Any) -> bool:
+    """Cohere's is written out in single operations. The other architectures use torch's, which is fused."""
+    return type(module).__name__ == "CohereLayerNorm" and module.weight.dim() == 1
 
 
 def _applies(hidden: torch.Tensor) -> bool:
@@ -61,6 +73,12 @@ def _norm_forward(kernels: Kernels, norm: Any, hidden: torch.Tensor) -> Any:
 def _mlp_forward(kernels: Kernels, mlp: Any, hidden: torch.Tensor) -> Any:
     kernel = kernels.gated if _applies(hidden) else gated
     return mlp.down_proj(kernel(mlp.act_fn, mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+
+
+def _joined_mlp_forward(kernels: Kernels, mlp: Any, hidden: torch.Tensor) -> Any:
+    """Phi-3 makes both halves with one product."""
+    kernel = kernels.gated if _applies(hidden) else gated
+    return mlp.down_proj(kernel(mlp.activation_fn, *mlp.gate_up_proj(hidden).chunk(2, dim=-1)))
 
 
 def _with_rotary_kernel(forward: Any, kernels: Kernels) -> Any:

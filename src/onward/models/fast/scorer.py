@@ -9,29 +9,34 @@ from onward import compat
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
-from onward.models.fast.compiled import compiled_kernels, compiled_softmax
-from onward.models.fast.cpu_kernels import written_kernels
+from onward.models.fast.compiled import OnFallback, compiled_kernels, compiled_softmax, warn_of_fallback
 from onward.models.fast.cpu_matmul import use_onednn_where_faster
 from onward.models.fast.embedding import add_embedding_gradients_in_place
 from onward.models.fast.head import ChunkedHead
 from onward.models.fast.kernels import replace_regions
 from onward.models.fast.layout import Layout
+from onward.models.fast.lora_product import add_adapters_into_products
+from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.scores import Logits, Request, Scorer, Scores
 
 
 class FastLanguageModel(Scorer):
-    def __init__(self, model: Any, loss_chunk_tokens: int, *, compiled: bool = False) -> None:
+    def __init__(
+        self, model: Any, loss_chunk_tokens: int, *, compiled: bool = False, on_fallback: OnFallback = warn_of_fallback
+    ) -> None:
         super().__init__(model)
         self._decoder = text_decoder(model)
         attention.check_layer_types(self._decoder.config)
         self.head = ChunkedHead(SERVED[model.config.model_type](model.config), loss_chunk_tokens)
         kernels = written_kernels(model.config.model_type)
         if compiled:
-            kernels, self.head = compiled_kernels(kernels), dataclasses.replace(self.head, softmax=compiled_softmax())
+            kernels = compiled_kernels(kernels, on_fallback)
+            self.head = dataclasses.replace(self.head, softmax=compiled_softmax(on_fallback))
         self.patches.add(self._decoder.config, compat.ATTENTION_ATTRIBUTE, attention.NAME)
         add_embedding_gradients_in_place(self._decoder, self.patches)
         use_onednn_where_faster(self._decoder, self.patches)
+        add_adapters_into_products(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The regions on a CPU without a compiler: gradients written out, which take fewer sweeps and keep fewer tensors.
+"""The regions without a compiler: gradients written out, which take fewer sweeps and keep fewer tensors.
 
 A region of another form than Llama's keeps its stock code.
 """
@@ -37,10 +37,18 @@ class _RootMeanSquareNorm(torch.autograd.Function):
         return for_hidden.add_(shift).to(dtype), for_weight, None
 
 
+def has_plain_form(norm: Any, hidden: torch.Tensor) -> bool:
+    """Llama's, in one dtype. Gemma's adds 1 to its weight, and names its epsilon otherwise."""
+    is_rms = type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon")
+    return is_rms and norm.weight.dtype == hidden.dtype
+
+
 def _normalise(norm: Any, hidden: torch.Tensor) -> Any:
-    if hidden.is_cpu and hasattr(norm, "variance_epsilon") and norm.weight.dtype == hidden.dtype:
-        return _RootMeanSquareNorm.apply(hidden, norm.weight, norm.variance_epsilon)
-    return kernels.normalise(norm, hidden)
+    if not has_plain_form(norm, hidden):
+        return kernels.normalise(norm, hidden)
+    if hidden.is_cuda:  # the one device on which torch fuses both passes
+        return functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
+    return _RootMeanSquareNorm.apply(hidden, norm.weight, norm.variance_epsilon)
 
 
 class _GatedSiLU(torch.autograd.Function):
@@ -60,7 +68,7 @@ class _GatedSiLU(torch.autograd.Function):
 
 
 def _gated(activation: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
-    if gate.is_cpu and isinstance(activation, nn.SiLU | SiLUActivation):
+    if isinstance(activation, nn.SiLU | SiLUActivation):
         return _GatedSiLU.apply(gate, up)
     return kernels.gated(activation, gate, up)
 
@@ -88,7 +96,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
-    if query.is_cpu and cos.shape[-1] == query.shape[-1] and cos.dtype == query.dtype:
+    if cos.shape[-1] == query.shape[-1] and cos.dtype == query.dtype:
         return tuple(_Rotation.apply(heads, cos[:, None], sin[:, None]) for heads in (query, key))
     return kernels.rotate(stock, query, key, cos, sin)
 

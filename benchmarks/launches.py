@@ -1,0 +1,116 @@
+"""Kernel launches and waits for the device in one step, counted on the null GPU.
+
+    python benchmarks/launches.py dense lora stock      # under the null GPU's wrapper: see docs/benchmarks.md
+
+The model has Qwen2.5-0.5B's shape, with 24 layers. A step has 16 examples, with lengths like GSM8K's. Every other
+setting is the default. A launch is a kernel, a copy or a memset. The first two steps, which compile and make the
+optimizer's state, are left out.
+"""
+
+import argparse
+import collections
+import ctypes
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from onward import console
+from onward.models.loading import ModelSpec
+from onward.settings.load import load_settings
+from onward.train.job import open_job
+
+QWEN = {
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+JOBS: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "lora": {"lora_rank": 16},
+    "dense-uncompiled": {"compile": False},
+    "lora-uncompiled": {"lora_rank": 16, "compile": False},
+    "stock": {"fast_path": False},
+}
+EXAMPLES = 16
+
+
+class Step(NamedTuple):
+    tokens: int
+    launches: int
+    waits_within: int  # before the step's last backward pass has been queued
+    waits_at_end: int
+    host_seconds: float
+
+
+def count(name: str) -> int:
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
+
+
+def write_job(folder: Path, steps: int) -> dict[str, Any]:
+    AutoConfig.for_model("qwen2", **QWEN).save_pretrained(folder / "model")
+    (folder / "model/model.safetensors").touch()
+    generator = np.random.default_rng(0)
+    with open(folder / "rows.jsonl", "w") as file:
+        for length in generator.lognormal(np.log(180), 0.35, EXAMPLES * steps).astype(int):
+            ids, prompt = generator.integers(5, 30000, length).tolist(), int(0.45 * length)
+            print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
+    return {"model": folder / "model", "data": folder / "rows.jsonl", "output_dir": folder / "run"}
+
+
+def made_on_the_device(model_spec: ModelSpec, dtype: torch.dtype, **_: Any) -> tuple[Any, list[str]]:
+    with torch.device("cuda"):
+        return model_spec.random(dtype), []
+
+
+def steps_of(trainer: Any) -> Iterator[Step]:
+    """From one update's end to the next one's, so that the loop's logging counts too."""
+    totals: collections.Counter[str] = collections.Counter()
+    launches, waits, began = count("launches"), count("syncs"), time.process_time()
+    for micro in trainer.loop.micro_batches():
+        if not totals:
+            waits_at_start = count("syncs")
+        trainer.accumulate(micro)
+        totals["tokens"] += micro.batch.batch.tokens
+        if micro.last:
+            within = count("syncs") - waits_at_start
+            trainer.update(micro.step)
+            at_end = count("syncs") - waits - within
+            yield Step(totals.pop("tokens"), count("launches") - launches, within, at_end, time.process_time() - began)
+            launches, waits, began = count("launches"), count("syncs"), time.process_time()
+
+
+def measure(settings: dict[str, Any], steps: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSpec, "pretrained", made_on_the_device):
+        given = write_job(Path(folder), steps + 3) | settings
+        with console.silenced(), open_job(load_settings(None, given), time.monotonic()) as job:
+            taken = steps_of(job.trainer)
+            counted = [next(taken) for _ in range(steps + 2)][2:]
+            taken.close()
+    columns = zip(*counted, strict=True)
+    return {name: round(statistics.median(column), 3) for name, column in zip(Step._fields, columns, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("--steps", type=int, default=3, help="of which each figure is the median")
+    options = parser.parse_args()
+    for name in options.jobs:
+        print(json.dumps({"job": name, **measure(JOBS[name], options.steps)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
