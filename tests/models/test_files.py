@@ -71,6 +71,12 @@ def test_a_models_code_and_its_named_templates_are_in_its_fingerprints(model):
     assert all(seen[0][key] != seen[1][key] for key in ("model", "tokenizer"))
 
 
+def test_a_download_leaves_no_bar_in_a_log(hub, model, capfd):
+    hub.push(NAME, model)
+    assert find_files("model", NAME).weights()
+    assert "\r" not in capfd.readouterr().err
+
+
 def test_a_hub_model_is_the_same_as_its_folder_whatever_else_is_cached(hub, model):
     (model / "chat_template.jinja").write_text(TEMPLATE)
     for folder, name in [("additional_chat_templates", "tool_use.jinja"), ("onnx", "config.json")]:

@@ -25,7 +25,9 @@ def command(config: str | None, flags: dict[str, Any], as_json: bool) -> int:
         from onward.recipe.inputs import load_inputs
 
     ranks = max(settings.nproc_per_node * settings.nnodes, int(os.environ.get("WORLD_SIZE", "1")))
-    proposal = propose(load_inputs(settings), ranks)
+    inputs = load_inputs(settings)
+    with stages.stage("Planning"):
+        proposal = propose(inputs, ranks)
     document = plan_document(proposal)
     if as_json:
         print_json(document)

@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
+from onward.console import format_bytes
 from onward.errors import InputError, OnwardError, TemporaryError
-from onward.stages import stage
+from onward.stages import Stage, stage
 
 _CACHE_FAULTS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
@@ -18,8 +21,27 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str],
     """The snapshot's folder, which is named after its commit. What is cached of a commit needs no network."""
     # Asking for the config as well spares the warning that no file matched.
     allowed = [*patterns, "config.json"]
-    with _explaining(key, name), stage(f"Fetching {name}", has_own_bars=not are_progress_bars_disabled()):
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=allowed, ignore_patterns=[*ignored]))
+    with _explaining(key, name), stage(f"Fetching {name}") as fetching:
+        folder = hub.snapshot_download(
+            name, revision=revision, allow_patterns=allowed, ignore_patterns=[*ignored], tqdm_class=_counting(fetching)
+        )
+    return Path(folder)
+
+
+def _counting(fetching: Stage) -> type[tqdm]:
+    """In place of the Hub's own bars, which leave carriage returns in a log and count no bytes there."""
+    received: dict[int, float] = {}  # by the bar: a download may count its bytes in several ways
+
+    class Counter(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.n:
+                received[id(self)] = self.n
+                fetching.progress = f"{format_bytes(max(received.values()))} so far"
+
+    return Counter
 
 
 def download_quietly(

@@ -12,6 +12,7 @@ from onward.models.files import ModelFiles, find_files
 from onward.models.loading import ModelSpec, load_config, quiet_transformers, refuse_embedded_adapter
 from onward.recipe.model_source import ModelSource, find_source, model_folder
 from onward.settings.schema import Settings
+from onward.stages import stage
 from onward.tasks import TASKS
 
 
@@ -66,6 +67,7 @@ def find_model_files(settings: Settings, commits: Mapping[str, str], source: Mod
     return found
 
 
+@stage("Loading the config and the tokenizer")
 def load_model_inputs(
     settings: Settings, commits: Mapping[str, str] | None = None, base: str | None = None
 ) -> ModelInputs:

@@ -28,6 +28,7 @@ from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
 from onward.settings.schema import Settings
+from onward.stages import stage
 from onward.train import resume_checks
 from onward.train.banner import announce
 from onward.train.evaluation import Evaluation
@@ -60,7 +61,8 @@ class Job:
         for optimizer in self.train_state.optimizers.by_name.values():
             optimizer.state.clear()  # room for the export
         trim()
-        write_final(self.trainer.loop, self.inputs)
+        with stage("Writing the model"):
+            write_final(self.trainer.loop, self.inputs)
 
 
 def run_job(settings: Settings, started: float, rows: GivenRows | None = None) -> None:
@@ -85,7 +87,8 @@ def open_job(
         world = held.enter_context(joined_world(typed))
         directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))
         branch_from = Path(typed.resume_from_checkpoint) if typed.resume_from_checkpoint else None
-        point = find_resume_point(directory.path, world, branch_from)
+        with stage("Checking the checkpoints"):
+            point = find_resume_point(directory.path, world, branch_from)
 
         # 2. The model's config and the tokens, and whether they are those of the stored run.
         inputs = _load_inputs(typed, point, rows, world)
@@ -115,7 +118,10 @@ def open_job(
 
         with using_allocator("release" if choices.device == "cpu" else "system"):
             # 4. The model, its optimizer and its gradient method.
-            with loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext():
+            with (
+                loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext(),
+                stage("Loading the model"),
+            ):
                 train_state = build(inputs.model_spec, inputs.task, choices, world, _trained_before(point))
             split = hooks.split(sampling.micro_batch_splitter(inputs, choices.micro_batch_tokens))
             batcher = Batcher(train_state.objective, split, choices.torch_device, world)
@@ -173,6 +179,7 @@ def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, wo
     return inputs
 
 
+@stage("Taking the checksum of the model")
 def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[ResumePoint, dict[str, Any]]:
     found = world.on_rank0(
         lambda: resume_checks.with_branch_point(point, inputs.settings, resume_checks.fingerprints_of(inputs))
@@ -180,6 +187,7 @@ def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[Res
     return world.on_rank0(lambda: resume_checks.restated(point, inputs, found)), found
 
 
+@stage("Planning")
 def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
     stored = point.stored.plan if point.stored and not point.changes_the_step else None
     return world.on_rank0(
@@ -193,6 +201,7 @@ def _trained_before(point: ResumePoint) -> list[str] | None:
     return point.stored.origins.trained
 
 
+@stage("Restoring the checkpoint")
 def _track(loop: Loop, point: ResumePoint, train_state: TrainState, scaler: LossScaler, stream: TaskStream) -> None:
     task, outdated = train_state.objective.task, {name for key in point.changes for name in _OUTDATED_BY.get(key, ())}
     state = {

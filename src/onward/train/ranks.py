@@ -15,6 +15,7 @@ from onward.logs.trackers import require_trackers
 from onward.planner.hardware import choose_device, require_present, warn_of_unused_gpu
 from onward.recipe.inputs import Inputs
 from onward.settings.schema import Settings, keys_tagged
+from onward.stages import stage
 from onward.train.torch_switches import deterministic_cuda_libraries, threads_within_quota
 
 
@@ -32,7 +33,8 @@ def joined_world(settings: Settings) -> Iterator[World]:
 
 @contextlib.contextmanager
 def _joined(device: str) -> Iterator[World]:
-    joined = join_ranks(use_cuda=device == "cuda")
+    with stage("Waiting for the other ranks"):
+        joined = join_ranks(use_cuda=device == "cuda")
     world = World()
     if world.size > 1 and device == "mps":
         raise InputError("MPS has no collectives, so it runs one rank.", "Start one process, or set device: cpu.")
