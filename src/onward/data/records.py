@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from onward import signals
 from onward.data.chat.messages import has_words
+from onward.data.chat.named import template_remedy
 from onward.data.chat.template import ChatTemplate
 from onward.data.counts import Tally, record
 from onward.data.datasets import combined
@@ -102,6 +103,7 @@ class RecordReader:
             spec.system_prompt,
             spec.settings.chat_template_kwargs,
             spec.settings.prompt_separator,
+            template_remedy(spec.encoder.tokenizer if spec.encoder else None),
         )
         for file, layout, row in self._rows():
             if tally.rows == spec.max_rows:

@@ -2,19 +2,18 @@
 
 import os
 import re
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from onward.data.chat.named import NAMED_TEMPLATES, named_template
 from onward.data.readers.opening import open_text
 from onward.errors import InputError
 from onward.settings.schema import Settings
 
 BYTES = "bytes"
-CHATML = "chatml"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 
 
@@ -34,10 +33,11 @@ def load_tokenizer(
         return None
     if settings.eos_token:
         _set_end_token(tokenizer, settings.eos_token)
-    if settings.chat_template == CHATML and template_folder is None and not os.path.isfile(CHATML):
-        tokenizer.chat_template = _chatml(tokenizer)
-    elif settings.chat_template:
-        tokenizer.chat_template = _load_template(settings.chat_template, template_folder, settings)
+    template = settings.chat_template
+    if template in NAMED_TEMPLATES and template_folder is None and not os.path.isfile(template):
+        tokenizer.chat_template = named_template(template, tokenizer)
+    elif template:
+        tokenizer.chat_template = _load_template(template, template_folder, settings)
     return tokenizer
 
 
@@ -88,20 +88,6 @@ def names_a_tokenizer(chat_template: str) -> bool:
     return path.suffix not in (".jinja", ".j2") and bool(re.fullmatch(r"[\w.-]+/[\w.-]+", chat_template))
 
 
-def _chatml(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The built-in template. It adds no token, so it ends a turn with one that the tokenizer has."""
-    has_own_end = "<|im_end|>" in tokenizer.get_added_vocab()
-    if not has_own_end and tokenizer.eos_token is None:
-        raise InputError(
-            "chatml needs an end token, and the tokenizer has none.", "Set eos_token to one of its tokens."
-        )
-    end = "'<|im_end|>'" if has_own_end else "eos_token"
-    # Models whose tokenizer starts every text with a token do badly without it.
-    starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    choices = f"{{%- set end_of_turn = {end} %}}\n{{%- set starts_with_bos = {str(starts_with_bos).lower()} %}}\n"
-    return choices + resources.files("onward.data.chat").joinpath("chatml.jinja").read_text(encoding="utf-8")
-
-
 def _load_template(name: str, folder: Path | None, settings: Settings) -> Any:
     path = Path(os.path.expanduser(name))
     if "{%" in name or "{{" in name:
@@ -112,7 +98,8 @@ def _load_template(name: str, folder: Path | None, settings: Settings) -> Any:
     if folder is None:
         raise InputError(
             f"chat_template: there is no file or folder {name}.",
-            "Leave it out for the model's own, or give chatml, a Jinja file, or a tokenizer's folder or owner/name.",
+            f"Leave it out for the model's own, or give {', '.join(NAMED_TEMPLATES)}, a Jinja file, or a tokenizer's "
+            "folder or owner/name.",
         )
     template = _load(folder, name, settings).chat_template
     if not template:

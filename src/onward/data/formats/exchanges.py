@@ -16,7 +16,6 @@ Side = str | list[Turn]
 
 # The roles of the fields that only a chat template can write.
 CHAT_ROLES = ("system", "tools", "tool_config", "history", "reasoning", "chat_template_kwargs", "enable_thinking")
-TEMPLATE_REMEDY = "Set chat_template, such as chatml, or use an instruct model"
 
 _UNLIKELY_BY_CHANCE = 16  # characters
 _REASONING_MODES = ("on", "off", "none", "low", "medium", "high")
@@ -157,7 +156,7 @@ def written(exchange: Exchange, values: Values, context: Context) -> Marked | Ch
             remedy = "put the field's text into the prompt or the completion" if needs else "remove system_prompt"
             raise BadRow(
                 f"only a chat template can write {cause}, and the tokenizer has no chat template",
-                f"{TEMPLATE_REMEDY}, or {remedy}.",
+                f"{context.template_remedy}, or {remedy}.",
             )
         if implicit:
             raise BadRow(
@@ -186,7 +185,7 @@ def _plain(prompt: str, completion: str, implicit: bool, context: Context) -> Ma
 def written_chat(turns: list[Turn], values: Values, context: Context, *, background: bool = True) -> Chat:
     """`background` is false where the row's instruction and passages are in the prompt already."""
     if context.template is None:
-        raise BadRow("the row is a chat, and the tokenizer has no chat template", f"{TEMPLATE_REMEDY}.")
+        raise BadRow("the row is a chat, and the tokenizer has no chat template", f"{context.template_remedy}.")
     turns = _with_history(_with_reasoning(turns, values), values)
     if values.get("judged") and context.train_on != "all":
         earlier = len(at_last_reply(turns).prompt)

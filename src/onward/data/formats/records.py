@@ -60,6 +60,7 @@ class Context:
     system_prompt: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_separator: str | None = None
+    template_remedy: str = "Set chat_template"  # for a row that needs a template where there is none
     remarks: list[str] = field(default_factory=list)  # about the current row, until its reader has counted them
 
     def remark(self, what: str) -> None:
