@@ -134,7 +134,7 @@ def take_trial(part: Part, trainer: str, model: str, work: Path) -> None:
 
 
 def race(part: Part, model: str, rivals: list[str]) -> bool:
-    """False if onward fails. A rival that fails, and a model that does not fit, are findings."""
+    """False if onward or the plain Trainer fails. Another's failure, and a model that does not fit, are findings."""
     trials = part.figures["trials"] = {}
     with tempfile.TemporaryDirectory(prefix="onward-check-gpu-") as scratch:
         take_trial(part, "model", model, Path(scratch))
@@ -146,7 +146,7 @@ def race(part: Part, model: str, rivals: list[str]) -> bool:
         part.figures["onward_times"] = {
             name: round(ours / max(speeds[name]), 2) for name in rivals if any(speeds[name])
         }
-    return not any("error" in result for name in ("model", "onward") for result in trials.get(name, ()))
+    return not any("error" in result for name in ("model", "onward", "trainer") for result in trials.get(name, ()))
 
 
 def beside_trainer(part: Part, model: str) -> bool:

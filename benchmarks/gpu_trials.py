@@ -243,6 +243,8 @@ def train_peer(options: argparse.Namespace, micro_batches: int, checkpointing: b
 
 def tune_peer(options: argparse.Namespace) -> None:
     """Ever smaller micro-batches, until one is slower than the one before. Recomputation only if nothing else fits."""
+    if options.trainer != "unsloth":  # which makes its own choices
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new length, and these all differ
     best = 0.0
     for checkpointing, micro_batches in itertools.product((False, True), (1, 2, 4, 8)):
         if best and checkpointing and micro_batches == 1:
