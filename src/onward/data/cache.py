@@ -78,6 +78,7 @@ class CachedTokens:
 
     tally: Tally
     fingerprint: str
+    token_fingerprint: str  # without the columns
     tokens: NDArray[Any]
     ends: NDArray[np.int64]
     labels: NDArray[np.int32]
@@ -238,8 +239,11 @@ def _open(folder: Path) -> CachedTokens:
         if checksum_of_files([path]) != manifest.checksums.get(name):
             raise ValueError(f"{path} fails its checksum")
         arrays[name] = np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
-    fingerprint = new_checksum(" ".join(manifest.checksums.values()).encode()).hexdigest()
-    return CachedTokens(**arrays, tally=manifest.tally, fingerprint=fingerprint)
+    whole, of_tokens = (
+        new_checksum(" ".join(manifest.checksums[name] for name in names).encode()).hexdigest()
+        for names in (arrays, _array_dtypes(manifest.token_dtype, has_columns=False))
+    )
+    return CachedTokens(**arrays, tally=manifest.tally, fingerprint=whole, token_fingerprint=of_tokens)
 
 
 @contextlib.contextmanager

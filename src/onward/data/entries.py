@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onward.console import counted
@@ -11,13 +11,14 @@ from onward.data.cache import CachedTokens, open_cache_entry
 from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, CachedDataset, ClassifiedDocuments, Documents, PackedText, combined
 from onward.data.encoder import Encoder
+from onward.data.entry_spec import EntrySpec
 from onward.data.formats.layout import Named
 from onward.data.formats.recognise import named_fields
 from onward.data.formats.records import DatasetFormat, FormatKind
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
 from onward.data.readers import READERS
 from onward.data.readers.plain import read_plain_text
-from onward.data.records import EntrySpec, RecordReader
+from onward.data.records import RecordReader
 from onward.data.rows import place
 from onward.data.tokenize import RowTokenizer
 from onward.errors import InputError
@@ -122,6 +123,8 @@ class EntryLoader:
     system_prompt: str | None
     limit: int  # where a row is cut
     keep_columns: bool
+    keep_questions: bool
+    asks: bool
     _origins: dict[tuple[int, bool], tuple[list[Origin], list[Path]]] = field(default_factory=dict)
 
     def load(self, max_length: int) -> tuple[list[Entry], list[Entry], int]:
@@ -185,6 +188,8 @@ class EntryLoader:
             max_rows,
             self.system_prompt,
             self.keep_columns,
+            keep_questions=self.keep_questions and (held_out or bool(settings.eval_fraction)),
+            asks=self.asks,
         )
         return _load_entry(_names(group)[number], group[number].path, spec, other_files, window=window, found=found)
 
@@ -216,6 +221,8 @@ def _load_entry(
     if kind == "text" and window < MIN_PACKED_LENGTH:
         raise InputError(f"max_length {window} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
     cached = _tokens(name, spec, kind)
+    if not spec.keep_columns:  # so that asking for eval_metrics changes no example
+        cached = replace(cached, fingerprint=cached.token_fingerprint)
     entry = Entry(name, spec, kind, cached, other_files, window, found)
     if not len(cached.ends):
         reasons = "".join(f"\n  {line}" for line in entry.issues("skipped", cached.tally.skipped))
@@ -224,7 +231,7 @@ def _load_entry(
 
 
 def _tokens(name: str, spec: EntrySpec, kind: FormatKind) -> CachedTokens:
-    has_columns = spec.keep_columns and kind != "text"
+    has_columns = spec.keeps_extras and kind != "text"
     with open_cache_entry(_key(spec, kind, has_columns), spec.vocab_size, has_columns=has_columns) as opened:
         if isinstance(opened, CachedTokens):
             return opened
@@ -255,7 +262,7 @@ def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
         cutting,
         prompting,
         spec.max_rows,
-        has_columns,
+        has_columns and (spec.keep_columns, spec.keep_questions, spec.asks),
     ]
     return combined(json.dumps(parts, sort_keys=True))
 

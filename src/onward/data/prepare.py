@@ -74,19 +74,32 @@ def prepare_data(
     head_labels: Sequence[str] = (),
     grow_to: int | None = None,
     keep_columns: bool = False,
+    keep_questions: bool = False,
+    asks: bool = False,
 ) -> PreparedData:
     """With `grow_to`, `max_length` grows up to that length to fit the longest row.
 
     An entry whose path is a key of `rows` is read from there. `labels` is the order of an earlier launch, and
     `head_labels` that of the model's trained head. With `keep_columns`, an example's `extras` are the fields of its
-    row that the dataset format does not use. Plain text has none, since its examples span rows.
+    row that the dataset format does not use. Plain text has none, since its examples span rows. With
+    `keep_questions`, held-out examples also hold their rows as questions. With `asks`, an example is only a prompt.
     """
     _check_settings(settings)
     system_prompt, prompt_file = read_system_prompt(settings.system_prompt)
     encoder = None if tokenizer is None else Encoder(tokenizer)
     limit = grow_to or settings.max_length
     loader = EntryLoader(
-        settings, formats, encoder, vocab_size, rows or {}, commits or {}, system_prompt, limit, keep_columns
+        settings,
+        formats,
+        encoder,
+        vocab_size,
+        rows or {},
+        commits or {},
+        system_prompt,
+        limit,
+        keep_columns,
+        keep_questions,
+        asks,
     )
     training, held_out, max_length = loader.load(settings.max_length)
     entries = (*training, *held_out)

@@ -1,66 +1,30 @@
 """The rows of one entry, file by file, converted into records. Every row that is skipped or changed is counted."""
 
 import contextlib
-import itertools
+import dataclasses
 import json
-import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from onward import signals
-from onward.data.chat.messages import has_words
 from onward.data.chat.named import template_remedy
 from onward.data.chat.template import ChatTemplate
 from onward.data.counts import Tally, record
 from onward.data.datasets import combined
-from onward.data.encoder import Encoder
-from onward.data.formats.catalogue import PAIR, WITH_PROMPTS
-from onward.data.formats.layout import Fields, Named, RowLayout
-from onward.data.formats.preferences import holds_its_prompt
+from onward.data.entry_spec import EntrySpec
+from onward.data.file_layouts import FieldAccount, FileLayouts
+from onward.data.formats.catalogue import WITH_PROMPTS
+from onward.data.formats.layout import Fields, RowLayout
 from onward.data.formats.recognise import (
-    KNOWN_FIELDS,
-    LISTED_FIELDS,
     USUAL_FIELDS,
-    UnknownFormat,
-    no_field,
-    recognise,
 )
-from onward.data.formats.records import Chat, Context, DatasetFormat, FormatKind, Record
-from onward.data.origins import Origin
-from onward.data.rows import BadRow, LongText, Reading, SkipRow, folded
+from onward.data.formats.records import Chat, Context, FormatKind, Record
+from onward.data.rows import BadRow, Reading, SkipRow, place
 from onward.data.tokenizer import no_tokenizer
-from onward.data.values import is_empty
 from onward.errors import InputError
-from onward.settings.schema import Settings
 
-_MOST_LAYOUTS = 4096  # every row may have a field of its own
-_ROWS_FOR_A_HEADER = 10_000
-
-
-@dataclass(frozen=True)
-class EntrySpec:
-    """All that decides an entry's tokens."""
-
-    origins: Sequence[Origin]
-    formats: Sequence[DatasetFormat]  # that the task takes
-    named: Named
-    settings: Settings
-    encoder: Encoder | None
-    vocab_size: int
-    max_length: int
-    max_rows: int | None
-    system_prompt: str | None  # the setting's text
-    keep_columns: bool
-
-    @property
-    def named_fields(self) -> tuple[str, ...]:
-        """All that the settings name. A prompt_field with commas may be one name or several."""
-        names = [name for names in self.named.values() for name in names]
-        prompt = "".join(self.named.get("prompt", ()))
-        if "," in prompt:
-            names += prompt.split(",")
-        return tuple(names)
+QUESTION = "onward.question"  # among an example's extras, where they are kept
 
 
 class RowLocation(NamedTuple):
@@ -71,7 +35,7 @@ class RowLocation(NamedTuple):
 class ConvertedRow(NamedTuple):
     place: RowLocation
     record: Record
-    columns: bytes | None  # the row's other columns as JSON, if the task keeps them
+    columns: bytes | None  # the example's extras as JSON, if any are kept
 
 
 class RecordReader:
@@ -80,7 +44,7 @@ class RecordReader:
         self.tally = Tally()
         self._place = RowLocation(0, "")
         self._first: RowLayout | None = None
-        self._account = _FieldAccount(self.tally.formats)
+        self._account = FieldAccount(self.tally.formats)
 
     def first_kind(self) -> FormatKind | None:
         """The kind of the first row that is not empty, which the others must share. None if there are no rows."""
@@ -93,18 +57,8 @@ class RecordReader:
 
     def converted_rows(self) -> Iterator[ConvertedRow]:
         spec, tally = self.spec, self.tally
-        template = None
-        if spec.encoder and spec.encoder.tokenizer.chat_template:
-            template = ChatTemplate(spec.encoder.tokenizer)
-            tally.advice = template.advice  # filled once the first chat is seen
-        context = Context(
-            spec.settings.train_on,
-            template,
-            spec.system_prompt,
-            spec.settings.chat_template_kwargs,
-            spec.settings.prompt_separator,
-            template_remedy(spec.encoder.tokenizer if spec.encoder else None),
-        )
+        context = dataclasses.replace(self._context(), asks=spec.asks)
+        template = context.template
         for file, layout, row in self._rows():
             if tally.rows == spec.max_rows:
                 tally.cut_short = True
@@ -113,7 +67,7 @@ class RecordReader:
             signals.leave_if_stopped()
             try:
                 converted = file.convert(layout, row, context)
-                columns = _other_columns(layout, row) if spec.keep_columns else None
+                columns = self._extras(file, layout, row, context)
             except SkipRow as reason:
                 record(tally.skipped, str(reason), *self._place)
                 continue
@@ -127,13 +81,57 @@ class RecordReader:
                 tally.rendered = combined(tally.rendered, *(document.text for document in converted.documents))
             yield ConvertedRow(self._place, converted, columns)
 
-    def error(self, problem: BadRow, place: RowLocation) -> InputError:
-        return problem.at(self.spec.origins[place.origin].name, place.position)
+    def prompts(self) -> Iterator[tuple[RowLocation, Record, Fields]]:
+        """Every row, as a prompt or as its tokens. One that holds no prompt gives the reason, as text."""
+        context = dataclasses.replace(self._context(), asks=True)
+        for file, layout, row in self._rows():
+            try:
+                converted = file.convert(layout, row, context)
+            except SkipRow as reason:
+                converted = str(reason)
+            except BadRow as problem:
+                raise self.error(problem, self._place) from None
+            context.remarks.clear()
+            yield self._place, converted, row
 
-    def _rows(self) -> Iterator[tuple["_FileLayouts", RowLayout, Fields]]:
+    def _context(self) -> Context:
+        spec, tally = self.spec, self.tally
+        template = None
+        if spec.encoder and spec.encoder.tokenizer.chat_template:
+            template = ChatTemplate(spec.encoder.tokenizer)
+            tally.advice = template.advice  # filled once the first chat is seen
+        return Context(
+            spec.settings.train_on,
+            template,
+            spec.system_prompt,
+            spec.settings.chat_template_kwargs,
+            spec.settings.prompt_separator,
+            template_remedy(spec.encoder.tokenizer if spec.encoder else None),
+        )
+
+    def _extras(self, file: FileLayouts, layout: RowLayout, row: Fields, context: Context) -> bytes | None:
+        """Plain text has none, since its examples span rows."""
+        if layout.format.kind == "text" or not self.spec.keeps_extras:
+            return None
+        others = {name: value for name, value in row.items() if name not in layout.used}
+        extras = json.loads(_as_json(others)) if self.spec.keep_columns else {}
+        has_question = self.spec.keep_questions or self.spec.asks
+        where = place(Path(self.spec.origins[self._place.origin].name).name, self._place.position)
+        if has_question and layout.format.pretokenized:
+            extras[QUESTION] = {"prompt": None, "columns": others, "place": where}
+        elif has_question:
+            with contextlib.suppress(SkipRow):
+                prompt = file.convert(layout, row, dataclasses.replace(context, asks=True, remarks=[]))
+                extras[QUESTION] = {"prompt": prompt, "columns": row, "place": where}
+        return json.dumps(extras, default=_value_or_text).encode()
+
+    def error(self, problem: BadRow, location: RowLocation) -> InputError:
+        return problem.at(self.spec.origins[location.origin].name, location.position)
+
+    def _rows(self) -> Iterator[tuple[FileLayouts, RowLayout, Fields]]:
         for number, origin in enumerate(self.spec.origins):
             reading = Reading(self.spec.named_fields, USUAL_FIELDS, number, self.tally.remarks)
-            file = _FileLayouts(self.spec, origin, self._account)
+            file = FileLayouts(self.spec, origin, self._account)
             previous = None
             for row in origin.read(reading):
                 self._place = RowLocation(number, row.position)
@@ -168,13 +166,9 @@ class RecordReader:
         self.tally.pretokenized |= row_format.pretokenized
 
 
-def _other_columns(layout: RowLayout, row: Fields) -> bytes | None:
-    """The fields that the row's format does not use. Plain text has none, since its examples span rows."""
-    if layout.format.kind == "text":
-        return None
-    others = {name: value for name, value in row.items() if name not in layout.used}
+def _as_json(others: Fields) -> str:
     try:
-        return json.dumps(others, default=_plain_value).encode()
+        return json.dumps(others, default=_plain_value)
     except TypeError as error:
         raise BadRow(
             f"this task keeps the columns {', '.join(others)}, and one of them cannot be stored as JSON ({error})",
@@ -190,190 +184,9 @@ def _plain_value(value: Any) -> Any:
     raise TypeError(f"it holds a value of the type {type(value).__name__}")
 
 
-class _FieldAccount:
-    """Keeps a line for each format that occurs, with the fields that it used in any row and those it never did."""
-
-    def __init__(self, lines: list[str]) -> None:
-        self._lines = lines
-        self._formats: dict[str, dict[str, bool]] = {}
-        self._only_blank = True
-
-    def add(self, layout: RowLayout, row: Fields, marks: Collection[str] = ()) -> None:
-        if self._only_blank:
-            self._formats.clear()
-        elif layout.blank:
-            return
-        self._only_blank = layout.blank
-        if isinstance(row.get("text"), LongText):
-            self._formats["text (a whole file is a row)"] = {}
-        else:
-            fields = self._formats.setdefault(layout.format.name, {})
-            for name in row:
-                used = name in layout.used or name in marks
-                if used or len(fields) < _MOST_LAYOUTS:
-                    fields[name] = used or fields.get(name, False)
-        self._lines[:] = itertools.starmap(_described, self._formats.items())
-
-
-def _described(name: str, fields: Mapping[str, bool]) -> str:
-    if not fields:
-        return name
-    used = ", ".join(field for field in fields if fields[field])
-    unused = [field for field in fields if not fields[field]]
-    if len(unused) > LISTED_FIELDS:
-        unused[LISTED_FIELDS:] = ["and more"]
-    return f"{name} (from {used}; not used: {', '.join(unused)})" if unused else f"{name} (from {used})"
-
-
-class _FileLayouts:
-    """The layouts of one file's rows. Each row has its own, and what depends on the whole file is decided here."""
-
-    def __init__(self, spec: EntrySpec, origin: Origin, account: _FieldAccount) -> None:
-        self._named, self._formats, self._named_fields = spec.named, spec.formats, spec.named_fields
-        self._origin, self._account = origin, account
-        self._known = KNOWN_FIELDS.union(map(folded, spec.named_fields))
-        self._known_names: dict[tuple[str, ...], list[str]] = {}  # for each header, the fields that decide its layout
-        self._layouts: dict[tuple[tuple[str, ...], tuple[bool, ...]], RowLayout] = {}
-        self._headers: list[tuple[str, ...]] = []
-        self._first_required: list[str] = []
-        self._in_a_role: set[str] = set()  # fields that fill a required role in some row
-        self._ignored: set[str] = set()  # fields that could fill one, in a row that has a likelier field
-        self._prompts: set[str] = set()  # the prompt's fields that some row fills
-        self._filled_anywhere: dict[frozenset[str], bool] = {}
-        self._marks: set[str] = set()
-        self._answers: dict[str, bool] = {}
-        self._false_labels: set[str] = set()
-        self._other_labels: dict[str, Any] = {}
-
-    def layout(self, row: Fields) -> RowLayout:
-        """Rows that have the same fields, and leave the same known ones empty, share a layout."""
-        header = tuple(row)
-        if header not in self._known_names:
-            if len(self._known_names) == _MOST_LAYOUTS:
-                self._known_names.clear()
-                self._layouts.clear()
-            self._known_names[header] = [name for name in header if folded(name) in self._known]
-        key = header, tuple([is_empty(row[name]) for name in self._known_names[header]])
-        if key not in self._layouts:
-            self._layouts[key] = self._recognise(row)
-            self._account.add(self._layouts[key], row)
-        return self._layouts[key]
-
-    def _all_rows(self) -> Iterator[Fields]:
-        """Read the file again from its start."""
-        with contextlib.suppress(InputError):  # a broken row is reported when the first reading reaches it
-            for row in self._origin.read(Reading(self._named_fields, USUAL_FIELDS)):
-                signals.leave_if_stopped()
-                yield row.fields
-
-    def _recognise(self, row: Fields) -> RowLayout:
-        try:
-            layout = recognise(row, self._named, self._formats, self._ignored)
-        except UnknownFormat:
-            if padded := self._with_fields_left_out(row):
-                return padded
-            raise
-        if tuple(row) not in self._headers and len(self._headers) < LISTED_FIELDS:
-            self._headers.append(tuple(row))
-        self._first_required = self._first_required or layout.required
-        usual = {name for role, names in layout.format.required.items() if role not in self._named for name in names}
-        filled = {name for name in row if folded(name) in usual and not is_empty(row[name])}
-        self._in_a_role |= filled.intersection(layout.required)
-        self._ignored |= filled - layout.used
-        if both := self._in_a_role & self._ignored:
-            raise BadRow(
-                f"the field {min(both)} is the one to learn in some rows, and is unused beside another field in others",
-                "Name the fields to learn from, with text_field, label_field, prompt_field or completion_field.",
-            )
-        return layout
-
-    def _with_fields_left_out(self, row: Fields) -> RowLayout | None:
-        """Some exports leave out a row's empty fields. Such a row is read as it would be in a table."""
-        later = (tuple(other) for other in itertools.islice(self._all_rows(), _ROWS_FOR_A_HEADER))
-        tried = set()
-        for header in itertools.chain(self._headers, later) if row else ():
-            if header not in tried and row.keys() < set(header):
-                tried.add(header)
-                try:
-                    return recognise(dict.fromkeys(header) | dict(row), self._named, self._formats, self._ignored)
-                except UnknownFormat:
-                    continue
-        if missing := [name for name in self._first_required if name not in row]:
-            raise no_field(missing[0], row)
-        return None
-
-    def convert(self, layout: RowLayout, row: Fields, context: Context) -> Record:
-        if layout.prompt_fields and layout.prompt_fields[0] not in self._prompts and not layout.blank:
-            self._check_prompts(layout, row)
-        verdicts = self._verdicts(layout, row) if layout.marks else {}
-        among_chats = bool(layout.chat_fields) and context.template is not None and self._any_has(layout.chat_fields)
-        return layout.convert(row, context, verdicts, among_chats)
-
-    def _any_has(self, fields: frozenset[str]) -> bool:
-        """If only the rows with a system prompt, say, went through the template, the model would see two styles."""
-        if fields not in self._filled_anywhere:
-            self._filled_anywhere[fields] = self._any_row_fills(fields)
-        return self._filled_anywhere[fields]
-
-    def _any_row_fills(self, fields: Collection[str]) -> bool:
-        names: tuple[str, ...] = ()
-        watched: list[str] = []
-        for row in self._all_rows():
-            if tuple(row) != names:
-                names = tuple(row)
-                watched = [name for name in names if folded(name) in fields]
-            if watched and any(has_words(row[name]) for name in watched):
-                return True
-        return False
-
-    def _check_prompts(self, layout: RowLayout, row: Fields) -> None:
-        if layout.format is PAIR and holds_its_prompt(row.get(layout.fields["chosen"][0])):
-            return
-        names = layout.prompt_fields
-        fields = set(map(folded, names))
-        if "prompt" not in self._named:
-            fields |= {"instruction", "input"}
-        if not any(has_words(row.get(name)) for name in names) and not self._any_row_fills(fields):
-            remedy = (
-                "Name the field that holds the prompts with prompt_field, or learn the replies alone with text_field."
-            )
-            if layout.format is PAIR:
-                remedy = (
-                    "Name the prompts' field with prompt_field, or remove it if both replies start with the prompt."
-                )
-            raise BadRow(
-                f"the field {names[0]} is empty in every row, so the replies would be learnt without their prompts",
-                remedy,
-            )
-        self._prompts.add(names[0])
-
-    def _is_answer(self, name: str, layout: RowLayout, row: Fields) -> bool:
-        """A label that equals the reply in every row, such as yes or no, is the answer and not a judgement of it."""
-        if name not in self._answers:
-            reply = (layout.fields.get("completion") or layout.required)[-1]
-            rows = itertools.chain([row], self._all_rows())
-            self._answers[name] = folded(name) == "label" and all(
-                folded(one[name]) == folded(one.get(reply)) for one in rows if not is_empty(one.get(name))
-            )
-        return self._answers[name]
-
-    def _verdicts(self, layout: RowLayout, row: Fields) -> dict[str, bool]:
-        verdicts = {}
-        for name in layout.marks:
-            verdict = None if self._is_answer(name, layout, row) else layout.verdict(name, row)
-            if verdict is None:
-                self._other_labels.setdefault(name, row[name])
-            else:
-                verdicts[name] = verdict
-            if verdict is False:
-                self._false_labels.add(name)
-            if name in self._false_labels and name in self._other_labels:
-                raise BadRow(
-                    f"the field {name} marks some rows as not to be learnt, "
-                    f"and in others it is {reprlib.repr(self._other_labels[name])}",
-                    "Give only true and false there, or rename the field if it does not say what to learn.",
-                )
-        if not self._marks.issuperset(verdicts):
-            self._marks.update(verdicts)
-            self._account.add(layout, row, verdicts)
-        return verdicts
+def _value_or_text(value: Any) -> Any:
+    """A question keeps the whole row, and a date in it is no reason to refuse the data."""
+    try:
+        return _plain_value(value)
+    except TypeError:
+        return str(value)

@@ -13,8 +13,10 @@ from onward.data.cache import TokenChunk
 from onward.data.counts import record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
-from onward.data.formats.records import Chat, Classified, FormatKind, Marked, Record, TokenRow, Tokens
-from onward.data.records import ConvertedRow, EntrySpec, RecordReader, RowLocation
+from onward.data.entry_spec import EntrySpec
+from onward.data.formats.records import Chat, Classified, FormatKind, Marked, Prompt, Record, TokenRow, Tokens
+from onward.data.questions import QuestionMaker
+from onward.data.records import ConvertedRow, RecordReader, RowLocation
 from onward.data.rows import BadRow, LongText
 from onward.data.special_tokens import SpecialTokens, check_for_zeros
 from onward.engine.examples import IGNORED
@@ -54,7 +56,7 @@ class RowTokenizer:
             return self._text_chunks()
         if kind == "classes":
             return self._class_chunks()
-        return self._supervised_chunks()
+        return self._prompt_chunks() if self._spec.asks else self._supervised_chunks()
 
     @property
     def _encoder(self) -> Encoder:
@@ -100,6 +102,25 @@ class RowTokenizer:
                 if kept := self._within_limit(documents, place):
                     self._count_form(_FORMS[type(item)])
                     examples.append(_Example(*self._joined(kept), columns))
+            if examples:
+                yield _chunk(examples)
+
+    def _prompt_chunks(self) -> Iterator[TokenChunk]:
+        """A prompt that is cut would ask another question, so one that is too long is skipped."""
+        maker, limit = QuestionMaker(self._encoder), self._spec.max_length
+        for batch in _batches(self._reader.converted_rows(), _size):
+            examples = []
+            for place, item, extras in batch:
+                assert isinstance(item, Prompt)
+                ids = np.array(maker.of_prompt(item, {}).prompt_ids, dtype=np.int64)
+                self._check_vocabulary(ids, place)
+                if not 0 < len(ids) <= limit:
+                    reason = f"a prompt longer than max_length ({limit} tokens)" if len(ids) else "no prompt"
+                    record(self.tally.skipped, reason, *place)
+                    continue
+                self._count_form("prompt" if item.messages is None else "chat")
+                self.tally.longest = max(self.tally.longest, len(ids))
+                examples.append(_Example(ids, np.full_like(ids, IGNORED), extras))
             if examples:
                 yield _chunk(examples)
 
@@ -279,5 +300,5 @@ def _record_size(item: Record) -> int:
         return sum(len(document[0]) for document in item.documents)
     if isinstance(item, Classified):
         return len(item.content) + len(item.second)
-    assert isinstance(item, Marked)
+    assert isinstance(item, Marked | Prompt)
     return len(item.text)

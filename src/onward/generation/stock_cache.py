@@ -32,7 +32,8 @@ def cache_argument(model: Any) -> str | None:
 class StockCache:
     def __init__(self, model: Any, device: torch.device, before_call: Callable[[], None]) -> None:
         self._model, self._device, self._before_call = model, device, before_call
-        self._argument, self._cache = cache_argument(model), None
+        self._argument = cache_argument(model)
+        self._cache: Any = None
         self._parameters = inspect.signature(model.forward).parameters
         self._texts = np.zeros((0, 0), dtype=np.int64)
         text = model.config.get_text_config()

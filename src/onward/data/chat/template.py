@@ -63,6 +63,23 @@ class ChatTemplate:
                 raise BadRow(f"the chat template rejects this chat ({reason})", USE_CHATML) from None
             raise SkipRow(f"the chat template rejects it ({reason})") from None
 
+    def ask(
+        self, turns: Sequence[Turn], tools: Tools, remark: Remark, kwargs: Mapping[str, Any] | None = None
+    ) -> tuple[str, list[Message], str | None]:
+        """The text that asks for the chat's last reply, or for a reply after its end; its messages; and that reply."""
+        dialect = self._dialect(bool(tools), json.dumps(dict(kwargs or {}), default=str))
+        has_reply = bool(turns) and turns[-1].message["role"] == "assistant"
+        asked = turns[:-1] if has_reply else turns
+        if not any((turn.message["content"] or "").strip() for turn in asked):
+            raise SkipRow("no prompt")
+        messages = [turn.message for turn in fitted(asked, dialect, remark)]
+        try:
+            text = dialect.render(messages, tools or None, prompt=True)
+            answer = _answer(turns[-1], messages, tools or None, dialect) if has_reply else None
+        except Rejected as reason:
+            raise SkipRow(f"a chat that the chat template rejects ({reason})") from None
+        return text, [turn.message for turn in asked], answer
+
     def _new_dialect(self, with_tools: bool, kwargs: str) -> TemplateDialect:
         dialect = TemplateDialect(self._tokenizer, with_tools, json.loads(kwargs))
         advice = [self._advice_on_dates(), _advice_on_stopping(dialect)]
@@ -75,6 +92,15 @@ class ChatTemplate:
         if any(with_fixed_date(text) != text for text in self._texts):
             return f"the chat template writes {FIXED_DATE} as today's date, so that every resume is exact"
         return ""
+
+
+def _answer(reply: Turn, history: list[Message], tools: Tools, dialect: TemplateDialect) -> str | None:
+    """A tool call has no text but the template's."""
+    [(message, _)] = fitted([reply], dialect, lambda _: None)
+    if "tool_calls" not in message:
+        return str(message["content"]) if (message["content"] or "").strip() else None
+    found = find_reply([*history, message], len(history), tools, dialect, goes_on=False)
+    return functools.reduce(str.removesuffix, sorted(dialect.all_stops), found.text[found.start :])
 
 
 def _advice_on_stopping(dialect: TemplateDialect) -> str:

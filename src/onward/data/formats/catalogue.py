@@ -14,7 +14,7 @@ from onward.data.formats.exchanges import (
     written_chat,
 )
 from onward.data.formats.preferences import ONLY_CHOSEN, learn_chosen, ranked_pair
-from onward.data.formats.records import Chat, Context, DatasetFormat, Marked, Record, Values
+from onward.data.formats.records import Chat, Context, DatasetFormat, Marked, Prompt, Record, Values
 from onward.data.formats.token_ids import TOKEN_IDS, TORCHTUNE_TOKENS
 from onward.data.rows import BadRow, LongText, SkipRow
 from onward.data.values import as_list, as_number, as_text, json_in_cell
@@ -23,7 +23,9 @@ from onward.data.values import as_list, as_number, as_text, json_in_cell
 def _text(values: Values, context: Context) -> Record:
     first = values["text"][0]
     if not isinstance(first, LongText):
-        return joined_text(values)
+        return Prompt(joined_text(values), None, None) if context.asks else joined_text(values)
+    if context.asks:
+        raise BadRow("a plain text file has no prompts", 'Give rows such as {"prompt": "..."}, as .jsonl or .csv.')
     if all(block.isspace() for block in first.blocks()):
         raise SkipRow("no text")
     return first
@@ -77,6 +79,9 @@ def _segments(values: Values, context: Context) -> Record:
         start, text = len(text), text + as_text(segment["text"], "a segment")
         if label and start < len(text):
             spans.append((start, len(text)))
+    if context.asks:
+        start, end = spans[-1] if spans else (len(text), len(text))
+        return Prompt(text[:start], None, text[start:end] or None)
     if not spans:
         raise SkipRow("no segment labelled true")
     return Chat([Marked(text, spans)])

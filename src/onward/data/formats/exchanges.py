@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onward.data.chat.messages import Turn, read_turns, role_of, said
 from onward.data.chat.parts import are_text_parts, read_text, vertex_parts
 from onward.data.chat.tools import read_tools
-from onward.data.formats.records import Chat, Context, Marked, Values
+from onward.data.formats.records import Chat, Context, Marked, Prompt, Values
 from onward.data.rows import BadRow, SkipRow, folded
 from onward.data.values import as_list, as_number, as_text, has_content, is_empty, json_in_cell, transposed, unpacked
 
@@ -137,7 +137,7 @@ def at_last_reply(turns: list[Turn]) -> Exchange:
     return Exchange(turns[:cut], turns[cut:])
 
 
-def written(exchange: Exchange, values: Values, context: Context) -> Marked | Chat:
+def written(exchange: Exchange, values: Values, context: Context) -> Marked | Chat | Prompt:
     """As a chat wherever the row or the settings hold something that only a chat can, and else as plain text."""
     prompt, reply, implicit = exchange
     if isinstance(prompt, list) or isinstance(reply, list):
@@ -170,19 +170,21 @@ def written(exchange: Exchange, values: Values, context: Context) -> Marked | Ch
     return written_chat([said("user", prompt), said("assistant", reply)], values, context, background=False)
 
 
-def _plain(prompt: str, completion: str, implicit: bool, context: Context) -> Marked:
-    if not completion.strip():
+def _plain(prompt: str, completion: str, implicit: bool, context: Context) -> Marked | Prompt:
+    if not completion.strip() and not context.asks:
         raise SkipRow("an empty completion")
     if prompt and not implicit:
         if context.prompt_separator is not None:
             prompt += context.prompt_separator
-        elif not prompt[-1].isspace() and not completion[0].isspace():
+        elif not prompt[-1].isspace() and not completion[:1].isspace():
             prompt += "\n"
+    if context.asks:
+        return Prompt(prompt, None, completion if completion.strip() else None)
     text = prompt + completion
     return Marked(text, [(0 if context.train_on == "all" else len(prompt), len(text))])
 
 
-def written_chat(turns: list[Turn], values: Values, context: Context, *, background: bool = True) -> Chat:
+def written_chat(turns: list[Turn], values: Values, context: Context, *, background: bool = True) -> Chat | Prompt:
     """`background` is false where the row's instruction and passages are in the prompt already."""
     if context.template is None:
         raise BadRow("the row is a chat, and the tokenizer has no chat template", f"{context.template_remedy}.")
@@ -193,6 +195,8 @@ def written_chat(turns: list[Turn], values: Values, context: Context, *, backgro
     if turns:
         turns = _with_system(turns, values, context, background)
     tools, kwargs = read_tools(values.get("tools"), values.get("tool_config")), _template_arguments(values, context)
+    if context.asks:
+        return Prompt(*context.template.ask(turns, tools, context.remark, kwargs))
     documents = context.template.mark(turns, tools, context.train_on, context.remark, kwargs)
     return Chat([Marked(as_text(text, "the chat"), spans) for text, spans in documents])
 

@@ -153,6 +153,8 @@ class RowLayout:
 
     def convert(self, row: Fields, context: Context, verdicts: Mapping[str, bool], among_chats: bool) -> Record:
         if self.blank:
+            if context.asks:
+                raise SkipRow("no prompt")
             if self.format in (PROMPT, ALPACA, PAIR):
                 raise SkipRow("an empty completion")
             raise SkipRow("no tokens" if self.format.pretokenized else "no text")
@@ -165,7 +167,9 @@ class RowLayout:
             if _is_medium(row[name]):
                 raise SkipRow("images, audio or video, which onward does not train on")
         for name in self._unplaced:
-            self._check_repeated(name, row)
+            # A reply in another field is no loss to a question, but its choices would be.
+            if not context.asks or folded(name) in _CHOICES | {"suffix"}:
+                self._check_repeated(name, row)
 
         values = self._values(row)
         rejected = self.format is not PAIR and has_content(values.get("rejected"))

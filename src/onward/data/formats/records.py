@@ -28,6 +28,14 @@ class Chat(NamedTuple):
     documents: Sequence[Marked]
 
 
+class Prompt(NamedTuple):
+    """A row as it is put to a model, with the reply that the row itself gives."""
+
+    text: str
+    messages: list[dict[str, Any]] | None  # None for plain text
+    answer: str | None
+
+
 class Tokens(NamedTuple):
     """One document, with a label for each token."""
 
@@ -48,7 +56,7 @@ class Classified(NamedTuple):
     token_types: NDArray[np.int64] | None = None  # of ready-made ids
 
 
-Record = str | LongText | Marked | Chat | TokenRow | Classified
+Record = str | LongText | Marked | Chat | Prompt | TokenRow | Classified
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Context:
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_separator: str | None = None
     template_remedy: str = "Set chat_template"  # for a row that needs a template where there is none
+    asks: bool = False  # gives a `Prompt` in place of text to learn
     remarks: list[str] = field(default_factory=list)  # about the current row, until its reader has counted them
 
     def remark(self, what: str) -> None:

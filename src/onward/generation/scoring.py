@@ -1,0 +1,152 @@
+"""Scores replies with built-in metrics and with the user's functions, which are called as TRL calls a reward."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import math
+import reprlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from onward import usercode
+from onward.data.questions import Question
+from onward.errors import InputError
+from onward.generation.interface import Completion
+from onward.generation.metrics import BUILT_IN
+from onward.usercode import Reference, UserCode
+
+_TAKEN = ("loss", "mean_token_accuracy", "finished")  # every evaluation has these figures already
+_CONTRACT = "Return a list with a number or None for each completion."
+
+
+class TrainerState(NamedTuple):
+    """The fields of transformers' `TrainerState` that a function may read."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+class Reply(NamedTuple):
+    question: Question
+    completion: Completion
+    text: str
+
+
+def reply_to(question: Question, completion: Completion, tokenizer: Any) -> Reply:
+    tokens = completion.token_ids[: -1 if completion.finished else None]
+    return Reply(question, completion, tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+@dataclass
+class Scores:
+    by_name: dict[str, list[float | None]] = field(default_factory=dict)  # one for each reply
+    logged: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`
+    extra_columns: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`
+
+
+class ReplyScorer:
+    """`key` is the setting that names the functions."""
+
+    def __init__(self, references: Sequence[Reference], key: str, *, decides_result: bool = False) -> None:
+        self._key = key
+        self._code: dict[str, UserCode | None] = {}
+        for reference in references:
+            if reference.name in self._code or reference.name in _TAKEN:
+                raise InputError(f"{key}: two figures would be named {reference.name}.", "Rename one of the functions.")
+            if reference.is_bare_name and reference.name not in BUILT_IN:
+                remedy = f"Use one of {', '.join(BUILT_IN)}, or name a function as file.py:name."
+                raise InputError(f"{key}: there is no built-in metric {reference.name}.", remedy)
+            code = None if reference.is_bare_name else usercode.load(reference, key, decides_result=decides_result)
+            if code and not callable(code.target):
+                raise InputError(f"{key}: {reference.name} is not a function.", "Name one that scores completions.")
+            self._code[reference.name] = code
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._code)
+
+    def check_answers(self, answers: Sequence[str | None]) -> None:
+        """Refuses a built-in metric that could score no row."""
+        for name in (name for name, code in self._code.items() if code is None):
+            if all(answer is None or BUILT_IN[name](answer, answer) is None for answer in answers):
+                lack = {"number": "an answer with a number", "json": "an answer in JSON"}.get(name, "an answer")
+                remedy = "Give the rows a reply or a field named answer, or use another metric."
+                raise InputError(f"{self._key}: {name} can score no row, since none has {lack}.", remedy)
+
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> Scores:
+        scores = Scores()
+        for name, code in self._code.items():
+            if code is None:
+                pairs = [(reply.text, reply.question.answer) for reply in replies]
+                scores.by_name[name] = [
+                    None if answer is None else BUILT_IN[name](text, answer) for text, answer in pairs
+                ]
+            else:
+                scores.by_name[name] = _checked(code, _call(code, _arguments(replies, state, scores)), replies)
+        return scores
+
+
+def _arguments(replies: Sequence[Reply], state: TrainerState, scores: Scores) -> dict[str, Any]:
+    """Copies, so that what one function changes reaches no other."""
+    questions = [reply.question for reply in replies]
+    names = dict.fromkeys(name for question in questions for name in question.columns)
+    lists: dict[str, Any] = {name: [question.columns.get(name) for question in questions] for name in names}
+    lists["prompts"] = [question.prompt for question in questions]
+    lists["completions"] = [
+        reply.text if isinstance(reply.question.prompt, str) else [{"role": "assistant", "content": reply.text}]
+        for reply in replies
+    ]
+    lists["completion_ids"] = [reply.completion.token_ids for reply in replies]
+    return copy.deepcopy(lists) | {
+        "trainer_state": state,
+        "log_metric": lambda name, value: scores.logged.setdefault(str(name), []).append(float(value)),
+        "log_extra": lambda column, values: scores.extra_columns.setdefault(str(column), []).extend(values),
+    }
+
+
+def _call(code: UserCode, arguments: dict[str, Any]) -> Any:
+    parameters = inspect.signature(code.target).parameters
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    for name, one in parameters.items():
+        if name not in arguments and one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
+            raise code.fault(f"takes {name}, which is not a column of the rows", "Check the column's name.")
+    with code.running():
+        result = code.target(**arguments)
+        if inspect.iscoroutine(result):
+            result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return list(result) if inspect.isgenerator(result) else result
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since a client that a function keeps belongs to the loop in which it was first used."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="onward-async-functions", daemon=True).start()
+    return loop
+
+
+def _checked(code: UserCode, result: Any, replies: Sequence[Reply]) -> list[float | None]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise code.fault(f"returned {reprlib.repr(result)}", _CONTRACT)
+    if len(values) != len(replies):
+        raise code.fault(f"returned {len(values)} scores for {len(replies)} completions", _CONTRACT)
+    for value, reply in zip(values, replies, strict=True):
+        if value is not None and not _is_finite_number(value):
+            row = reply.question.place or "a row"
+            raise code.fault(
+                f"returned {reprlib.repr(value)} for {row}, on the reply {reprlib.repr(reply.text)}", _CONTRACT
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
