@@ -27,6 +27,7 @@ NAMES = {
     "has_storage": "torch:_C._has_storage",
     "set_deterministic": "torch:_C._set_deterministic_algorithms",
     "multiply_each_": "torch:_foreach_mul_",
+    "add_each": "torch:_foreach_add",
     "add_each_": "torch:_foreach_add_",
     "copy_each_": "torch:_foreach_copy_",
     "zero_each_": "torch:_foreach_zero_",

@@ -26,6 +26,8 @@ JOBS = {
     "zo": {"gradient_method": "zo"},
     "fmad": {"gradient_method": "fmad"},
     "muon": {"optimizer": "muon"},
+    "8-bit moments": {"optimizer": "adamw_8bit"},
+    "pure bf16 with 8-bit moments": {"optimizer": "adamw_8bit", "precision": "pure_bf16"},
     "gemma 2": {"model_type": "gemma2", "config": {"head_dim": 8}},
     "gpt-2": {"model_type": "gpt2"},
     "mixtral": {"model_type": "mixtral", "config": {"output_router_logits": True}},

@@ -102,7 +102,7 @@ def test_a_bad_config_names_its_cause(from_yaml, text, named):
         ("gradient_method: fmad\nparallel: fsdp", "parallel: ddp"),
         ("gradient_method: zo\ncompile: true", "compile: false"),
         ("gradient_method: zo\nload_in_4bit: true\nlora_rank: 2", "gradient_method: bp"),
-        ("parallel: fsdp\nload_in_4bit: true\nlora_rank: 2", "parallel: ddp"),
+        ("precision: pure_bf16\noptimizer: muon", "precision: bf16"),
         ("parallel: fsdp\noptimizer: muon", "optimizer: adamw"),
         ("parallel: fsdp\nprecision: fp16", "bf16 or fp32"),
         ("parallel: fsdp\ndevice: mps", "one rank"),

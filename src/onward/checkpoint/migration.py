@@ -23,7 +23,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "system_prompt": None,
 }
 # The same for the fields of a plan's `RuntimeConfig`.
-_ADDED_CHOICES: dict[str, Any] = {}
+_ADDED_CHOICES: dict[str, Any] = {"compile_update": False}
 
 # Format 1 did not say which settings the user gave, so one that has its default of that time counts as left out.
 # fmt: off

@@ -11,6 +11,7 @@ from onward import compat
 from onward.checkpoint.serialization import StateEncoder
 from onward.checkpoint.stateful import (
     GradientsState,
+    LaysOutState,
     ModuleState,
     OptimizerState,
     TensorState,
@@ -95,7 +96,7 @@ class Registry:
         total = sum(tensor.numel() * tensor.element_size() for tensor in encoder.tensors.values())
         for optimizer in self.of_kind(torch.optim.Optimizer):
             if not optimizer.state:
-                total += sum(map(_expected_moment_bytes, optimizer.param_groups))
+                total += sum(_expected_moment_bytes(optimizer, group) for group in optimizer.param_groups)
         return total
 
     def pending_bytes(self) -> int:
@@ -120,8 +121,11 @@ class Registry:
         self._world.sum_in_place(gradients)
 
 
-def _expected_moment_bytes(group: Mapping[str, Any]) -> int:
+def _expected_moment_bytes(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> int:
     """Adam keeps two moments for each trained parameter, and SGD with momentum keeps one."""
+    if isinstance(optimizer, LaysOutState):
+        states = (optimizer.initial_state(torch.empty(p.shape, device="meta")) for p in group["params"])
+        return sum(value.nbytes for state in states for value in state.values())
     trained: int = sum(p.numel() * p.element_size() for p in group["params"] if p.requires_grad)
     if "betas" in group:
         return 2 * trained

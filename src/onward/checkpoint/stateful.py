@@ -30,6 +30,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+@runtime_checkable
+class LaysOutState(Protocol):
+    """An optimizer whose state is not simply shaped and sharded like the parameters."""
+
+    def initial_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]: ...
+
+
 class TrackedState(Protocol):
     def state(self) -> Any: ...
 
@@ -188,7 +195,7 @@ class OptimizerState:
         for group in state["param_groups"]:
             group["params"] = [places[key] for key in group["params"]]
         try:
-            moments = {key: _load_beside(node, parameters.get(key), reader) for key, node in tree["state"].items()}
+            moments = {key: self._load(node, parameters.get(key), reader) for key, node in tree["state"].items()}
         except KeyError as error:
             remedy = "Remove that checkpoint, and the one before it is used."
             raise InputError(f"{reader.checkpoint.path} lacks the optimizer's {error}.", remedy) from None
@@ -198,6 +205,14 @@ class OptimizerState:
             if key in parameters and isinstance(values, dict):
                 live = self.optimizer.state[parameters[key]]
                 live.update({field: _on_device_of(value, live.get(field)) for field, value in values.items()})
+
+    def _load(self, node: Any, parameter: torch.Tensor | None, reader: CheckpointReader) -> Any:
+        if parameter is None or not isinstance(self.optimizer, LaysOutState):
+            return _load_beside(node, parameter, reader)
+        values = self.optimizer.initial_state(parameter)
+        for field, value in values.items():
+            _read_in_place(decode(node[field], reader.find, lazy=True), value)
+        return values
 
     def restore_groups(self, reader: CheckpointReader, name: str) -> None:
         """Restores the learning rates again, after a scheduler's constructor has reset them."""
@@ -245,13 +260,19 @@ class GradientsState:
             if "$sparse" in own.get(key, ()):
                 parameter.grad = decode(own[key], reader.find)
             elif key in stored and is_sharded(parameter):
-                parameter.grad = stored[key].load_like(parameter)
+                parameter.grad = _gradient_of(parameter, stored[key])
             elif key in stored:
                 # Each term of the sum goes to exactly one rank, however many there are now.
                 terms = stored[key].written_by(lambda rank: rank % self.world.size == self.world.rank)
-                parameter.grad = terms.load_like(parameter) if terms.entry["pieces"] else None
+                parameter.grad = _gradient_of(parameter, terms) if terms.entry["pieces"] else None
             else:
                 parameter.grad = None
+
+
+def _gradient_of(parameter: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
+    """In the dtype that the parameter takes now, which an accepted change of precision may have changed."""
+    dtype = parameter.grad_dtype or stored.dtype
+    return stored.read_into(torch.empty_like(parameter, dtype=dtype, requires_grad=False))
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:

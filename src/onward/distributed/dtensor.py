@@ -19,6 +19,18 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     return tensor.detach().to_local(), compat.shard_offsets(tensor)
 
 
+def zeros_by_row(tensor: Any, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """A matrix with a row for each of the tensor's, on the rank that has that row."""
+    local = local_part(tensor)[0]
+    zeros = local.new_zeros((len(local), columns), dtype=dtype)
+    if not is_sharded(tensor):
+        return zeros
+    from torch.distributed.tensor import DTensor
+
+    shape = torch.Size((len(tensor), columns))
+    return DTensor.from_local(zeros, tensor.device_mesh, tensor.placements, shape=shape, stride=(columns, 1))
+
+
 def sum_sharded_gradients(model: nn.Module) -> None:
     """FSDP averages over the ranks by default, but each micro-batch's weight is already its share of the whole step."""
     from torch.distributed.fsdp import FSDPModule

@@ -28,6 +28,7 @@ def shard(
     device: torch.device,
     dtype: torch.dtype,
     fill: Callable[[Iterable[nn.Parameter]], None],
+    master_dtype: torch.dtype = torch.float32,
 ) -> None:
     """Moves `root` to `device`, unit by unit. `fill` gives a unit's weights their values just before it is cut up."""
     if scalars := [name for name, parameter in root.named_parameters() if parameter.dim() == 0]:
@@ -40,7 +41,7 @@ def shard(
         fill(parameters)
         for parameter in parameters:
             if parameter.requires_grad:
-                parameter.data = parameter.data.float()  # the shard is the master
+                parameter.data = parameter.data.to(master_dtype)  # the shard is the master
         fully_shard(unit, mesh=mesh, mp_policy=policy)
     sum_sharded_gradients(root)
     root.register_forward_hook(_reshard_unless_training)

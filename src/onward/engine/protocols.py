@@ -33,7 +33,7 @@ class Weights(Protocol):
 
     @property
     def masters(self) -> Mapping[str, torch.nn.Parameter]:
-        """In fp32, by name: what the optimizer updates, and whose `.grad` holds the step's gradient so far."""
+        """By name: what the optimizer updates, and whose `.grad` holds the step's gradient so far."""
 
     def open_gradients(self) -> None:
         """Make ready for a backward pass."""

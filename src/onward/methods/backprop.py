@@ -66,10 +66,15 @@ def _squared_norm_at_once(tensors: list[torch.Tensor]) -> float:
 def squared_norm(tensors: Iterable[torch.Tensor]) -> float:
     """With a single read from the device."""
     norms = []
-    for tensor in tensors:
-        flat = tensor.reshape(-1)
+    for flat in (part for tensor in tensors for part in _flat_in_fp32(tensor)):
         if whole := flat.numel() // _NORM_BLOCK * _NORM_BLOCK:
             norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, _NORM_BLOCK), dim=1))
             flat = flat[whole:]
         norms.append(torch.linalg.vector_norm(flat, dim=0, keepdim=True))
     return float(torch.cat(norms).cpu().double().square().sum())
+
+
+def _flat_in_fp32(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+    """A norm in bf16 has three digits, and a whole copy of a large table would count in the peak."""
+    flat = tensor.reshape(-1)
+    return [flat] if flat.element_size() > 2 else (part.float() for part in flat.split(16 * _NORM_BLOCK))

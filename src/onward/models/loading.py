@@ -183,10 +183,8 @@ class ModelSpec:
             )
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.files.name}: {error}", "Copy them again.") from None
-        for module in model.modules() if in_4bit_on else ():
-            # In eval mode bitsandbytes would repack a CPU layer for good, for a kernel that rounds otherwise.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        if in_4bit_on:
+            keep_4bit_layout(model)
         new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         self.check_new_weights(model, new)
         discarded = [name for name in self.discarded_weights() if name not in new]
@@ -236,9 +234,19 @@ def _initialise(model: Any, names: list[str]) -> None:
 
 
 def _quantization(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    return {"quantization_config": four_bit_config(dtype), "device_map": {"": device}}
+
+
+def four_bit_config(dtype: torch.dtype) -> Any:
     import_extra("bitsandbytes", "qlora", "load_in_4bit")
-    config = transformers.BitsAndBytesConfig(**FOUR_BITS, bnb_4bit_compute_dtype=dtype)
-    return {"quantization_config": config, "device_map": {"": device}}
+    return transformers.BitsAndBytesConfig(**FOUR_BITS, bnb_4bit_compute_dtype=dtype)
+
+
+def keep_4bit_layout(model: Any) -> None:
+    """In eval mode bitsandbytes would repack a CPU layer for good, for a kernel that rounds otherwise."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def text_decoder(model: Any) -> Any:

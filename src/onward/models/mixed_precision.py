@@ -12,12 +12,12 @@ from onward.distributed.dtensor import is_sharded
 from onward.models.gradient_batches import GradientBatch, is_batched
 from onward.models.loading import loaded_dtype
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "pure_bf16": torch.bfloat16}
 _CAST_BLOCK = 2**19
 
 
 def gradient_sum_of(weight: torch.Tensor) -> torch.Tensor | None:
-    """The fp32 tensor into which a weight's gradient may be added directly, past autograd; None under FSDP."""
+    """The tensor into which a weight's gradient may be added directly, past autograd; None under FSDP."""
     master = getattr(weight, "master", None)
     return None if master is None else master().grad
 
@@ -27,9 +27,11 @@ class TrainedWeights:
 
     Each gradient is added to an fp32 sum as it appears. The sums are made once, so that steps do not scatter them
     among the activations, and are the masters' `.grad` only within a step, so that other saves leave them out.
+    If `pure`, each weight is its own master, and its gradient is summed in its own dtype.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, *, copy_frozen: bool) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, *, copy_frozen: bool, pure: bool = False) -> None:
+        self._pure = pure
         self.masters: dict[str, nn.Parameter] = {}
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         self._sums: dict[str, torch.Tensor] = {}
@@ -50,8 +52,8 @@ class TrainedWeights:
         if is_sharded(working):  # FSDP's policy does the casting
             return working
         master = working
-        working.data = working.data.float()
-        if dtype != torch.float32:
+        working.data = working.data.to(dtype if self._pure else torch.float32)
+        if dtype != working.dtype:
             master = nn.Parameter(working.data)
             working.data = master.data.to(dtype)
             working.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._batch))

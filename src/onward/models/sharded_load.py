@@ -75,6 +75,11 @@ class StreamedModel:
                 if rows.stop > rows.start:
                     parameter.data[rows] = source.read(rows)
 
+    def take(self, parameter: nn.Parameter) -> torch.Tensor:
+        """All the values of a weight that has left the model."""
+        source = self._waiting.pop(parameter, None)
+        return source.read(slice(None)).to(parameter.dtype) if source else parameter.detach()
+
 
 def _open(paths: Sequence[Path]) -> dict[str, Any]:
     if any(path.suffix != ".safetensors" for path in paths):

@@ -15,7 +15,7 @@ from onward.settings.schema import Settings
 from onward.settings.units import parse_size
 
 Device = Literal["cpu", "cuda", "mps"]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
 
 # The model types whose pretrained activations pass 65,504, which no loss scale can mend.
 _OVERFLOW_IN_FP16 = ("gemma3", "gemma3n", "gemma4", "glm4", "plamo2")
@@ -61,14 +61,22 @@ def cpu_has_bf16() -> bool:
     return bool(compat.cpu_has_avx512_bf16() or compat.cpu_has_amx())
 
 
+def has_bf16(device: Device) -> bool:
+    """A GPU that is only planned for is taken to have it."""
+    if device == "cuda":
+        return not is_present("cuda") or torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and cpu_has_bf16()
+
+
 def choose_precision(settings: Settings, device: Device, model_type: str = "") -> tuple[Precision, str]:
     overflows = model_type.removesuffix("_text") in _OVERFLOW_IN_FP16 and not settings.from_scratch
     if settings.precision == "fp16" and overflows:
         return "fp16", f"as set, though the activations of {model_type} are known to overflow in fp16"
     if settings.precision != "auto":
-        is_slow = (
-            device == "cpu" and settings.precision != "fp32" and not (settings.precision == "bf16" and cpu_has_bf16())
-        )
+        is_bf16 = settings.precision in ("bf16", "pure_bf16")
+        if is_bf16 and device == "cuda" and not has_bf16(device):
+            return settings.precision, "as set, though this GPU has no bf16 and is far faster in fp16"
+        is_slow = device == "cpu" and settings.precision != "fp32" and not (is_bf16 and cpu_has_bf16())
         return settings.precision, "as set, though fp32 is usually faster on this processor" if is_slow else "as set"
     if conflict := conflict_in({**dict(settings), "precision": "bf16"}):
         return "fp32", conflict.reason
@@ -82,7 +90,7 @@ def choose_precision(settings: Settings, device: Device, model_type: str = "") -
         if settings.lora_rank:
             return "bf16", "it halves the frozen weights"
         return "fp32", "on MPS, mixed precision would only add copies of the weights"
-    if not is_present("cuda") or torch.cuda.is_bf16_supported(including_emulation=False):
+    if has_bf16(device):
         return "bf16", "the GPU has bf16"
     if conflict := conflict_in({**dict(settings), "precision": "fp16"}):
         return "fp32", f"the GPU has no bf16, and {conflict.reason}"

@@ -13,13 +13,16 @@ from transformers.pytorch_utils import Conv1D
 
 from onward.memory.storages import plain_tensors
 from onward.models.loading import transformer_blocks
+from onward.optim.blockwise import BlockwiseOptimizer, update_bytes
 from onward.planner.fake_model import FakeModel
 from onward.planner.fake_trace import peak_of
+from onward.settings.schema import Settings
 
 STATE_KINDS = ("weights", "masters", "gradients", "optimizer")
 # NF4: half a byte a weight, a byte of scale for 64 of them, and four bytes for 256 of those scales.
-_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+_NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
 _FP32 = 4
+_8BIT_MOMENT_BYTES = 2 + 4 / 128  # two codes, and two bases for each block
 
 
 @dataclass(frozen=True)
@@ -76,25 +79,34 @@ class ModelStates:
         return sizes.pop(None, 0), max(sizes.values(), default=0)
 
     def in_4bit(self) -> "ModelStates":
+        """The scales count as buffers, since every rank keeps them all."""
+
+        def applies(weight: Weight) -> bool:
+            return weight.is_linear and weight.block is not None and not weight.gradient
+
         def quantized(weight: Weight) -> Weight:
-            applies = weight.is_linear and weight.block is not None and not weight.gradient
-            return dataclasses.replace(weight, working=round(weight.count * _NF4_BYTES)) if applies else weight
+            return dataclasses.replace(weight, working=weight.count // 2) if applies(weight) else weight
 
-        return dataclasses.replace(self, weights=tuple(map(quantized, self.weights)))
+        scales = round(_NF4_SCALE_BYTES * sum(w.count * w.copies for w in self.weights if applies(w)))
+        return dataclasses.replace(self, weights=tuple(map(quantized, self.weights)), buffers=self.buffers + scales)
 
 
-def measure_model_states(fake_model: FakeModel) -> ModelStates:
+def measure_model_states(fake_model: FakeModel, device: str) -> ModelStates:
+    """`device` is the job's, which need not be the fake model's."""
     train_state, copies = fake_model.train_state, Counter(fake_model.stands_for)
+    optimizers = list(train_state.optimizers.by_name.values())
+    blockwise = next((one for one in optimizers if isinstance(one, BlockwiseOptimizer)), None)
 
     def update() -> None:
-        train_state.optimizers.step(1e-3, 1.0)
+        if blockwise is None:
+            train_state.optimizers.step(1e-3, 1.0)
+        else:  # its step is thousands of small calls, which would take minutes on fake tensors
+            blockwise.state.update({w: blockwise.initial_state(w) for w in train_state.weights.masters.values()})
 
     with fake_model.running():
         train_state.weights.open_gradients()
     first_update = peak_of(fake_model, update)
-    states: dict[Any, Any] = {
-        master: state for o in train_state.optimizers.by_name.values() for master, state in o.state.items()
-    }
+    states: dict[Any, Any] = {master: state for one in optimizers for master, state in one.state.items()}
     places = {weight: place for place, block in fake_model.blocks.items() for weight in block.parameters()}
     linear = _linear_weights(fake_model.model)
 
@@ -115,19 +127,25 @@ def measure_model_states(fake_model: FakeModel) -> ModelStates:
     in_blocks = {place: _bytes(block.buffers()) for place, block in fake_model.blocks.items()}
     buffers = _bytes(fake_model.model.buffers()) + sum(size * (copies[place] - 1) for place, size in in_blocks.items())
     rise = max(0, first_update - sum(weight.optimizer for weight in described.values()))
+    if blockwise is not None:
+        rise = update_bytes(device, sum(w.count * w.copies for w in described.values() if w.gradient))
     return ModelStates(tuple(described.values()), buffers, described.get(_head_weight(fake_model.model)), rise)
 
 
-def assumed_model_states(skeleton: Any, dtype: torch.dtype, *, trained: bool) -> ModelStates:
-    """For a model that cannot even be assembled on fake tensors. `trained`: all of it, by AdamW."""
+def assumed_model_states(skeleton: Any, dtype: torch.dtype, settings: Settings) -> ModelStates:
+    """For a model that cannot even be assembled on fake tensors. Without LoRA all of it trains, with two moments."""
+    kept = dtype.itemsize if settings.precision == "pure_bf16" else _FP32
+    moments = _8BIT_MOMENT_BYTES if settings.optimizer == "adamw_8bit" else 2 * _FP32
     places = {w: place for place, block in enumerate(transformer_blocks(skeleton)) for w in block.parameters()}
     linear = _linear_weights(skeleton)
 
     def describe(weight: Any) -> Weight:
         count = weight.numel()
-        full = _FP32 * count * trained
-        master = full * (dtype != torch.float32)
-        return Weight(count, count * dtype.itemsize, master, full, 2 * full, places.get(weight), 1, weight in linear)
+        trained = 0 if settings.lora_rank else count
+        master, state = kept * trained * (kept != dtype.itemsize), round(moments * trained)
+        return Weight(
+            count, count * dtype.itemsize, master, kept * trained, state, places.get(weight), 1, weight in linear
+        )
 
     described = {weight: describe(weight) for weight in skeleton.parameters()}
     return ModelStates(tuple(described.values()), _bytes(skeleton.buffers()), described.get(_head_weight(skeleton)), 0)

@@ -48,6 +48,8 @@ def _checked(proposal: Proposal) -> dict[str, str]:
         "onward has not run on a GPU": choices.device != "cpu",
         "the benchmark has one rank": estimator.ranks > 1,
         "the benchmark has no 4-bit weights": settings.load_in_4bit,
+        "the benchmark has fp32 masters and moments": choices.precision == "pure_bf16"
+        or settings.optimizer == "adamw_8bit",
         "the benchmark uses backprop": estimator.is_forward_only,
         "the benchmark has no classifier": not estimator.inputs.model_spec.kind.generates,
         "the benchmark takes the fast path": not choices.fast_path,

@@ -69,9 +69,8 @@ class MemoryEstimator:
         self._evaluations: dict[tuple[MicroBatchShape, int], int] = {}
         # Fused optimizers refuse the meta device, and their state is the same on any.
         on_cpu = dataclasses.replace(base, device="cpu")
-        held = self.attempt(on_cpu, measure_model_states) or assumed_model_states(
-            self.skeleton, base.dtype, trained=not self._settings.lora_rank
-        )
+        measured = self.attempt(on_cpu, functools.partial(measure_model_states, device=base.device))
+        held = measured or assumed_model_states(self.skeleton, base.dtype, self._settings)
         self.model_states: ModelStates = held.in_4bit() if self._settings.load_in_4bit else held
         fake_model = self._fake_models.get(on_cpu)
         self.blocks = len(fake_model.stands_for if fake_model else transformer_blocks(self.skeleton))
@@ -156,8 +155,8 @@ class MemoryEstimator:
         update = self._update_rise
         transient = max(activations.peak(choices.recomputed_blocks), evaluation, update)
         on_host = choices.device == "cpu"
-        # A tensor at a time is read whole, in fp32; the export copies it once more, with the optimizer's state gone.
-        one = _FP32 * held.largest(trained=True) * on_host
+        # A tensor at a time is read whole; the export copies it once more, with the optimizer's state gone.
+        one = choices.master_dtype.itemsize * held.largest(trained=True) * on_host
         adapter = _FP32 * held.trained_count * bool(self._settings.lora_rank) * on_host
         exporting = sum(state.values()) - state["optimizer"] + 2 * one + adapter
         return MemoryEstimate(
@@ -196,7 +195,7 @@ class MemoryEstimator:
 
     def _with_reductions(self, activations: ActivationMemory, choices: RuntimeConfig) -> ActivationMemory:
         """Under FSDP a unit's whole gradients appear, and are copied to fp32 to be summed; gloo copies them again."""
-        root, block = (size // _FP32 for size in self.model_states.units("gradient"))
+        root, block = (size // choices.master_dtype.itemsize for size in self.model_states.units("gradient"))
         size, head = choices.dtype.itemsize, self.model_states.head
         reducing = size + _FP32 * (2 if choices.device == "cpu" else 1)
         dense = head.count if head and head.gradient and choices.fast_path else 0
@@ -211,10 +210,13 @@ class MemoryEstimator:
     def _loading(self, choices: RuntimeConfig, state: dict[str, int]) -> int:
         if choices.parallel == "fsdp":
             one = self.model_states.largest(trained=False)
-            return state["weights"] + state["masters"] + 2 * _FP32 * one * (choices.device == "cpu")
+            quantizing = 2 * self._dequantizing * self._settings.load_in_4bit
+            return state["weights"] + state["masters"] + max(2 * _FP32 * one * (choices.device == "cpu"), quantizing)
         if choices.device != "cpu" or self._settings.from_scratch:
             return state["weights"] + state["masters"]
-        loaded = state["weights"] if self._settings.lora_rank else _FP32 * self.model_states.count
+        loaded = (
+            state["weights"] if self._settings.lora_rank else choices.master_dtype.itemsize * self.model_states.count
+        )
         return loaded + self._converting
 
     @functools.cached_property

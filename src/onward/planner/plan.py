@@ -122,7 +122,7 @@ def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Pro
         f"and has {format_bytes(budget)} ({reasons['memory_budget']}).\n"
         f"With the smallest plan it takes: {by_kind(fit.predicted)}."
     )
-    return Proposal(plan, estimator, fit.needed, InputError(cause, what_would_help(estimator, fit.choices)))
+    return Proposal(plan, estimator, fit.needed, InputError(cause, what_would_help(estimator, fit.choices, budget)))
 
 
 def by_kind(predicted: Mapping[str, int]) -> str:

@@ -71,6 +71,7 @@ def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bo
         recomputed_blocks=0,
         allocator="keep" if device == "cpu" and is_adjustable() else "system",
         deterministic=settings.deterministic,
+        compile_update=device == "cuda" and settings.updates_blockwise and settings.compile is not False,
     )
 
 

@@ -54,7 +54,10 @@ def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: 
 def _checkpoint_bytes(estimator: MemoryEstimator) -> int:
     """At a step's end. Frozen weights are left out under LoRA."""
     held = estimator.model_states
-    return 4 * (held.trained_count if estimator.inputs.settings.lora_rank else held.count) + held.whole()["optimizer"]
+    each = 2 if estimator.inputs.settings.precision == "pure_bf16" else 4
+    return (
+        each * (held.trained_count if estimator.inputs.settings.lora_rank else held.count) + held.whole()["optimizer"]
+    )
 
 
 def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float:

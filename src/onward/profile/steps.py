@@ -54,7 +54,7 @@ def _kinds(job: Job) -> dict[str, Callable[[], Mapping[str, Any]]]:
     optimizers = job.train_state.optimizers.by_name.values()
     return {
         # In fp32 the model computes with the masters themselves.
-        "weights" if job.plan.choices.precision == "fp32" else "masters": lambda: masters,
+        "weights" if job.plan.choices.precision in ("fp32", "pure_bf16") else "masters": lambda: masters,
         "gradients": lambda: {name: master.grad for name, master in masters.items()},
         "optimizer": lambda: {name: [o.state.get(master) for o in optimizers] for name, master in masters.items()},
     }

@@ -53,7 +53,7 @@ def build(
 
 def frozen_dtype(settings: Settings, choices: RuntimeConfig) -> torch.dtype:
     """The dtype to load in. Under LoRA the loaded weights are frozen, and get no fp32 master."""
-    return choices.dtype if settings.lora_rank else torch.float32
+    return choices.dtype if settings.lora_rank else choices.master_dtype
 
 
 def _load(model_spec: ModelSpec, settings: Settings, choices: RuntimeConfig) -> tuple[Any, list[str]]:
@@ -94,7 +94,8 @@ def _build_sharded(
     from onward.recipe import sharding  # FSDP takes a second to import
 
     settings = task.settings
-    hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, frozen_dtype(settings, choices), world))
+    dtype = frozen_dtype(settings, choices)
+    hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, dtype, world))
     earlier = _goes_on(model_spec, settings)
     named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained, earlier)
     if earlier:
@@ -141,7 +142,9 @@ def make_train_state(
     named: Any, objective: Objective, new_weights: list[str], choices: RuntimeConfig, world: World
 ) -> TrainState:
     settings, blocks = objective.task.settings, transformer_blocks(objective.model)
-    weights = TrainedWeights(named, choices.dtype, copy_frozen=not settings.lora_rank)
+    weights = TrainedWeights(
+        named, choices.dtype, copy_frozen=not settings.lora_rank, pure=choices.precision == "pure_bf16"
+    )
     patches, accelerator = objective.scorer.patches, accelerator_of(torch.device(choices.device))
     if choices.device == "cuda" and not (choices.fast_path or accelerator.has_flash_attention(choices.dtype)):
         repeat_shared_keys(objective.model, patches)
@@ -149,5 +152,5 @@ def make_train_state(
     patches.recompute(blocks[: choices.recomputed_blocks])
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     hidden = {name for name, parameter in named.named_parameters() if parameter in in_blocks and parameter.dim() == 2}
-    optimizers = Optimizers(weights.masters, hidden, settings)
+    optimizers = Optimizers(weights.masters, hidden, settings, compiled=choices.compile or choices.compile_update)
     return TrainState(objective, weights, optimizers, make_method(objective, weights, settings, world), new_weights)

@@ -1,6 +1,6 @@
 """The optimizer that the settings name, over a model's weights."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 
 from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
+from onward.optim import blockwise
 from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
 from onward.settings.schema import Settings
 
@@ -28,26 +29,31 @@ def _is_norm_or_bias(name: str) -> bool:
     return name.endswith(("bias", "norm.weight"))
 
 
-def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings) -> torch.optim.Optimizer:
+def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings, compiled: bool) -> torch.optim.Optimizer:
     options = kind.options(settings)
+    make: Callable[..., torch.optim.Optimizer]
+    if settings.updates_blockwise:
+        names = {parameter: name for name, parameter in parameters.items()}
+        make = getattr(blockwise, str(kind.blockwise_name))
+        return make(_groups(parameters, settings), options, names, settings.seed, compiled=compiled)
     if kind.fused != "never":
         options["fused"] = kind.fused == "always" or not any(map(is_sharded, parameters.values()))
-    optimizer: torch.optim.Optimizer = getattr(torch.optim, kind.torch_name)(_groups(parameters, settings), **options)
-    return optimizer
+    make = getattr(torch.optim, str(kind.torch_name))
+    return make(_groups(parameters, settings), **options)
 
 
 class Optimizers:
     """One optimizer, or several that share the weights between them. `hidden` names the blocks' matrices."""
 
-    def __init__(self, parameters: Parameters, hidden: Set[str], settings: Settings) -> None:
+    def __init__(self, parameters: Parameters, hidden: Set[str], settings: Settings, *, compiled: bool = False) -> None:
         kind = settings.optimizer_kind
         matrices = {name: weight for name, weight in parameters.items() if kind.hidden_only and name in hidden}
         rest = {name: weight for name, weight in parameters.items() if name not in matrices}
         self.by_name: dict[str, torch.optim.Optimizer] = {}  # by the name of its state in a checkpoint
         if rest:
-            self.by_name[MAIN] = _make(OPTIMIZERS[DEFAULT] if kind.hidden_only else kind, rest, settings)
+            self.by_name[MAIN] = _make(OPTIMIZERS[DEFAULT] if kind.hidden_only else kind, rest, settings, compiled)
         if matrices:
-            self.by_name[settings.optimizer] = _make(kind, matrices, settings)
+            self.by_name[settings.optimizer] = _make(kind, matrices, settings, compiled)
         self._configured = {name: [dict(group) for group in o.param_groups] for name, o in self.by_name.items()}
 
     def reconfigure(self) -> None:
@@ -55,6 +61,9 @@ class Optimizers:
         for name, optimizer in self.by_name.items():
             for group, configured in zip(optimizer.param_groups, self._configured[name], strict=True):
                 group.update(configured)
+            if optimizer.defaults.get("fused"):  # under pure_bf16, the steps were counted on the host
+                for parameter, state in optimizer.state.items():
+                    state.update({key: value.to(parameter.device) for key, value in state.items() if key == "step"})
 
     def step(self, learning_rate: float, gradient_factor: float) -> None:
         for optimizer in self.by_name.values():
@@ -63,6 +72,9 @@ class Optimizers:
                 continue
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate
+            if isinstance(optimizer, blockwise.BlockwiseOptimizer):
+                optimizer.step(gradient_factor)
+                continue
             divisor = None
             if gradient_factor != 1 and optimizer.defaults.get("fused") and _takes_divisor(gradients[0]):
                 # The fused kernel clips in its own sweep over the weights, by the hook made for loss scaling.

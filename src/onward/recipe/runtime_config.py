@@ -14,7 +14,7 @@ class RuntimeConfig:
     """None of these changes the batch or the gradient, only their rounding and the dropout masks."""
 
     device: Literal["cpu", "cuda", "mps"]
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "bf16", "fp16", "pure_bf16"]
     fast_path: bool
     compile: bool
     parallel: Literal["single", "ddp", "fsdp"]
@@ -23,10 +23,16 @@ class RuntimeConfig:
     recomputed_blocks: int
     allocator: Allocator
     deterministic: bool
+    compile_update: bool = False  # a blockwise optimizer's, even where the model is not compiled
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        """That in which the trained weights are updated and stored, and their gradients summed."""
+        return torch.bfloat16 if self.precision == "pure_bf16" else torch.float32
 
     @property
     def torch_device(self) -> torch.device:

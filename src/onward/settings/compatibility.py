@@ -30,7 +30,7 @@ def _among(value: Any, values: tuple[Any, ...]) -> bool:
 
 # fmt: off
 CONFLICTS = (
-    Conflict("gradient_method", FORWARD_ONLY, "precision", ("bf16", "fp16"),
+    Conflict("gradient_method", FORWARD_ONLY, "precision", ("bf16", "fp16", "pure_bf16"),
              "a small directional derivative is lost to rounding in 16 bits", "Use precision: fp32."),
     Conflict("gradient_method", FORWARD_ONLY, "parallel", ("fsdp",),
              "sharded weights drop tangents and perturbations", "Use parallel: ddp."),
@@ -40,6 +40,10 @@ CONFLICTS = (
              "4-bit layers have no forward-mode rule and round in 16 bits", "Use gradient_method: bp."),
     Conflict("parallel", ("fsdp",), "load_in_4bit", (True,),
              "4-bit weights cannot be sharded", "Use parallel: ddp."),
+    Conflict("parallel", ("fsdp",), "precision", ("pure_bf16",),
+             "the shards are fp32 masters", "Use parallel: ddp."),
+    Conflict("optimizer", ("muon",), "precision", ("pure_bf16",),
+             "Muon would round its small updates away", "Use precision: bf16, or optimizer: adamw."),
     Conflict("parallel", ("fsdp",), "optimizer", ("muon",),
              "Muon orthogonalises whole matrices", "Use parallel: ddp, or optimizer: adamw."),
     Conflict("parallel", ("fsdp",), "precision", ("fp16",),

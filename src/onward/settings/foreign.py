@@ -13,7 +13,8 @@ _ADVICE = {
     "eval_accumulation_steps",
     "Write max_length.": "sequence_len max_seq_length max_seq_len block_size cutoff_len",
     f"Write optimizer, which takes: {', '.join(OPTIMIZERS)}.": "optim",
-    "Leave it out, or write precision: fp32, bf16 or fp16.": "bf16 fp16 tf32 mixed_precision torch_dtype dtype",
+    "Leave it out, or write precision: fp32, bf16, fp16 or pure_bf16.": "bf16 fp16 tf32 mixed_precision "
+    "torch_dtype dtype",
     "Write model.": "base_model model_name_or_path model_name",
     "Write model_revision.": "revision revision_of_model",
     "Leave it out: the class comes from the model's config.": "model_type tokenizer_type",
@@ -38,7 +39,7 @@ _ADVICE = {
     "Write compile.": "torch_compile",
     "Write lora_rank; any rank above 0 turns LoRA on.": "adapter lora_r use_peft r",
     "Leave it out: every linear layer but the head is the default.": "lora_target_linear",
-    "Leave it out: there is no 8-bit mode, only load_in_4bit.": "load_in_8bit",
+    "Leave it out: there are no 8-bit weights, only load_in_4bit.": "load_in_8bit",
     "Write train_on: responses, last_response or all.": "train_on_inputs completion_only_loss assistant_only_loss "
     "roles_to_train",
     "Write eos_token; no padding token is needed.": "special_tokens",

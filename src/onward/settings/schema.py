@@ -4,7 +4,7 @@ import functools
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from onward.errors import InputError
 from onward.schedules import ScheduleKind
@@ -148,7 +148,9 @@ class ResultSettings(_Group):
         None, "The run's length in input tokens, rounded up to a whole step.", "update", "length"
     )
 
-    optimizer: Annotated[OptimizerName, Lower] = _key(optimizers.DEFAULT, optimizers.REMARKS, "memory")
+    optimizer: Annotated[OptimizerName, BeforeValidator(optimizers.own_name), Lower] = _key(
+        optimizers.DEFAULT, optimizers.REMARKS, "memory"
+    )
     learning_rate: NotNegative | None = _key(
         None, "The peak learning rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.", "update"
     )
@@ -173,8 +175,11 @@ class ResultSettings(_Group):
     )
     directions: Count = _key(1, "Random directions that `fmad` and `zo` average in a step.")
     zo_epsilon: Positive = _key(1e-3, "The size of `zo`'s perturbation in each direction.")
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
-        "auto", "`bf16` and `fp16` mean mixed precision, with fp32 master copies of the trained parameters.", "memory"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"], Lower] = _key(
+        "auto",
+        "`bf16` and `fp16` mean mixed precision, with fp32 master copies of the trained parameters. `pure_bf16` "
+        "keeps weights and gradients in bf16 alone, and rounds each update stochastically.",
+        "memory",
     )
 
     lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains all parameters.", "memory")
@@ -284,6 +289,11 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     @property
     def optimizer_kind(self) -> optimizers.OptimizerKind:
         return optimizers.OPTIMIZERS[self.optimizer]
+
+    @property
+    def updates_blockwise(self) -> bool:
+        """Whether the optimizer is one of onward's own, and not torch's."""
+        return self.optimizer_kind.torch_name is None or self.precision == "pure_bf16"
 
     @property
     def lora_scale_alpha(self) -> float:

@@ -3,12 +3,14 @@
 from onward import console
 from onward.console import counted
 from onward.engine.environment import describe_environment
+from onward.engine.resume import ResumePoint
 from onward.planner.plan import Plan
 from onward.recipe import going_on
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, times_seen
 from onward.schedules import Schedule
+from onward.settings.schema import Settings
 
 
 def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Schedule, ranks: int) -> None:
@@ -36,6 +38,17 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
     ]
     for label, text in lines:
         console.note(f"{label + ':':<11}{text}")
+
+
+def note_resharding(point: ResumePoint, settings: Settings, ranks: int) -> None:
+    """Quantized state is often quantized anew for other shards, so a user has reason to ask."""
+    if settings.optimizer != "adamw_8bit" or point.checkpoint is None or "optimizer" in point.changes:
+        return
+    if (before := point.checkpoint.manifest()["ranks"]) != ranks:
+        console.note(
+            f"The 8-bit moments were resharded from {counted(before, 'rank')} to {ranks}, and none of them changed. "
+            "Only the order in which gradients are summed differs."
+        )
 
 
 def _length(inputs: Inputs, schedule: Schedule) -> str:

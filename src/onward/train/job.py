@@ -30,7 +30,7 @@ from onward.recipe.optimizers import STATE_NAMES
 from onward.settings.schema import Settings
 from onward.stages import stage
 from onward.train import resume_checks
-from onward.train.banner import announce
+from onward.train.banner import announce, note_resharding
 from onward.train.evaluation import Evaluation
 from onward.train.export import MODEL
 from onward.train.grad_scaler import LossScaler
@@ -154,6 +154,7 @@ def open_job(
             loop.begin(
                 point, job, stream, steps, observers, [] if choices.deterministic else ["deterministic is false"]
             )
+            note_resharding(point, settings, world.size)
             trainer = Trainer(
                 loop=loop,
                 method=train_state.method,

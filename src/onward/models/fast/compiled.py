@@ -103,7 +103,7 @@ def _form(argument: Any, token_dim: int | None) -> Any:
     if isinstance(argument, nn.Module):
         return type(argument), *((weight.dtype, weight.requires_grad, weight.shape) for weight in argument.parameters())
     if token_dim is None:
-        return argument
+        return (argument.dtype, argument.shape) if isinstance(argument, torch.Tensor) else argument
     return argument.dtype, argument.requires_grad, *_synthetic_layout(argument, token_dim)
 
 

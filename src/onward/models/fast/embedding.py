@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from onward.models.mixed_precision import gradient_sum_of
 from onward.models.patches import Patches
+from onward.models.row_sums import add_rows
 
 
 class _Embedding(torch.autograd.Function):
@@ -27,7 +28,7 @@ class _Embedding(torch.autograd.Function):
             rows = rows.masked_fill((ctx.ids == ctx.padding_index)[:, None], 0)
         total = gradient_sum_of(ctx.weight)
         assert total is not None
-        total.index_add_(0, ctx.ids, rows)
+        add_rows(total, ctx.ids, rows)
         return None, None, None
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from onward.models.fast.architectures import LogitTransform
 from onward.models.fast.cpu_matmul import add_product, product
 from onward.models.mixed_precision import gradient_sum_of
+from onward.models.row_sums import add_rows
 from onward.models.scores import Request, Scores, concatenated, scores_from_logits
 
 CPU_BLOCK_WORDS = 1024
@@ -174,7 +175,7 @@ class ChunkedHead:
             if place is not None:
                 add_product(place, share.T, (wide_rows * factor).to(rows.dtype))
         if total is not None:
-            total.index_add_(0, targets[:, 0], miss * wide_rows)
+            add_rows(total, targets[:, 0], miss * wide_rows)
         return log_sum - target, gradient.to(rows.dtype)
 
 
