@@ -99,7 +99,9 @@ def _spinning(current: Stage) -> Live:
     screen = Console(stderr=True, soft_wrap=True)  # so that a path in a message can be copied whole
     spinner = Spinner("dots" if screen.encoding.startswith("utf") else "line")
 
-    def line() -> Spinner:
+    def line() -> Spinner | Text:
+        if current.seconds < min(_TICK_SECONDS, current.next_line):  # a quick stage would only flicker
+            return Text(" ")
         text = Text(str(current))
         text.truncate(screen.width - 3, overflow="ellipsis")
         spinner.update(text=text)

@@ -78,6 +78,7 @@ def test_a_terminal_gets_a_line_that_gives_way_to_messages_and_errors(monkeypatc
         assert sys.stderr is stderr
     assert "Reading [red]..." in screen.text and "Fetching" not in screen.text
     assert f"\x1b[2K{message}\r\n" in screen.text
+    assert screen.text.count("\n") - screen.text.count("\x1b[1A") == 1  # only the message's line stays
     assert screen.text.endswith("\x1b[2K") and screen.text.rfind("\x1b[?25h") > screen.text.rfind("\x1b[?25l")
 
 
