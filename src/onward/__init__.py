@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from onward.engine.dataloader import MicroBatch
     from onward.engine.run import Run
     from onward.errors import InputError, OnwardError, Stopped, TemporaryError
+    from onward.inference.api import LoadedModel, evaluate, generate, load_model
     from onward.memory.tracer import MemoryTracer
     from onward.report.parse.read import read_runs as read_run
     from onward.train.api import TrainResult, train
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "InputError",
+    "LoadedModel",
     "MemoryTracer",
     "MicroBatch",
     "OnwardError",
@@ -21,6 +23,9 @@ __all__ = [
     "Stopped",
     "TemporaryError",
     "TrainResult",
+    "evaluate",
+    "generate",
+    "load_model",
     "read_run",
     "train",
 ]
@@ -28,6 +33,7 @@ __all__ = [
 # Loaded at first use, so that the command line starts without torch.
 _HOMES = {
     "InputError": "errors:InputError",
+    "LoadedModel": "inference.api:LoadedModel",
     "MemoryTracer": "memory.tracer:MemoryTracer",
     "MicroBatch": "engine.dataloader:MicroBatch",
     "OnwardError": "errors:OnwardError",
@@ -35,6 +41,9 @@ _HOMES = {
     "Stopped": "errors:Stopped",
     "TemporaryError": "errors:TemporaryError",
     "TrainResult": "train.api:TrainResult",
+    "evaluate": "inference.api:evaluate",
+    "generate": "inference.api:generate",
+    "load_model": "inference.api:load_model",
     "read_run": "report.parse.read:read_runs",
     "train": "train.api:train",
 }

@@ -14,7 +14,10 @@ from onward.errors import OnwardError
 EXIT_INTERRUPTED = 130
 
 # Each is `command` in the module of its name.
-COMMANDS = ("train", "data", "plan", "profile", "compare", "audit", "status", "verify", "export", "report", "doctor")
+COMMANDS = (
+    *("train", "generate", "chat", "eval", "data", "plan", "profile", "compare", "audit"),
+    *("status", "verify", "export", "report", "doctor"),
+)
 
 
 class _Commands(click.Group):

@@ -34,7 +34,7 @@ class SettingsCommand(click.Command):
         super().__init__(*args, **kwargs)
         self.context_settings["token_normalize_func"] = lambda token: token.replace("_", "-")
         self.params.insert(0, click.Argument(["config"], required=False, type=click.Path()))
-        self.params += [_flag(key, field) for key, field in Settings.model_fields.items()]
+        self.params += [flag_for(key, field) for key, field in Settings.model_fields.items()]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # In `--from-scratch job.yaml` the switch stands alone, and the file is the config.
@@ -80,7 +80,7 @@ def default_of(field: FieldInfo) -> str:
     return "" if field.is_required() or field.default in (None, ()) else str(field.default).lower()
 
 
-def _flag(key: str, field: FieldInfo) -> click.Option:
+def flag_for(key: str, field: FieldInfo) -> click.Option:
     choices, default = choices_of(field), default_of(field)
     stands_alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if "true" in choices else {}
     return click.Option(

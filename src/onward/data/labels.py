@@ -63,6 +63,23 @@ def find_classes(
     return Classes(tuple(names), {_UNLABELLED: IGNORED} | found, new_head, tuple(notes))
 
 
+def numbers_in_head(entries: Sequence[Entry], head: Sequence[str]) -> dict[str, int]:
+    """Each label's row in a trained head, for an evaluation of that head."""
+    labels, declared = list(_rows_by_label(entries)), _declared_names(entries)
+    unlabelled = {_UNLABELLED: IGNORED} if _marks_unlabelled(labels, [*head, *declared]) else {}
+    labels = [label for label in labels if label not in unlabelled]
+    order = _Order(_names_for_head(head, declared, labels) or head)
+    numbers = {label: number for label in labels if (number := order.number(label)) is not None}
+    for entry in entries:
+        for label, issue in entry.cached.tally.classes.items():
+            if label not in numbers and label not in unlabelled:
+                raise InputError(
+                    f"The model has no class {label[:60]!r} ({entry.first(issue)}).",
+                    f"Its classes are: {_listing(head)}.",
+                )
+    return unlabelled | numbers
+
+
 def _rows_by_label(entries: Sequence[Entry]) -> Counter[str]:
     rows: Counter[str] = Counter()
     for entry in entries:

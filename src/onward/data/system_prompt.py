@@ -11,10 +11,16 @@ from onward.errors import InputError
 _LIKE_A_PATH = re.compile(r"\S+\.(txt|md|text|prompt)|(~|\.{1,2})/\S+|(~|\.{0,2}|\S+)/.*\.(txt|md)", re.IGNORECASE)
 
 
+class Verbatim(str):
+    """The text itself, even where it is also a file's name."""
+
+
 def read_system_prompt(setting: str | None) -> tuple[str | None, Path | None]:
     """The text, and the file that it came from."""
     if not setting:
         return None, None
+    if isinstance(setting, Verbatim):
+        return str(setting), None
     name = os.path.expanduser(setting)
     if not os.path.isfile(name):
         if _LIKE_A_PATH.fullmatch(setting):

@@ -48,7 +48,7 @@ def load_inputs(
     config, tokenizer = model.model_spec.config, model.tokenizer
     head_labels = _head_labels(config, settings)
     limit = _positions(config, model.model_spec.kind)
-    grow_to = None if settings.max_length else _room(limit, tokenizer, model.model_spec.kind)
+    grow_to = None if settings.max_length else longest_default(model)
     settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
@@ -92,9 +92,10 @@ def _positions(config: Any, kind: ModelKind) -> int | None:
     return limit
 
 
-def _room(positions: int | None, tokenizer: Any, kind: ModelKind) -> int:
+def longest_default(model: ModelInputs) -> int:
     """The longest that the default max_length may get. A classifier is cut where its tokenizer will cut it in use."""
-    room = positions or _NO_LIMIT
+    tokenizer, kind = model.tokenizer, model.model_spec.kind
+    room = _positions(model.model_spec.config, kind) or _NO_LIMIT
     if not kind.generates and tokenizer is not None:
         return min(room, int(tokenizer.model_max_length))
     return room

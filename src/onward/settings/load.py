@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor, SafeConstructor
@@ -27,6 +27,7 @@ MAX_CONFIG_VALUES = 100_000
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 Schema = TypeVar("Schema", bound=RecordSettings)
+Group = TypeVar("Group", bound=BaseModel)
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -48,16 +49,23 @@ def load_record_settings(values: Mapping[str, Any]) -> RecordSettings:
 
 
 def _validate(schema: type[Schema], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None]) -> Schema:
+    settings = validated(schema, values, origins)
+    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
+    return settings
+
+
+def validated(
+    schema: type[Group], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None] | None = None
+) -> Group:
+    """Checks each value by itself. `origins` has the file that a key was read from."""
     try:
         # An empty key stands for its default, as in Axolotl's files.
-        settings = schema.model_validate({key: value for key, value in values.items() if value is not None})
+        return schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         # A missing key comes last: it may only stand under another trainer's name.
         found = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
-        problems = (_explain(problem, origins.get(problem["loc"][0])) for problem in found)
+        problems = (_explain(problem, (origins or {}).get(problem["loc"][0])) for problem in found)
         raise InputError("\n".join(dict.fromkeys(problems))) from None
-    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
-    return settings
 
 
 def advice_for_unknown(key: str) -> str:

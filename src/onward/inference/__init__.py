@@ -1,0 +1,1 @@
+"""Uses a finished model: its replies, its labels, and its scores on held-out rows."""

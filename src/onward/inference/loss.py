@@ -1,0 +1,88 @@
+"""The loss and the accuracy on held-out rows, computed as training's evaluation computes them."""
+
+import numpy as np
+import torch
+
+from onward import console
+from onward.data.datasets import ClassifiedDocuments, Selection
+from onward.data.labels import numbers_in_head
+from onward.engine.examples import IGNORED, TokenizedDataset
+from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
+from onward.engine.microbatch import ByPaddedTokens, ByTokens
+from onward.errors import InputError
+from onward.inference.progress import progress
+from onward.inference.rows import Rows, tokenized
+from onward.inference.source import Source
+from onward.inference.weights import Weights
+from onward.models.fast import architectures, parity_check
+from onward.models.fast.scorer import FastLanguageModel
+from onward.models.loading import position_limit, quiet_transformers
+from onward.models.scores import Scorer
+from onward.models.stock import Classifier, StockLanguageModel
+from onward.planner.failures import in_one_line, is_own_bug
+from onward.tasks import TASKS
+from onward.tasks.objective import Objective
+
+_EXAMPLES_AT_ONCE = 256  # that are split into micro-batches together
+
+
+def read_examples(rows: Rows, source: Source) -> TokenizedDataset:
+    entry = tokenized(rows, source, TASKS[source.settings.task].formats)
+    config = source.inputs.model_spec.config
+    positions = None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
+    if positions and entry.longest_document > positions:
+        raise InputError(
+            f"An example has {entry.longest_document} tokens, and the model has {positions} positions.",
+            f"Set max_length to {positions} or less.",
+        )
+    examples = entry.source({} if source.generates else numbers_in_head([entry], source.labels))
+    for note in entry.notes(entry.counts(examples)):
+        console.note(note)
+    if isinstance(examples, ClassifiedDocuments) and (unlabelled := examples.classes == IGNORED).any():
+        if unlabelled.all():
+            raise InputError(f"{entry.name} has only the label -1, which marks a row without one.", "Give labels.")
+        console.note(f"{console.counted(int(unlabelled.sum()), 'row')} skipped: the label -1 marks a row without one")
+        return Selection(examples, np.flatnonzero(~unlabelled))
+    return examples
+
+
+@torch.no_grad()
+def measure_loss(source: Source, weights: Weights, examples: TokenizedDataset) -> dict[str, float | None]:
+    choices, task = weights.choices, TASKS[source.settings.task](source.settings)
+    objective = Objective(_scorer(source, weights, int(examples.lengths.max())), task).eval()
+    split = (ByTokens if source.generates else ByPaddedTokens)(choices.micro_batch_tokens)
+    partials: dict[str, StoredMetric] = {}
+    with progress("Evaluating", len(examples)) as advance:
+        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+            for [places] in split(examples.lengths[start : start + _EXAMPLES_AT_ONCE].tolist(), 1):
+                batch = objective.collate([examples[start + place] for place in places])
+                loss = objective(batch.to(choices.torch_device))
+                for name, metric in {"loss": Mean(loss.summed, batch.target_count), **loss.metrics}.items():
+                    accumulate(partials, name, as_numbers(metric))
+                advance(len(places), batch.tokens)
+    return {name: value_of(partial) for name, partial in partials.items()}
+
+
+def _scorer(source: Source, weights: Weights, longest: int) -> Scorer:
+    if not source.generates:
+        return Classifier(weights.model)
+    if obstacle := _fast_path_obstacle(source, weights, longest):
+        console.note(f"The loss takes the stock path, since {obstacle}.")
+        return StockLanguageModel(weights.model)
+    return FastLanguageModel(weights.model, weights.choices.loss_chunk_tokens)
+
+
+def _fast_path_obstacle(source: Source, weights: Weights, longest: int) -> str | None:
+    model_spec = source.inputs.model_spec
+    if obstacle := architectures.obstacle(model_spec.config, longest):
+        return obstacle
+    if type(weights.model.get_output_embeddings()) is not torch.nn.Linear:
+        return "the output layer has an adapter"
+    try:
+        with quiet_transformers(), torch.enable_grad():  # the check compares gradients too
+            error = parity_check.relative_error(model_spec, longest)
+    except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
+        if is_own_bug(failure):
+            raise
+        return f"the fast path's check failed with {in_one_line(failure)}"
+    return None if error < parity_check.TOLERANCE else f"the fast path differs from it by {error:.0e}"

@@ -1,0 +1,134 @@
+"""A model's replies to rows, and their scores."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onward import console, stages
+from onward.data.chat.template import end_of_turn_tokens
+from onward.data.encoder import Encoder
+from onward.data.formats.records import Prompt
+from onward.data.questions import Question, QuestionMaker, read_questions
+from onward.engine.seeds import derive_seed
+from onward.errors import InputError
+from onward.generation.decoder import ModelDecoder
+from onward.generation.interface import Request, Sampling, Watcher
+from onward.generation.scoring import Reply, ReplyScorer, TrainerState, reply_to
+from onward.inference.progress import progress
+from onward.inference.rows import Rows, require_tokenizer
+from onward.inference.source import Source
+from onward.inference.weights import Weights
+from onward.models import companions
+from onward.settings.inference import DecodingSettings
+
+_ROWS_AT_ONCE = 2048  # among which the decoder puts prompts of like length together
+
+Asked = Question | str  # a row's question, or why it has none
+
+
+def sampling_of(source: Source, options: DecodingSettings) -> Sampling:
+    if not options.temperature and (options.top_p < 1 or options.top_k):
+        console.warn("top_p and top_k have no effect at a temperature of 0, which takes the likeliest token.")
+    stops = _stop_tokens(source)
+    return Sampling(options.max_completion_length, options.temperature, options.top_p, options.top_k, stops)
+
+
+def _stop_tokens(source: Source) -> tuple[int, ...]:
+    tokenizer = require_tokenizer(source)
+    stops = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, source.settings.chat_template_kwargs)]
+    if source.settings.tokenizer is None:  # to another tokenizer, the model's own numbers may mean words
+        stops += companions.end_tokens(companions.generation_settings(source.inputs.model_spec, from_scratch=False))
+    return tuple(sorted({token for token in stops if token is not None}))
+
+
+def questions_in(rows: Rows, source: Source, most: int | None = None) -> list[Asked]:
+    """All are read before the first is answered, so that a bad row wastes no work."""
+    encoder = Encoder(require_tokenizer(source))
+    with stages.stage("Reading the prompts"):
+        asked = list(itertools.islice(read_questions(rows.entry, source.settings, encoder, rows.given), most))
+    reasons = [one for one in asked if isinstance(one, str)]
+    if len(reasons) == len(asked):
+        cause = f": {reasons[0]}" if reasons else ""
+        raise InputError(f"{rows.entry.path} has no prompt to reply to{cause}.", "Give rows with a prompt, or chats.")
+    if reasons:
+        console.warn(f"No reply is written for {console.counted(len(reasons), 'row')} (first: {reasons[0]}).")
+    return asked
+
+
+def is_chat_model(source: Source) -> bool:
+    """A run that has learnt only plain prompts or text is asked in that form, though its tokenizer has a template."""
+    has_template = bool(require_tokenizer(source).chat_template)
+    is_plain = "chat" not in source.forms and {"prompt", "text"}.intersection(source.forms)
+    return has_template and (bool(source.settings.chat_template) or not is_plain)
+
+
+def question_of(prompt: str | Sequence[Any], source: Source) -> Question:
+    """From a user's text, or from a chat's messages."""
+    if isinstance(prompt, str) and not prompt.strip():
+        raise InputError("The prompt is empty.", "Give it some text.")
+    if isinstance(prompt, str) and source.settings.system_prompt and not is_chat_model(source):
+        console.warn("system_prompt has no effect: this model is not asked through a chat template.")
+    row: dict[str, Any] = {"messages": prompt}
+    if isinstance(prompt, str) and is_chat_model(source):
+        row = {"messages": [{"role": "user", "content": prompt}]}
+    elif isinstance(prompt, str) and ("prompt" in source.forms or source.settings.prompt_separator is not None):
+        row = {"prompt": prompt}
+    elif isinstance(prompt, str):  # a text to go on with
+        return QuestionMaker(Encoder(require_tokenizer(source))).of_prompt(Prompt(prompt, None, None), {})
+    [question] = questions_in(Rows.of_objects([row]), source)
+    assert isinstance(question, Question)
+    return question
+
+
+def answer(
+    source: Source,
+    weights: Weights,
+    questions: Sequence[Question],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    watcher: Watcher,
+) -> list[Reply]:
+    requests = [Request(question.prompt_ids, seed) for question, seed in zip(questions, seeds, strict=True)]
+    completions = ModelDecoder(weights.model, weights.room).generate(requests, sampling, watcher=watcher)
+    assert completions is not None
+    return [reply_to(*pair, source.inputs.tokenizer) for pair in zip(questions, completions, strict=True)]
+
+
+def replies_to(
+    asked: Sequence[Asked], source: Source, weights: Weights, options: DecodingSettings
+) -> Iterator[Reply | str]:
+    """In order. A row's draws depend on the seed and its number, and on no other row."""
+    sampling = sampling_of(source, options)
+    with progress("Generating", sum(isinstance(one, Question) for one in asked)) as advance:
+        for start in range(0, len(asked), _ROWS_AT_ONCE):
+            some = list(enumerate(asked[start : start + _ROWS_AT_ONCE], start))
+            questions = {number: one for number, one in some if isinstance(one, Question)}
+            seeds = [derive_seed(options.seed, "reply", number) for number in questions]
+            written = answer(
+                source, weights, [*questions.values()], sampling, seeds, lambda _, __, ends: advance(ends, 1)
+            )
+            replies = iter(written)
+            yield from (one if isinstance(one, str) else next(replies) for _, one in some)
+
+
+def as_row(reply: Reply | str) -> dict[str, Any]:
+    if isinstance(reply, str):
+        return {"completion": None, "completion_ids": [], "finished": False, "skipped": reply}
+    question, completion, text = reply
+    return {
+        "prompt": question.prompt,
+        **({} if question.answer is None else {"answer": question.answer}),
+        "completion": text,
+        "completion_ids": completion.token_ids,
+        "finished": completion.finished,
+    }
+
+
+def mean_scores(replies: Sequence[Reply], scorer: ReplyScorer) -> dict[str, float | None]:
+    """A row that a metric gives None counts for nothing in it."""
+    with stages.stage("Scoring the replies"):
+        scores = scorer(replies, TrainerState())
+    columns: dict[str, Sequence[float | None]] = {**scores.by_name, **scores.logged}
+    columns["finished"] = [reply.completion.finished for reply in replies]
+    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
+    return {name: sum(values) / len(values) if values else None for name, values in given.items()}
