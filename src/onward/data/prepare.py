@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from onward.console import counted
+from onward.data.cache import CachedTokens
 from onward.data.counts import Counts, total
 from onward.data.datasets import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.encoder import Encoder
@@ -45,6 +46,7 @@ class DatasetPart:
 class PreparedData:
     train: tuple[DatasetPart, ...]
     source: TokenizedDataset  # the parts, one after another
+    cached: tuple[CachedTokens, ...]  # that they are made from
     evaluation: dict[str, TokenizedDataset]
     label_names: tuple[str, ...]
     pretokenized: bool
@@ -124,6 +126,7 @@ def prepare_data(
     return PreparedData(
         train=tuple(parts),
         source=parts[0].source if len(parts) == 1 else Concatenation([part.source for part in parts]),
+        cached=tuple(entry.cached for entry in training),
         evaluation=evaluation,
         label_names=classes.names,
         pretokenized=any(entry.cached.tally.pretokenized for entry in entries),

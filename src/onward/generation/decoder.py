@@ -17,6 +17,8 @@ from onward.generation.interface import Completion, Request, Sampling, Watcher
 from onward.generation.packed_cache import PackedCache
 from onward.generation.stock_cache import StockCache
 from onward.models.loading import position_limit
+from onward.models.patches import Patches
+from onward.models.token_rows import read_rows_beside_tables
 
 MOST_ROWS = {"cpu": 128, "cuda": 512}  # in a batch; more gain little, and a stop has more to lose
 PREFILL_TOKENS = 1024
@@ -55,11 +57,13 @@ class ModelDecoder:
         self.check(requests)
         prompts = [np.asarray(request.prompt, dtype=np.int64) for request in requests]
         limits = [self._limit(len(prompt), sampling) for prompt in prompts]
-        table = self.model.get_input_embeddings().weight
+        table = next(self.model.get_input_embeddings().parameters())  # peft's `weight` may be a whole copy
         longest = max(map(len, prompts), default=0) + sampling.max_completion_length
         footprint = footprint_of(self.model.config, table.dtype, longest, fast_path=self.fast_path)
         rows = [_Row(place, prompts[place], request.seed, limits[place]) for place, request in enumerate(requests)]
-        with contextlib.suppress(_Interrupted), _without_dropout(self.model):
+        patches = Patches()
+        read_rows_beside_tables(self.model, patches)
+        with contextlib.suppress(_Interrupted), _without_dropout(self.model), patches.applied():
             for batch in self._batches(rows, footprint, sampling, table.device):
                 if footprint.prefill_tokens:
                     cache: Any = PackedCache(self.model, table.device, footprint.prefill_tokens, before_call)

@@ -1,6 +1,7 @@
 """A saved LoRA adapter, onward's or peft's, from which a job starts."""
 
 import dataclasses
+import itertools
 import json
 import math
 import warnings
@@ -68,7 +69,8 @@ class Adapter:
         """Whether it can be added and loaded without reading the base's weights."""
         whole = (*(self.config.get("modules_to_save") or ()), *_HEADS)
         return not (self.base_values or self.config.get("use_dora")) and all(
-            ".lora_" in key or any(f".{name}." in key for name in whole) for key in self.files.headers
+            ".lora_" in key or any(f".{name}." in key for name in (*whole, "token_adapter"))
+            for key in self.files.headers
         )
 
     @property
@@ -99,6 +101,11 @@ class Adapter:
         start = f"{PREFIX}{_name_of(model, model.get_input_embeddings())}."
         whole = (self.files.headers.get(start + name) for name in ("weight", "base_layer.weight"))
         return next((len(shape) for shape in whole if shape is not None), None)
+
+    def last_token_row(self) -> int:
+        """The highest token whose single row it holds, or else -1."""
+        rows = self.config.get("trainable_token_indices") or ()
+        return max(itertools.chain(*rows.values()) if isinstance(rows, dict) else rows, default=-1)
 
     def unties(self, model: Any) -> bool:
         """Whether it changes the embedding and the output layer apart, where the model has one weight for both."""
@@ -157,7 +164,8 @@ class Adapter:
         for key in stored:
             if ".lora_B." in key or ".lora_embedding_B" in key:
                 stored[key] = stored[key].float() * (self.alpha_for(config.r) / config.lora_alpha)
-            if ".lora_" in key and key in fresh and config.r > self.rank:
+            is_larger = ".token_adapter." in key or (".lora_" in key and config.r > self.rank)
+            if is_larger and key in fresh:
                 stored[key] = _within(fresh[key], stored[key])
         if keeps_base:
             self._refuse_changes(adapted.state_dict(), {key: stored[key] for key in stored.keys() - fresh.keys()})
@@ -203,7 +211,10 @@ def _name_of(model: Any, module: nn.Module) -> str:
 
 
 def _within(fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
-    """The added ranks start as in a new adapter: one factor is random and the other zero, so they add nothing yet."""
+    """The added ranks start as in a new adapter: one factor is random and the other zero, so they add nothing yet.
+
+    Added rows of the embedding start as the base's.
+    """
     if any(old > new for old, new in zip(stored.shape, fresh.shape, strict=True)):
         return stored  # loading reports it
     grown = fresh.clone()

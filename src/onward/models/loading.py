@@ -5,7 +5,7 @@ import copy
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from onward.errors import InputError, import_extra
 from onward.models.adapter import Adapter, merge
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from onward.models.kinds import ModelKind
+from onward.models.token_rows import TokenRows
+from onward.models.vocabulary import NewRows
 
 FOUR_BITS: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 # peft imports bitsandbytes where it is installed, which warns of an inference kernel that training never uses.
@@ -119,6 +121,14 @@ class ModelSpec:
     trust_remote_code: bool = False
     new_head: bool = False  # the classifier in the files was trained on other labels
     adapter: Adapter | None = None  # on top of the weights in `files`
+    new_rows: NewRows | None = None  # for added tokens, which `config` has room for
+    token_rows: TokenRows = field(default_factory=dict)  # those that train beside the job's adapter
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the vocabulary is another than that of the model's files. Its adapter then holds the further rows."""
+        has_grown = self.new_rows and self.new_rows.stored_size < self.config.get_text_config().vocab_size
+        return bool(has_grown or (self.adapter and "vocab_size" in self.adapter.base_values))
 
     @property
     def attention_options(self) -> dict[str, Any]:
@@ -168,6 +178,8 @@ class ModelSpec:
             setattr(config.get_text_config(), key, value)
             if hasattr(config, key):
                 setattr(config, key, value)
+        if self.new_rows:
+            config.get_text_config().vocab_size = self.new_rows.stored_size
         options = self._options() | (_quantization(dtype, in_4bit_on) if in_4bit_on else {})
         try:
             model, report = self.kind.auto_class.from_pretrained(
@@ -189,8 +201,10 @@ class ModelSpec:
         self.check_new_weights(model, new)
         discarded = [name for name in self.discarded_weights() if name not in new]
         _initialise(model, discarded)
-        if self.adapter and "vocab_size" in self.adapter.base_values:  # the adapter holds the whole new embedding
+        if self.is_resized:
             model.resize_token_embeddings(self.config.get_text_config().vocab_size, mean_resizing=False)
+        if self.new_rows:
+            self.new_rows.write_into(model)
         return model, self.still_new([*new, *discarded])
 
     def still_new(self, names: list[str]) -> list[str]:

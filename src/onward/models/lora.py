@@ -11,6 +11,7 @@ from onward.errors import InputError
 from onward.models.adapter import Adapter
 from onward.models.kinds import ModelKind
 from onward.models.loading import text_decoder
+from onward.models.token_rows import TokenRows
 from onward.settings.schema import Settings
 
 # Their fused kernels read out_proj's weight past an adapter, so peft refuses one there.
@@ -29,6 +30,7 @@ def add_lora(
     new_weights: Sequence[str] = (),
     trained: Sequence[str] | None = None,
     earlier: Adapter | None = None,
+    token_rows: TokenRows | None = None,
 ) -> Any:
     """Changes `model` in place, and returns peft's wrapper, whose names the checkpoints use.
 
@@ -44,8 +46,10 @@ def add_lora(
                 known = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model, ())}))
                 raise InputError(f"{key}: the model has no module {wanted}.", f"Its linear layers are: {known}.")
     whole = whole_modules(settings, new_weights)
+    rows = {layer: list(ids) for layer, ids in token_rows.items()} if token_rows else None
     if earlier:
-        return earlier.add_to(model, kind, **_changes_to(earlier, model, settings, whole))
+        changes = _changes_to(earlier, model, settings, whole)
+        return earlier.add_to(model, kind, **changes, **({"trainable_token_indices": rows} if rows else {}))
     config = LoraConfig(
         task_type=kind.peft_task_type,
         r=settings.lora_rank,
@@ -53,6 +57,7 @@ def add_lora(
         lora_dropout=settings.lora_dropout,
         target_modules=_shortest_names(_adapted_in(trained) if trained else _targets(model, settings, whole), names),
         modules_to_save=whole or None,
+        trainable_token_indices=rows,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:

@@ -16,6 +16,7 @@ from onward import compat
 from onward.checkpoint.safetensors_io import DTYPES
 from onward.errors import InputError
 from onward.models.loading import ModelSpec
+from onward.models.vocabulary import token_parameters
 
 
 class CannotStream(Exception):
@@ -44,6 +45,11 @@ class StreamedModel:
         for name in model_spec.discarded_weights():
             sources.pop(name, None)
         live = self.model.state_dict(keep_vars=True)
+        if new := model_spec.new_rows:
+            for name, parameter in token_parameters(self.model).items():
+                if (stored := sources.get(name)) and stored.shape == (new.stored_size, *parameter.shape[1:]):
+                    read = functools.partial(new.read, stored.read, len(parameter), dtype)
+                    sources[name] = _Source(parameter.shape, read)
         fitting = {name: source for name, source in sources.items() if source.shape == live[name].shape}
         found = _by_tensor(fitting, live)
         optional = {name for name, tensor in live.items() if name not in sources and _may_be_missing(self.model, name)}
@@ -65,6 +71,14 @@ class StreamedModel:
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
         compat.mark_initialised(tensor, source is not None)
+
+    def fill_rows(self, parameter: nn.Parameter, rows: Sequence[int]) -> None:
+        """For what copies these rows before the parameter is filled. The others do not become resident."""
+        if source := self._waiting.get(parameter):
+            values = source.read(slice(None))[list(rows)]
+            if not parameter.is_contiguous():  # still one number for all
+                parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
+            parameter.data[list(rows)] = values.to(parameter.dtype)
 
     def fill(self, parameters: Iterable[nn.Parameter]) -> None:
         """Only this rank's rows are written, so the others never become resident."""

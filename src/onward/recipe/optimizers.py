@@ -8,6 +8,7 @@ from torch import nn
 
 from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
+from onward.models.token_rows import names_trained_rows
 from onward.optim import blockwise
 from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
 from onward.settings.schema import Settings
@@ -18,10 +19,21 @@ MAIN = "optimizer"
 STATE_NAMES = (MAIN, *(name for name, kind in OPTIMIZERS.items() if kind.hidden_only))
 
 
-def _groups(parameters: Parameters, settings: Settings) -> list[dict[str, Any]]:
+# An adapter's matrices start at zero, but an untrained token's row has far to go, and at their learning rate a short
+# run ends before the model writes the token. Adam's step moves a logit in proportion to the row's width.
+_ROW_LEARNING_WIDTH, _MOST_ROW_FACTOR = 8192, 16.0
+
+
+def _groups(parameters: Parameters, settings: Settings, *, is_adam: bool) -> list[dict[str, Any]]:
+    rows = [p for name, p in parameters.items() if names_trained_rows(name)]
+    parameters = {name: p for name, p in parameters.items() if not names_trained_rows(name)}
     matrices = [p for name, p in parameters.items() if p.dim() > 1 and not _is_norm_or_bias(name)]
     rest = [p for name, p in parameters.items() if p.dim() <= 1 or _is_norm_or_bias(name)]
     groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": rest, "weight_decay": 0.0}]
+    if rows:
+        is_faster = is_adam and settings.gradient_method == "bp"
+        factor = min(_MOST_ROW_FACTOR, max(1.0, _ROW_LEARNING_WIDTH / rows[0].shape[1])) if is_faster else 1.0
+        groups.append({"params": rows, "weight_decay": 0.0, "lr_factor": factor})
     return [group for group in groups if group["params"]]
 
 
@@ -31,15 +43,16 @@ def _is_norm_or_bias(name: str) -> bool:
 
 def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings, compiled: bool) -> torch.optim.Optimizer:
     options = kind.options(settings)
+    groups = _groups(parameters, settings, is_adam="betas" in options)
     make: Callable[..., torch.optim.Optimizer]
     if settings.updates_blockwise:
         names = {parameter: name for name, parameter in parameters.items()}
         make = getattr(blockwise, str(kind.blockwise_name))
-        return make(_groups(parameters, settings), options, names, settings.seed, compiled=compiled)
+        return make(groups, options, names, settings.seed, compiled=compiled)
     if kind.fused != "never":
         options["fused"] = kind.fused == "always" or not any(map(is_sharded, parameters.values()))
     make = getattr(torch.optim, str(kind.torch_name))
-    return make(_groups(parameters, settings), **options)
+    return make(groups, **options)
 
 
 class Optimizers:
@@ -71,7 +84,7 @@ class Optimizers:
             if not gradients:
                 continue
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group.get("lr_factor", 1.0)
             if isinstance(optimizer, blockwise.BlockwiseOptimizer):
                 optimizer.step(gradient_factor)
                 continue

@@ -82,7 +82,9 @@ def _base_name(model: ModelInputs, typed: str) -> str:
 
 
 def _with_lora(model: Any, model_spec: ModelSpec, settings: Settings, origins: Origins) -> Any:
-    return add_lora(model, model_spec.kind, settings, origins.new_weights, origins.trained, model_spec.adapter)
+    return add_lora(
+        model, model_spec.kind, settings, origins.new_weights, origins.trained, model_spec.adapter, origins.token_rows
+    )
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, StoredTensor]:

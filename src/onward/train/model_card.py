@@ -47,6 +47,7 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with onward {__version__}\n",
         _as_code(usage.program()),
+        *_serving(usage),
         "## Result\n",
         _as_code(yaml.safe_dump(facts, sort_keys=False)),
         "## Settings\n",
@@ -58,6 +59,23 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
 def _earlier_adapter(usage: Usage) -> str:
     name, run = str(usage.origins.adapter), usage.inputs.source.run
     return name if "adapter" in usage.origins.commits else run.folder.name if run else Path(name).name
+
+
+def _serving(usage: Usage) -> list[str]:
+    """Servers such as vLLM load an adapter's LoRA matrices, and nothing else of it."""
+    if not usage.is_adapter:
+        return []
+    if usage.origins.token_rows:
+        more = "rows of the embeddings, for tokens that the base model has never learnt"
+    elif any(".lora_" not in name for name in usage.origins.trained or ()):
+        more = "weights that were trained whole"
+    else:
+        return []
+    text = (
+        f"Beside its LoRA matrices, this adapter holds {more}. peft loads them. For a server that loads only LoRA "
+        "matrices, the adapter must be merged first:"
+    )
+    return ["## Serving\n", textwrap.fill(text, 120) + "\n", _as_code("onward export RUN --to FOLDER --merge\n")]
 
 
 def _public_name(path: str) -> str:

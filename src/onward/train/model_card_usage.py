@@ -112,8 +112,9 @@ class Usage:
             lines.append(f"four_bits = BitsAndBytesConfig({four_bits})  # the adapter has learnt beside these weights")
             options.append("quantization_config=four_bits")
         lines.append(f"model = {self._model_class}.from_pretrained({', '.join([*source, *options])})")
-        if model_spec.adapter and "vocab_size" in model_spec.adapter.base_values:
-            lines.append(f"model.resize_token_embeddings({model_spec.config.get_text_config().vocab_size})")
+        if model_spec.is_resized:
+            size = model_spec.config.get_text_config().vocab_size
+            lines.append(f"model.resize_token_embeddings({size}, mean_resizing=False)  # the adapter has the new rows")
         if self.settings.load_in_4bit:
             lines += [
                 "for module in model.modules():  # or some CPUs would repack the weights, and round otherwise",

@@ -16,6 +16,7 @@ from onward.models.fast.cpu_matmul import add_product, product
 from onward.models.mixed_precision import gradient_sum_of
 from onward.models.row_sums import add_rows
 from onward.models.scores import Request, Scores, concatenated, scores_from_logits
+from onward.models.token_rows import FrozenTable
 
 CPU_BLOCK_WORDS = 1024
 GPU_BLOCK_WORDS = 32768
@@ -71,12 +72,13 @@ def fusible_softmax_of_block(
 
 @dataclass(frozen=True)
 class ChunkedHead:
-    """`hidden` has one row for each target, and `weight` is the output layer's."""
+    """`hidden` has one row for each target, and `weight` is the output layer's, or its trained rows beside `frozen`."""
 
     transform: LogitTransform
     chunk_tokens: int
     cpu_block_words: int = CPU_BLOCK_WORDS
     softmax: Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, ...]] = softmax_of_block
+    frozen: FrozenTable | None = None
 
     def score(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request) -> Scores:
         if request.entropy or request.teacher:
@@ -89,7 +91,13 @@ class ChunkedHead:
         return Scores(logprobs, correct)
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return _adjusted(hidden @ weight.T, self.transform)
+        return _adjusted(self._with_rows(hidden @ self._table(weight).T, hidden, weight, 0), self.transform)
+
+    def _table(self, weight: torch.Tensor) -> torch.Tensor:
+        return self.frozen.weight if self.frozen else weight
+
+    def _with_rows(self, logits: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor, start: int) -> torch.Tensor:
+        return self.frozen.with_logits_of(weight, hidden, logits, start) if self.frozen else logits
 
     def scaled_cross_entropy(
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, weights: Any, scale: float
@@ -122,12 +130,13 @@ class ChunkedHead:
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, accuracy: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """On request, also whether each target is the likeliest token. Every operation has a forward-mode rule."""
-        blocks, logprobs, correct = self._blocks(weight), [], []
+        blocks, logprobs, correct = self._blocks(self._table(weight)), [], []
         for places in self._chunks(len(targets)):
             log_sums, picked, likeliest = [], [], []
             for number, block in enumerate(blocks):
-                adjusted = _adjusted(hidden[places] @ block.T, self.transform)
-                column, is_target = _place_in_block(targets[places, None] - number * len(blocks[0]), len(block))
+                rows, start = hidden[places], number * len(blocks[0])
+                adjusted = _adjusted(self._with_rows(rows @ block.T, rows, weight, start), self.transform)
+                column, is_target = _place_in_block(targets[places, None] - start, len(block))
                 log_sums.append(adjusted.logsumexp(-1))
                 picked.append(torch.where(is_target, adjusted.gather(1, column), 0)[:, 0])
                 if accuracy:
@@ -157,24 +166,30 @@ class ChunkedHead:
     def _backpropagate_chunk(
         self, rows: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor, total: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        blocks, scale = self._blocks(weight), scale * self.transform.scale
+        frozen, blocks, scale = self.frozen, self._blocks(self._table(weight)), scale * self.transform.scale
+        starts = [number * len(blocks[0]) for number in range(len(blocks))]
         parts = [
-            self.softmax(product(rows, block.T), targets - number * len(blocks[0]), self.transform)
-            for number, block in enumerate(blocks)
+            self.softmax(self._with_rows(product(rows, block.T), rows, weight, start), targets - start, self.transform)
+            for start, block in zip(starts, blocks, strict=True)
         ]
         shares, log_sums, picked = zip(*parts, strict=True)
         log_sum, target = torch.stack(log_sums).logsumexp(0), torch.stack(picked).sum(0)
         # The target's term, p - 1, is kept in fp32: in 16 bits it would drown in the rounding of p.
         miss = torch.expm1(target - log_sum) * _slope(target, self.transform) * scale
-        gradient, wide_rows = miss * weight[targets[:, 0]], rows.float()
-        places = self._blocks(total) if total is not None else [None] * len(blocks)
-        for block, share, own_log_sum, place in zip(blocks, shares, log_sums, places, strict=True):
+        of_targets = frozen.look_up(weight, targets[:, 0]) if frozen else weight[targets[:, 0]]
+        gradient, wide_rows = miss * of_targets, rows.float()
+        places = self._blocks(total) if total is not None and not frozen else [None] * len(blocks)
+        for start, block, share, own_log_sum, place in zip(starts, blocks, shares, log_sums, places, strict=True):
             # A block's softmax becomes the whole one by a factor a row, which goes on the small operand.
             factor = (own_log_sum - log_sum).exp() * scale
             gradient.addcmul_(product(share, block), factor)
-            if place is not None:
+            if frozen:
+                frozen.add_gradients(weight, wide_rows, share, factor, start, for_hidden=gradient, for_rows=total)
+            elif place is not None:
                 add_product(place, share.T, (wide_rows * factor).to(rows.dtype))
-        if total is not None:
+        if total is not None and frozen:
+            frozen.add_to_rows(total, targets[:, 0], miss * wide_rows)
+        elif total is not None:
             add_rows(total, targets[:, 0], miss * wide_rows)
         return log_sum - target, gradient.to(rows.dtype)
 

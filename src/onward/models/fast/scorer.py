@@ -19,6 +19,7 @@ from onward.models.fast.lora_product import add_adapters_into_products
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.scores import Logits, Request, Scorer, Scores
+from onward.models.token_rows import TrainedRows
 
 
 class FastLanguageModel(Scorer):
@@ -27,6 +28,7 @@ class FastLanguageModel(Scorer):
     ) -> None:
         super().__init__(model)
         self._decoder = text_decoder(model)
+        self._trained_rows = TrainedRows.of(model.get_output_embeddings())
         attention.check_layer_types(self._decoder.config)
         self.head = ChunkedHead(SERVED[model.config.model_type](model.config), loss_chunk_tokens)
         kernels = written_kernels(model.config.model_type)
@@ -50,23 +52,26 @@ class FastLanguageModel(Scorer):
             ).last_hidden_state
         return hidden.squeeze(0).index_select(0, batch.predictors)
 
-    @property
-    def _weight(self) -> Any:
-        """Asked for at each use, since FSDP swaps it."""
-        return self.model.get_output_embeddings().weight
+    def _output_layer(self) -> tuple[ChunkedHead, Any]:
+        """The head and the weight to give it. Asked for at each use, since FSDP swaps the weights."""
+        if (rows := self._trained_rows) and rows.are_on:
+            return dataclasses.replace(self.head, frozen=rows.table), rows.values
+        return self.head, self.model.get_output_embeddings().weight
 
     def _score(self, batch: PackedBatch, request: Request) -> Scores:
-        return self.head.score(self.hidden(batch), self._weight, batch.targets, request)
+        head, weight = self._output_layer()
+        return head.score(self.hidden(batch), weight, batch.targets, request)
 
     def logits(self, batch: PackedBatch) -> Logits:
-        hidden, weight = self.hidden(batch), self._weight
+        hidden, (head, weight) = self.hidden(batch), self._output_layer()
         if not torch.is_grad_enabled():  # the logits are made later, and must not train a teacher's output layer then
             weight = weight.detach()
-        return lambda places: self.head.logits(hidden[places], weight)
+        return lambda places: head.logits(hidden[places], weight)
 
     def scaled_cross_entropy(
         self, batch: PackedBatch, weights: torch.Tensor | None, scale: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not torch.is_grad_enabled():
             return super().scaled_cross_entropy(batch, weights, scale)
-        return self.head.scaled_cross_entropy(self.hidden(batch), self._weight, batch.targets, weights, scale)
+        head, weight = self._output_layer()
+        return head.scaled_cross_entropy(self.hidden(batch), weight, batch.targets, weights, scale)
