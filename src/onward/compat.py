@@ -24,6 +24,7 @@ NAMES = {
     "next_node_number": "torch:_C._autograd._get_sequence_nr",
     "is_forward_mode_enabled": "torch:_C._is_fwd_grad_enabled",
     "is_functorch_wrapper": "torch:_C._functorch.is_functorch_wrapped_tensor",
+    "set_allocator_settings": "torch:_C._accelerator_setAllocatorSettings",
     "has_storage": "torch:_C._has_storage",
     "set_deterministic": "torch:_C._set_deterministic_algorithms",
     "multiply_each_": "torch:_foreach_mul_",
@@ -50,6 +51,7 @@ NAMES = {
 GROUPED_PRODUCT = "aten._grouped_mm"
 CPU_FLASH_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
 CPU_FLASH_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward"
+FLASH_ATTENTION_BACKWARD = "torch_attn._varlen_attn_backward"
 ONEDNN_LINEAR = "mkldnn._linear_pointwise"
 
 # The experts' products as a function mode sees them. Their objects differ between versions, and their names do not.

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 # The settings that older runs do not have, with the values that those runs trained with.
 _ADDED_SETTINGS: dict[str, Any] = {
+    "offload_activations": "auto",
+    "tiled_mlp": "auto",
     "chat_template_kwargs": None,
     "prompt_separator": None,
     "system_prompt": None,
 }
 # The same for the fields of a plan's `RuntimeConfig`.
-_ADDED_CHOICES: dict[str, Any] = {"compile_update": False}
+_ADDED_CHOICES: dict[str, Any] = {"offload_activations": False, "tiled_mlp": False, "compile_update": False}
 
 # Format 1 did not say which settings the user gave, so one that has its default of that time counts as left out.
 # fmt: off

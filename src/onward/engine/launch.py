@@ -54,6 +54,7 @@ class Launch:
         if point.stored and point.stored.starts:
             moved = _environment_changes(point.stored.starts[-1].environment, environment)
             moved |= changes.differences(point.stored.plan.get("rounding", {}), job.plan.get("rounding", {}))
+            moved.pop("offload_activations", None)  # the one choice of a plan that only copies
             reasons += [changes.describe(key, change) for key, change in moved.items()]
         _announce(point, step, total_steps, reasons)
         launch = LaunchRecord(

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onward import console
-from onward.memory import allocator
+from onward.memory import allocator, cuda_allocator
 
 # Resident memory grows no faster than the system can zero pages, which bounds its growth between two readings.
 _FASTEST_GROWTH = 8 * 2**30  # bytes a second
@@ -86,13 +86,8 @@ def _unmap_pages(folder: str) -> None:
 def guarding(device: str, predicted: int, budget: int, mapped: Path) -> Iterator[None]:
     """`mapped` is the folder of the token cache."""
     if device == "cuda":
-        before = torch.cuda.get_per_process_memory_fraction()
-        # At this share, torch frees its cached blocks before it reserves more.
-        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info()[1]))
-        try:
+        with cuda_allocator.expandable_segments(), cuda_allocator.capped_at(budget):
             yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(before)
     elif device == "cpu":
         watchdog = MemoryWatchdog(predicted, budget, mapped) if allocator.is_adjustable() else contextlib.nullcontext()
         with allocator.bound_kernel_caches(), watchdog:

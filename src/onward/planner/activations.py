@@ -16,8 +16,11 @@ class ActivationMemory:
     loss_rise: int  # the same, for the head and the loss
     tail: int  # in all, once the blocks are done: the embedding's gradient
 
-    def peak(self, recomputed: int) -> int:
-        inputs = sum(min(kept, self.block_input) for kept in self.kept[:recomputed]) + self.outside
+    def inputs(self, recomputed: int) -> int:
+        return sum(min(kept, self.block_input) for kept in self.kept[:recomputed])
+
+    def peak(self, recomputed: int, *, offloaded: bool = False) -> int:
+        inputs = self.inputs(min(recomputed, 1) if offloaded else recomputed) + self.outside
         at_the_loss = inputs + sum(self.kept[recomputed:]) + max(self.loss_rise, self.block_rise)
         running_again = inputs + max(self.kept[:recomputed], default=0) + self.block_rise
         return max(at_the_loss, running_again, self.tail)

@@ -99,6 +99,10 @@ def choose_precision(settings: Settings, device: Device, model_type: str = "") -
     return "fp16", "the GPU has no bf16"
 
 
+def local_ranks(settings: Settings, ranks: int) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or max(1, ranks // settings.nnodes))
+
+
 def choose_budget(settings: Settings, device: Device, ranks_here: int) -> tuple[int, str]:
     """For each of the `ranks_here` processes on this machine."""
     if settings.memory_budget:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from onward.console import format_bytes, format_duration
+from onward.planner.long_examples import LABELS
 from onward.planner.plan import Proposal
 from onward.planner.summary import summarise_plan
 from onward.settings.units import format_size
@@ -80,6 +81,7 @@ def plan_text(document: dict[str, Any]) -> str:
         ("Compile", f"{'on' if chosen['compile'] else 'off'} ({reasons['compile']})"),
         ("Micro-batches", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),
         ("Recomputed", f"{chosen['recomputed_blocks']} of {document['blocks']} blocks"),
+        *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         *([("Allocator", chosen["allocator"])] if chosen["device"] == "cpu" else []),
         ("Work", f"{document['steps']:,} steps, {document['tokens']:,} tokens, {document['flops']:.3g} FLOPs"),
         ("Time", f"{format_duration(document['seconds'])}, assuming {document['assumed_for']}"),

@@ -40,6 +40,7 @@ class MemoryEstimate:
     loss: int  # the part of that which is the loss's
     elsewhere: int  # the most that tensors take in all while loading or exporting
     resuming: int  # what reading a checkpoint adds to the state
+    offloaded: int = 0  # to the host, and so no part of the peak
 
     @property
     def peak(self) -> int:
@@ -65,8 +66,8 @@ class MemoryEstimator:
         self._settings, self._base = inputs.settings, base
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY
         self._fake_models: dict[RuntimeConfig, FakeModel] = {}
-        self._activations: dict[tuple[MicroBatchShape, int], ActivationMemory] = {}
-        self._evaluations: dict[tuple[MicroBatchShape, int], int] = {}
+        self._activations: dict[tuple[MicroBatchShape, int, bool], ActivationMemory] = {}
+        self._evaluations: dict[tuple[MicroBatchShape, int, bool], int] = {}
         # Fused optimizers refuse the meta device, and their state is the same on any.
         on_cpu = dataclasses.replace(base, device="cpu")
         measured = self.attempt(on_cpu, functools.partial(measure_model_states, device=base.device))
@@ -84,7 +85,9 @@ class MemoryEstimator:
         """None for a model that cannot run on fake tensors."""
         if self.estimated_because:
             return None
-        key = dataclasses.replace(self._base, device=choices.device, loss_chunk_tokens=choices.loss_chunk_tokens)
+        key = dataclasses.replace(
+            self._base, device=choices.device, loss_chunk_tokens=choices.loss_chunk_tokens, tiled_mlp=choices.tiled_mlp
+        )
         try:
             if key not in self._fake_models:
                 self._fake_models[key] = FakeModel(self.inputs, key)
@@ -101,7 +104,7 @@ class MemoryEstimator:
         return largest(self._activations_of(choices, shape) for shape in shapes)
 
     def _activations_of(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
-        key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path
+        key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path, choices.tiled_mlp
         if key not in self._activations:
             self._activations[key] = self._traced(choices, shape) or self._estimated(choices, shape)
         return self._activations[key]
@@ -136,7 +139,7 @@ class MemoryEstimator:
         shape = self.batch_shapes.evaluated(choices.micro_batch_tokens)
         if shape is None or (shape.tokens <= trained_on.tokens and shape.targets <= trained_on.targets):
             return 0
-        key = shape, choices.loss_chunk_tokens
+        key = shape, choices.loss_chunk_tokens, choices.tiled_mlp
         if key not in self._evaluations:
             some = self._enough_of(shape, choices)
             peak = self.attempt(choices, lambda fake_model: fake_trace.trace_evaluation(fake_model, some))
@@ -153,7 +156,8 @@ class MemoryEstimator:
         if self._settings.load_in_4bit:
             activations = dataclasses.replace(activations, block_rise=activations.block_rise + self._dequantizing)
         update = self._update_rise
-        transient = max(activations.peak(choices.recomputed_blocks), evaluation, update)
+        offloads = choices.offload_activations and choices.device == "cuda"  # others share the host's memory
+        transient = max(activations.peak(choices.recomputed_blocks, offloaded=offloads), evaluation, update)
         on_host = choices.device == "cpu"
         # A tensor at a time is read whole; the export copies it once more, with the optimizer's state gone.
         one = choices.master_dtype.itemsize * held.largest(trained=True) * on_host
@@ -166,6 +170,7 @@ class MemoryEstimator:
             loss=min(activations.loss_rise, transient),
             elsewhere=max(self._loading(choices, state), exporting),
             resuming=one,
+            offloaded=activations.inputs(choices.recomputed_blocks) * offloads,
         )
 
     def _state(self, parallel: str) -> dict[str, int]:

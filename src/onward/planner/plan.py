@@ -1,7 +1,6 @@
 """Makes a job's plan, or takes over that of an earlier launch."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from onward import console
 from onward.console import format_bytes
 from onward.errors import InputError
 from onward.memory.allocator import bound_kernel_caches
-from onward.planner import hardware
+from onward.planner import hardware, long_examples
 from onward.planner.fast_path import choose_compile, choose_fast_path
 from onward.planner.peak_memory import MemoryEstimator
 from onward.planner.remedies import what_would_help
@@ -80,8 +79,7 @@ def make_plan(
 
 def _budget(inputs: Inputs, ranks: int) -> tuple[int, str]:
     settings = inputs.settings
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or max(1, ranks // settings.nnodes))
-    return hardware.choose_budget(settings, hardware.choose_device(settings)[0], ranks_here)
+    return hardware.choose_budget(settings, hardware.choose_device(settings)[0], hardware.local_ranks(settings, ranks))
 
 
 def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str, Any]:
@@ -138,7 +136,7 @@ def _explain(
             f"; that is a cautious estimate from the model's widths, as it does not run on fake tensors "
             f"({estimator.estimated_because})"
         )
-    reasons = {"memory": memory}
+    reasons = {"memory": memory, **long_examples.reasons(estimator.inputs.settings, fit.choices, fit.offloaded)}
     if fastest.compile and not fit.choices.compile:
         reasons["compile"] = "the compiler's memory is better spent on the micro-batches"
     if estimator.ranks > 1 and estimator.inputs.settings.parallel == "auto":

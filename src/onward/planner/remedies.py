@@ -45,6 +45,8 @@ def _pinned(estimator: MemoryEstimator) -> dict[str, str]:
     pinned = {
         "micro_batch_tokens": settings.micro_batch_tokens != "auto",
         "activation_checkpointing": settings.activation_checkpointing not in ("auto", "full"),
+        "offload_activations": settings.offload_activations is False and hardware.choose_device(settings)[0] == "cuda",
+        "tiled_mlp": settings.tiled_mlp is False,
         "compile": settings.compile is True,
         "fast_path": settings.fast_path is False,
         "parallel": settings.parallel == "ddp" and estimator.ranks > 1,

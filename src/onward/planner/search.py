@@ -10,6 +10,7 @@ from typing import Any
 from onward.memory import watchdog
 from onward.memory.allocator import is_adjustable
 from onward.planner.activations import ActivationMemory
+from onward.planner.long_examples import host_room, offload_options, tiling_options
 from onward.planner.peak_memory import MemoryEstimate, MemoryEstimator
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import conflict_in
@@ -32,8 +33,11 @@ class Traits:
 
 
 _CPU = Traits(1536, 1024, 80, 2.0, 0.4)
-_GPU = Traits(8192, 2048, 400, 1.15, 0.12)
+_CUDA = Traits(8192, 2048, 400, 1.15, 0.05)  # with expandable segments
+_MPS = Traits(8192, 2048, 400, 1.15, 0.12)
 _RECOMPUTING_COST = 1 / 3  # a second forward pass
+_TILING_COST = 0.25  # another forward pass of the MLPs
+_OFFLOADING_COST = 0.2  # two copies of every block's input, over PCIe
 _COMPILED_COST = 0.93
 _TRIMMING_COST = 0.15  # with no room for fragmentation at all
 _RELEASING_COST = 1.35
@@ -41,7 +45,7 @@ _TRIMMED_FRAGMENTATION = 0.04  # what is left in pages that are partly in use
 
 
 def traits_of(device: str) -> Traits:
-    return _CPU if device == "cpu" else _GPU
+    return {"cpu": _CPU, "cuda": _CUDA, "mps": _MPS}[device]
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Fit:
     choices: RuntimeConfig
     predicted: dict[str, int]  # by kind
     needed: int  # the least budget for these choices
+    offloaded: int  # bytes of host memory
 
     @property
     def peak(self) -> int:
@@ -91,12 +96,17 @@ class Search:
             "parallel": self._modes(settings, base),
             "compile": [True, False] if base.compile and settings.compile == "auto" else [base.compile],
             "recomputed_blocks": self._recomputed_counts(settings),
+            "offload_activations": offload_options(estimator, base),
+            "tiled_mlp": tiling_options(estimator, base),
         }
+        self._host_room = host_room(settings, estimator.ranks)
         self.fastest = dataclasses.replace(base, **{key: values[0] for key, values in self._options.items()})
         self._leanest = dataclasses.replace(base, **{key: values[-1] for key, values in self._options.items()})
 
     def _recomputed_counts(self, settings: Settings) -> list[int]:
         blocks, wanted = self._estimator.blocks, settings.activation_checkpointing
+        if wanted == "auto" and settings.offload_activations is True:
+            return [blocks]
         if wanted == "auto":
             return [0] if self._estimator.is_forward_only else list(range(blocks + 1))
         if isinstance(wanted, str):
@@ -134,13 +144,13 @@ class Search:
         return self._needed(choices, estimate) - estimate.transient // 4
 
     def least(self) -> tuple[int, RuntimeConfig]:
-        """Sharding and recomputing cost memory too, which a small model may not win back."""
-        ends = itertools.product(
-            self._options["parallel"], {self._options["recomputed_blocks"][end] for end in (0, -1)}
-        )
-        lean = [dataclasses.replace(self._leanest, parallel=mode, recomputed_blocks=count) for mode, count in ends]
+        """Sharding, recomputing and tiling cost memory too, which a small model may not win back."""
+        keys = ("parallel", "recomputed_blocks", "offload_activations", "tiled_mlp")
+        ends = itertools.product(*({self._options[key][end]: None for end in (0, -1)} for key in keys))
+        lean = [dataclasses.replace(self._leanest, **dict(zip(keys, values, strict=True))) for values in ends]
         return min(
-            ((self._needed(c, self._worst(c)), c) for c in lean), key=lambda pair: (pair[0], self._cost(pair[1]))
+            ((self._needed(c, self._worst(c)), c) for c in lean if self._worst(c).offloaded <= self._host_room),
+            key=lambda pair: (pair[0], self._cost(pair[1])),
         )
 
     def _with_room_to_spare(self, budget: int) -> Fit | None:
@@ -171,7 +181,7 @@ class Search:
             estimate.runtime + sum(estimate.state.values()) + estimate.transient + round(waste * estimate.transient),
         )
         ceiling = budget - watchdog.MARGIN * (choices.allocator == "keep")
-        return Fit(choices, estimate.by_kind(max(estimate.peak, min(wanted, ceiling))), needed)
+        return Fit(choices, estimate.by_kind(max(estimate.peak, min(wanted, ceiling))), needed, estimate.offloaded)
 
     def _worst(self, choices: RuntimeConfig) -> MemoryEstimate:
         shapes = self._estimator.batch_shapes.fullest(choices.micro_batch_tokens)
@@ -207,6 +217,8 @@ class Search:
             fewest = bisect.bisect_left(counts, 0, key=lambda count: room(count)[0])
             for count in counts[fewest : fewest + 3]:
                 spare, estimate = room(count)
+                if estimate.offloaded > self._host_room:
+                    break
                 candidate = dataclasses.replace(choices, recomputed_blocks=count)
                 yield self._cost(candidate) * self._allocator_cost(candidate, spare, estimate), candidate
 
@@ -215,9 +227,10 @@ class Search:
 
     def _between(self, choices: RuntimeConfig) -> ActivationMemory:
         """Interpolated between the traces of the fastest and the leanest choices."""
+        ends = (dataclasses.replace(end, tiled_mlp=choices.tiled_mlp) for end in (self._leanest, self.fastest))
         low, high = (
             self._estimator.activations(end, self._estimator.batch_shapes.fullest(end.micro_batch_tokens))
-            for end in (self._leanest, self.fastest)
+            for end in ends
         )
         tokens, logits = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
         return low.towards(high, _share_of_range(*tokens), _share_of_range(*logits))
@@ -234,7 +247,8 @@ class Search:
         )
         head = estimator.model_states.head.count / estimator.model_states.count if estimator.model_states.head else 0
         cost = 1 + sweep * ((1 - head) / tokens + head / min(tokens, choices.loss_chunk_tokens))
-        cost += _RECOMPUTING_COST * choices.recomputed_blocks / max(1, estimator.blocks)
+        block_cost = _RECOMPUTING_COST + _OFFLOADING_COST * choices.offload_activations
+        cost += block_cost * choices.recomputed_blocks / max(1, estimator.blocks) + _TILING_COST * choices.tiled_mlp
         cost *= self._traits.sharded_cost if choices.parallel == "fsdp" else 1
         return cost * (_COMPILED_COST if choices.compile else 1)
 

@@ -32,7 +32,7 @@ def _obstacle() -> str:
     if torch.version.cuda is None:
         return "it is built without CUDA"
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except RuntimeError as error:
         return f"it is built for CUDA {torch.version.cuda}, which fails with {in_one_line(error)}"
     return f"it is built for CUDA {torch.version.cuda}, which finds no device"

@@ -13,6 +13,7 @@ from onward.engine.seeds import derive_seed
 from onward.models.accelerator import accelerator_of
 from onward.models.adapter import Adapter
 from onward.models.fast.scorer import FastLanguageModel
+from onward.models.fast.tiled_mlp import tile_mlps
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import TrainedWeights
@@ -148,8 +149,10 @@ def make_train_state(
     patches, accelerator = objective.scorer.patches, accelerator_of(torch.device(choices.device))
     if choices.device == "cuda" and not (choices.fast_path or accelerator.has_flash_attention(choices.dtype)):
         repeat_shared_keys(objective.model, patches)
+    if choices.tiled_mlp:
+        tile_mlps(blocks, patches)
     # The first ones: by the time that they run again, the later blocks have given their memory back.
-    patches.recompute(blocks[: choices.recomputed_blocks])
+    patches.recompute(blocks[: choices.recomputed_blocks], offload=choices.offload_activations)
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     hidden = {name for name, parameter in named.named_parameters() if parameter in in_blocks and parameter.dim() == 2}
     optimizers = Optimizers(weights.masters, hidden, settings, compiled=choices.compile or choices.compile_update)

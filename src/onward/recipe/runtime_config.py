@@ -23,6 +23,8 @@ class RuntimeConfig:
     recomputed_blocks: int
     allocator: Allocator
     deterministic: bool
+    offload_activations: bool = False
+    tiled_mlp: bool = False
     compile_update: bool = False  # a blockwise optimizer's, even where the model is not compiled
 
     @property

@@ -52,6 +52,12 @@ CONFLICTS = (
              "MPS has no collectives", "Use one rank, with parallel: auto."),
     Conflict("from_scratch", (True,), "load_in_4bit", (True,),
              "4-bit weights are frozen, so they would stay random", "Leave out one of the two."),
+    Conflict("gradient_method", FORWARD_ONLY, "offload_activations", (True,),
+             "these methods keep no activations", "Use offload_activations: auto."),
+    Conflict("offload_activations", (True,), "activation_checkpointing", ("none", 0.0),
+             "only the inputs of recomputed blocks are offloaded", "Use activation_checkpointing: auto."),
+    Conflict("tiled_mlp", (True,), "fast_path", (False,),
+             "only the fast path's MLPs are tiled", "Use tiled_mlp: auto."),
     Conflict("compile", (True,), "fast_path", (False,),
              "only the fast path's regions are compiled", "Use compile: auto."),
 )

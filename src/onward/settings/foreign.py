@@ -36,6 +36,7 @@ _ADVICE = {
     "padding_free pad_to_sequence_len group_by_length",
     "Leave it out: the fast path chooses the attention kernel.": "flash_attention attn_implementation sdp_attention "
     "xformers_attention",
+    "Write offload_activations.": "activation_offloading",
     "Write compile.": "torch_compile",
     "Write lora_rank; any rank above 0 turns LoRA on.": "adapter lora_r use_peft r",
     "Leave it out: every linear layer but the head is the default.": "lora_target_linear",

@@ -204,6 +204,10 @@ class RoundingSettings(_Group):
     activation_checkpointing: BlockShare = _key(
         "auto", "Blocks to recompute in the backward pass: `auto`, `none`, `full` or a fraction."
     )
+    offload_activations: AutoSwitch = _key(
+        "auto", "Keep the inputs of recomputed blocks in host memory until the backward pass. This changes no bit."
+    )
+    tiled_mlp: AutoSwitch = _key("auto", "Run each MLP on a part of the tokens at a time, for long examples.")
     memory_budget: Size | None = _key(
         None, "The most memory that each process may use, such as 3.5GiB. Default: the device's total minus a margin."
     )

@@ -4,6 +4,7 @@ from onward import console
 from onward.console import counted
 from onward.engine.environment import describe_environment
 from onward.engine.resume import ResumePoint
+from onward.planner.long_examples import LABELS
 from onward.planner.plan import Plan
 from onward.recipe import going_on
 from onward.recipe.build import TrainState
@@ -31,6 +32,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
         ("Batches", f"{micro_batches}, {counted(choices.recomputed_blocks, 'block')} recomputed"),
+        *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         ("Memory", reasons["memory"]),
         *(("Data", note) for note in inputs.data.notes),
         ("Steps", _length(inputs, schedule)),
