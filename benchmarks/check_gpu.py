@@ -27,7 +27,7 @@ from gpu_packages import PROJECT, python_path
 
 PART_SECONDS = 460
 GOAL = 1.5  # times the tuned Trainer
-PEERS = {"trl": "trl", "liger": "liger_kernel", "unsloth": "unsloth"}  # and the package that each needs
+PEERS = {"unsloth": "unsloth", "liger": "liger_kernel", "trl": "trl"}  # and the package that each needs
 TRIALS = Path(__file__).with_name("gpu_trials.py")
 
 
@@ -133,16 +133,16 @@ def take_trial(part: Part, trainer: str, model: str, work: Path) -> None:
     part.save()
 
 
-def race(part: Part, model: str, rivals: list[str]) -> bool:
+def race(part: Part, model: str, rivals: list[str], if_time_is_left: tuple[str, ...] = ()) -> bool:
     """False if onward or the plain Trainer fails. Another's failure, and a model that does not fit, are findings."""
     trials = part.figures["trials"] = {}
     with tempfile.TemporaryDirectory(prefix="onward-check-gpu-") as scratch:
         take_trial(part, "model", model, Path(scratch))
         if "parameters" in trials["model"][-1]:
-            for trainer in ("onward", *rivals):
+            for trainer in ("onward", *rivals, *if_time_is_left):
                 take_trial(part, trainer, model, Path(scratch))
     speeds = {name: [result.get("tokens_per_second", 0) for result in results] for name, results in trials.items()}
-    if ours := speeds.get("onward", [0])[0]:  # the first is with default settings
+    if ours := speeds.get("onward", [0])[0]:
         part.figures["onward_times"] = {
             name: round(ours / max(speeds[name]), 2) for name in rivals if any(speeds[name])
         }
@@ -150,7 +150,7 @@ def race(part: Part, model: str, rivals: list[str]) -> bool:
 
 
 def beside_trainer(part: Part, model: str) -> bool:
-    is_sound = race(part, model, ["trainer", "trainer_compiled"])
+    is_sound = race(part, model, ["trainer", "trainer_compiled"], ("onward_not_deterministic",))
     if ratios := part.figures.get("onward_times"):
         part.figures["meets_goal"] = min(ratios.values()) >= GOAL
     return is_sound

@@ -5,12 +5,14 @@ import gc
 import importlib.util
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 if sys.argv[1:2] == ["unsloth"]:
+    os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{sys.argv[3]}/unsloth"  # or it writes its code into the clone
     import unsloth  # it patches transformers and TRL, and has to come before them
 
 import numpy as np
@@ -26,6 +28,7 @@ MODELS = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
 }
 SHARED_SHAPE = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+PEERS = ("trainer", "trainer_compiled", "trl", "liger", "unsloth")
 LORA_RANKS = {"1b": 0, "8b": 16}
 BATCH_SIZE = 32
 WARM_STEPS = 4
@@ -148,6 +151,7 @@ def load_model(options: argparse.Namespace, attention: str = "sdpa"):
         attn_implementation=attention,
         device_map={"": 0},
         use_cache=False,
+        use_kernels=False,  # they would come from the Hub
     )
     adapters = LoraConfig(r=rank or 1, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     return get_peft_model(model, adapters) if rank else model
@@ -249,7 +253,7 @@ def tune_peer(options: argparse.Namespace) -> None:
     for checkpointing, micro_batches in itertools.product((False, True), (1, 2, 4, 8)):
         if best and checkpointing and micro_batches == 1:
             return
-        choice = f"{micro_batches} micro-batches a step" + ", recomputed" * checkpointing
+        choice = f"micro-batches a step: {micro_batches}" + ", recomputed" * checkpointing
         speed = attempt(choice, lambda: train_peer(options, micro_batches, checkpointing))  # noqa: B023
         if speed < best:
             return
@@ -258,21 +262,22 @@ def tune_peer(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "trainer", choices=("model", "onward", "trainer", "trainer_compiled", "trl", "liger", "unsloth")
-    )
+    parser.add_argument("trainer", choices=("model", "onward", "onward_not_deterministic", *PEERS))
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("work", type=Path, help="the folder in which `model` writes the model and the rows")
     parser.add_argument("--layers", type=int, default=0)
     parser.add_argument("--steps", type=int, default=16)
     options = parser.parse_args()
+    if options.trainer in PEERS:  # or logits of ever other sizes would fragment its memory
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if not torch.cuda.is_available():
         sys.exit("torch has no CUDA device here. `onward doctor` says why.")
     if options.trainer == "model":
         attempt(options.model, lambda: write_model_and_rows(options))
     elif options.trainer == "onward":
-        if attempt("default settings", lambda: train_onward(options)):
-            attempt("deterministic: false", lambda: train_onward(options, deterministic=False))
+        attempt("default settings", lambda: train_onward(options))
+    elif options.trainer == "onward_not_deterministic":
+        attempt("deterministic: false", lambda: train_onward(options, deterministic=False))
     else:
         tune_peer(options)
 

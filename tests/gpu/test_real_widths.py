@@ -138,6 +138,7 @@ def test_a_steps_gradient_is_that_of_stock_transformers(wide_job, model, setting
         {"fast_path": False},
         {"lora_rank": 16, "lora_dropout": 0.1},
         {"lora_rank": 16, "load_in_4bit": True},
+        {"optimizer": "adamw_8bit", "precision": "pure_bf16"},
     ],
     ids=str,
 )

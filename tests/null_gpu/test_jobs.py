@@ -1,9 +1,11 @@
-"""Each kind of job trains, evaluates, stops, resumes and exports. A new feature adds a line to JOBS."""
+"""Each kind of job trains, evaluates, stops, resumes, exports and generates. A new feature adds a line to JOBS."""
+
+import json
 
 import pytest
 import torch
 
-from support import tiny
+from support import null_gpu, tiny
 
 pytestmark = pytest.mark.null_gpu
 
@@ -35,8 +37,25 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_job_trains_evaluates_stops_resumes_and_exports(name, gpu_job, whole_life):
-    plan = whole_life(gpu_job(**JOBS[name]))
+def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_job, whole_life, cli):
+    settings = gpu_job(**JOBS[name])
+    plan, classifies = whole_life(settings), settings.get("task") == "classify"
+    length = [] if classifies else ["--max-completion-length", 3]
+    with null_gpu.counting() as counts:
+        generated = cli("generate", settings["output_dir"], "--prompt", "1 + 2", "--json", *length)
+    assert generated.returncode == 0 and counts.products, generated.stderr
+    assert ("label" if classifies else "completion") in json.loads(generated.stdout)
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
         assert plan["rounding"]["fast_path"] and plan["rounding"]["precision"] == ("bf16" if has_bf16 else "fp16")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_model_is_sampled_and_scored_on_rows_of_uneven_lengths(model_type, gpu_job, cli):
+    """Llama takes onward's own cache, and Mixtral that of transformers."""
+    settings = gpu_job(model_type, rows=tiny.sum_rows(5))
+    given = (settings["model"], "--data", settings["data"], "--max-completion-length", 3, "--json")
+    sampled = cli("generate", *given, "--temperature", 0.8, "--top-p", 0.9, "--top-k", 20)
+    assert sampled.returncode == 0 and len(json.loads(sampled.stdout)) == 5, sampled.stderr
+    scored = cli("eval", *given, "--eval-metrics", "exact_match")
+    assert scored.returncode == 0 and any("exact_match" in name for name in json.loads(scored.stdout)), scored.stderr
