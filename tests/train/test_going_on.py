@@ -63,10 +63,14 @@ def job(job):
 
 WHOLE = {"modules_to_save": ["lm_head", "embed_tokens"]}
 CASES = {
-    "continued": ({}, {"lora_rank": 4, "fast_path": True}),
-    "grown": ({"use_rslora": True}, {"lora_rank": 6, "lora_alpha": 5, "lora_target_modules": "v_proj"}),
-    "dora": ({"use_dora": True}, {"lora_rank": 4, "fast_path": True}),
-    "one block": ({"layers_to_transform": [1], "rank_pattern": {"q_proj": 2}}, {"lora_rank": 4}),
+    "grown": (
+        {"use_rslora": True},
+        {"lora_rank": 6, "lora_alpha": 5, "lora_target_modules": "v_proj", "fast_path": True},
+    ),
+    "dora in one block": (
+        {"use_dora": True, "layers_to_transform": [1], "rank_pattern": {"q_proj": 2}},
+        {"lora_rank": 4, "fast_path": True},
+    ),
     "tied head merged": ({"target_modules": ["q_proj", "lm_head"]}, {}),
     "embedding grown": ({"target_modules": ["embed_tokens", "lm_head"]}, {"lora_rank": 6, "fast_path": "auto"}),
     "rows merged": ({"trainable_token_indices": [10, 256]}, {}),
@@ -146,6 +150,16 @@ def test_a_qlora_adapter_is_merged_into_the_weights_that_it_learnt_beside(job, t
     for name, settings in {"merged": {}, "continued": {"lora_rank": 2, "load_in_4bit": True}}.items():
         onward.train(**job | settings | {"model": tmp_path / "a"}, output_dir=tmp_path / name)
         assert tiny.losses(tmp_path / name, "eval_loss")[0] == pytest.approx(first.eval_loss, rel=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_is_merged_for_pure_bf16_too(job, tmp_path):
+    adapter = write_adapter(job["model"], tmp_path / "adapter", modules_to_save=["lm_head"])
+    settings = job | {"model": adapter, "precision": "pure_bf16", "learning_rate": 0, "max_steps": 1}
+    trained = load(onward.train(**settings, output_dir=tmp_path / "run").final_dir)
+    torch.testing.assert_close(
+        trained.state_dict(), load(adapter).merge_and_unload().state_dict(), rtol=0.01, atol=0.005
+    )
 
 
 def test_a_changed_adapter_or_base_is_noticed(job, tmp_path):

@@ -47,7 +47,7 @@ class ModelCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         records = {param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))}
         with formatter.section("Options"):
-            formatter.write_dl([record for name, record in records.items() if name not in self._fields])
+            formatter.write_dl([record for name, record in records.items() if name not in (*self._fields, "model")])
         for group in self.groups:
             with formatter.section(str(group.__doc__)):
                 formatter.write_dl([records[key] for key in group.model_fields], col_max=38)

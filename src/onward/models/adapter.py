@@ -44,6 +44,7 @@ class Adapter:
     files: ModelFiles
     config: Mapping[str, Any]  # its adapter_config.json
     in_4bit: bool = False  # it has learnt beside the base's weights as rounded to 4 bits
+    is_merged: bool = False  # every parameter is to train, so it cannot keep layers of its own
     keeps_head: bool = True  # false where its head is for another task, or for other labels
     base_values: Mapping[str, Any] = field(default_factory=dict)  # of the base's config, where the adapter changes it
 

@@ -150,10 +150,9 @@ class ModelSpec:
     def pretrained(self, dtype: torch.dtype, *, in_4bit_on: torch.device | None = None) -> tuple[Any, list[str]]:
         """The model with its adapter, and the names of the weights that its files lack and that start at random.
 
-        The adapter is merged only in fp32. Fewer bits would round much of it away, so there it keeps its own layers.
+        Merging in 16 bits rounds part of an adapter away, so there it keeps its own layers unless it `is_merged`.
         """
-        adapter, merges = self.adapter, dtype == torch.float32 and in_4bit_on is None
-        if adapter is None:
+        if (adapter := self.adapter) is None:
             return self.without_adapter(dtype, in_4bit_on=in_4bit_on)
         is_rounded = adapter.in_4bit and in_4bit_on is None
         model, new = self.without_adapter(dtype, in_4bit_on=torch.device("cpu") if is_rounded else in_4bit_on)
@@ -161,13 +160,13 @@ class ModelSpec:
         frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         unties, adapted = adapter.unties(model), adapter.add_to(model, self.kind)
         adapter.load_into(adapted)
-        if not merges:
-            for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
-                parameter.data = parameter.data.to(dtype)
-            return model.eval(), new
-        model = merge(adapted, untie=unties)
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name not in frozen or is_rounded)
+        in_fp32 = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
+        if in_4bit_on is None and (adapter.is_merged or dtype == torch.float32):
+            model = merge(adapted, untie=unties)
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(name not in frozen or is_rounded)
+        for parameter in in_fp32:
+            parameter.data = parameter.data.to(dtype)
         return model.eval(), new
 
     def without_adapter(self, dtype: torch.dtype, *, in_4bit_on: torch.device | None = None) -> tuple[Any, list[str]]:

@@ -42,6 +42,8 @@ def notes(settings: Settings, source: ModelSource) -> list[str]:
             f"its adapter is merged into {source.files.name}, and every parameter trains; "
             f"with lora_rank: {adapter.rank} the adapter itself would go on training"
         )
+        if settings.precision == "pure_bf16":
+            found.append("pure_bf16 rounds the merged weights, which loses the adapter's smallest changes")
     if source.run:
         dropped = [key for key in _PROMPT_KEYS if source.run.record.settings[key] and getattr(settings, key) is None]
         found += [f"it was trained with {key}, which this job does not set" for key in dropped]

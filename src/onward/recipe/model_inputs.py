@@ -100,4 +100,4 @@ def _with_adapter(base: ModelSpec, adapter: Adapter, *, merges: bool) -> ModelSp
         labels = adapter.labels([str(config.id2label[number]) for number in sorted(config.id2label)])
         config.id2label, config.architectures = dict(enumerate(labels)), [type(skeleton).__name__]
     keeps_head = adapter.is_classifier != base.kind.generates
-    return replace(base, adapter=replace(adapter, keeps_head=keeps_head, base_values=base_values))
+    return replace(base, adapter=replace(adapter, is_merged=merges, keeps_head=keeps_head, base_values=base_values))
