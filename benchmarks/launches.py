@@ -93,7 +93,7 @@ def steps_of(trainer: Any) -> Iterator[Step]:
 
 
 def measure(settings: dict[str, Any], steps: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSpec, "pretrained", made_on_the_device):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSpec, "without_adapter", made_on_the_device):
         given = write_job(Path(folder), steps + 3) | settings
         with console.silenced(), open_job(load_settings(None, given), time.monotonic()) as job:
             taken = steps_of(job.trainer)

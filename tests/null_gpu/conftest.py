@@ -69,7 +69,7 @@ def full_size_job(tmp_path, monkeypatch):
 
     def make(model_type, config, lengths, **settings):
         """`lengths` are those of the examples, whose second halves are supervised."""
-        monkeypatch.setattr(ModelSpec, "pretrained", on_the_device)
+        monkeypatch.setattr(ModelSpec, "without_adapter", on_the_device)
         AutoConfig.for_model(model_type, **config).save_pretrained(tmp_path / "model")
         (tmp_path / "model/model.safetensors").touch()
         generator = np.random.default_rng(0)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from onward.distributed.world import World
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
+from onward.models import scores, stock
 from onward.models.fast import attention
 from onward.planner import fake_trace
 from onward.planner.batch_shapes import MicroBatchShape
@@ -113,6 +114,17 @@ def test_a_bug_of_onwards_own_is_not_taken_for_an_odd_architecture(inputs_for, m
     monkeypatch.delattr(module, name)
     with pytest.raises(NameError, match=name):
         propose(inputs_for(), 1)
+
+
+@pytest.mark.parametrize("fast_path", [True, False], ids=["parity check", "tracing"])
+def test_nor_is_an_operation_of_onwards_that_torch_refuses(inputs_for, monkeypatch, fast_path):
+    monkeypatch.setattr(scores, "_log_softmax", lambda logits, temperature: logits[1:])
+    with pytest.raises((RuntimeError, ValueError), match="size"):
+        propose(inputs_for(fast_path=fast_path), 1)
+    monkeypatch.undo()
+    monkeypatch.setattr(stock, "_batch_order", lambda calls: calls[0].places.float())
+    with pytest.raises((RuntimeError, IndexError), match="indices"):
+        propose(inputs_for(fast_path=fast_path), 1)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from onward.doctor.check import Check
 from onward.doctor.small_job import KILLED_AFTER, STEPS, UNTIMED_STEPS, SmallJob, small_job
 from onward.errors import TemporaryError
 from onward.logs.writers import TRAINING_LOG, read_log_history
+from onward.planner.device_check import check_on_device
 from onward.planner.hardware import Device
 from onward.planner.plan import propose
 from onward.recipe.inputs import load_inputs
@@ -77,10 +78,12 @@ def _check_kernels(job: SmallJob, settings: dict[str, Any], scratch: Path) -> Ch
     findings = {}
     for family, of_family in (("llama", settings), ("mistral", windowed)):
         with console.silenced():
-            plan = propose(load_inputs(load_settings(None, of_family)), 1).plan
-        findings[family] = plan.reasons["fast_path"]
+            inputs = load_inputs(load_settings(None, of_family))
+            plan = propose(inputs, 1).plan
+            verdict = check_on_device(inputs, plan.choices)
+        findings[family] = "; ".join([plan.reasons["fast_path"], *verdict.reasons.values()])
         figures = {"precision": plan.choices.precision, "compile": plan.choices.compile, "findings": findings}
-        if not plan.choices.fast_path:
+        if not plan.choices.fast_path or verdict.choices != plan.choices:
             return Check("kernels", "fault", f"{family}: {findings[family]}", figures)
     return Check("kernels", "ok", f"Llama, and Mistral with a window: {findings['llama']}", figures)
 

@@ -87,6 +87,33 @@ class PackedBatch(Batch):
         return parts
 
 
+def joined(batches: Sequence[PackedBatch]) -> PackedBatch:
+    """Parts of one batch, end to end."""
+    if len(batches) == 1:
+        return batches[0]
+    starts = starts_of([batch.tokens for batch in batches])[:-1]
+    first_segments = starts_of([len(batch.parents) for batch in batches])[:-1]
+    tensors = {
+        name: torch.cat([getattr(batch, name) for batch in batches])
+        for name in ("input_ids", "targets", "position_ids")
+    }
+    tuples = {
+        name: tuple(item for batch in batches for item in getattr(batch, name))
+        for name in ("extras", "segment_lengths", "segment_targets", "example_segments")
+    }
+    return dataclasses.replace(
+        batches[0],
+        **tensors | tuples,  # type: ignore[arg-type]
+        tokens=sum(batch.tokens for batch in batches),
+        predictors=torch.cat([batch.predictors + start for batch, start in zip(batches, starts, strict=True)]),
+        parents=tuple(
+            None if parent is None else parent + first
+            for batch, first in zip(batches, first_segments, strict=True)
+            for parent in batch.parents
+        ),
+    )
+
+
 def _check_forest(example: Example) -> None:
     """Tasks make examples too. With any of these faults, a target would be predicted from another document's token."""
     lengths = example.segment_lengths

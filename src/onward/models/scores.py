@@ -12,7 +12,8 @@ from onward.engine.examples import Example
 from onward.models.collate import Batch, pack
 from onward.models.patches import Patches
 
-Logits = Callable[[slice], torch.Tensor]  # in fp32, for that range of a batch's targets
+Places = slice | torch.Tensor  # among a batch's targets
+Logits = Callable[[Places], torch.Tensor]  # in fp32
 
 
 class Scores(NamedTuple):
@@ -76,7 +77,7 @@ class Scorer(ABC):
         return summed * scale, summed.detach()
 
 
-def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: slice, request: Request) -> Scores:
+def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: Places, request: Request) -> Scores:
     """`places` says which of the batch's targets these are."""
     logprobs = _log_softmax(logits, request.temperature)
     divergence = None

@@ -19,6 +19,7 @@ _FORESEEN_EXAMPLES = 4096  # a run of no more than this is split in advance
 class MicroBatchShape:
     lengths: tuple[int, ...]  # of its documents; for a classifier, of its rows with their padding
     supervised: float  # the share of tokens that are targets
+    is_bound: bool = False  # it stands for all of as many tokens, whatever padding their lengths need
 
     @property
     def tokens(self) -> int:
@@ -91,7 +92,8 @@ class BatchShapes:
 
     def _distinct(self, *shapes: tuple[int, ...]) -> tuple[MicroBatchShape, ...]:
         return tuple(
-            MicroBatchShape(self._documents(lengths), self._most_supervised) for lengths in dict.fromkeys(shapes)
+            MicroBatchShape(self._documents(lengths), self._most_supervised, is_bound=True)
+            for lengths in dict.fromkeys(shapes)
         )
 
     def _documents(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
@@ -142,7 +144,7 @@ class BatchShapes:
         longest = max(int(source.lengths.max()) for source in sets)
         room = max(longest, min(most_tokens, max(int(source.lengths.sum()) for source in sets)))
         lengths = (longest,) * math.ceil(room / longest) if self._pads else _cut([longest] * room, room)
-        return MicroBatchShape(self._documents(lengths), 1.0)
+        return MicroBatchShape(self._documents(lengths), 1.0, is_bound=True)
 
     def ordinary(self) -> MicroBatchShape:
         """Documents whose arithmetic for a token is that of the data as a whole."""

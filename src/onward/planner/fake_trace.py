@@ -14,6 +14,7 @@ from onward.memory.storages import plain_tensors
 from onward.models.fast.layout import Layout
 from onward.planner.activations import ActivationMemory
 from onward.planner.batch_shapes import MicroBatchShape
+from onward.planner.failures import Untraceable
 from onward.planner.fake_model import FakeModel
 
 _MOST_OPERATIONS = 40_000  # a recurrence that steps through the tokens in Python would take minutes
@@ -45,7 +46,7 @@ class OperationTally:
             return result
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
-            raise RuntimeError(f"a micro-batch takes more than {_MOST_OPERATIONS:,} operations")
+            raise Untraceable(f"a micro-batch takes more than {_MOST_OPERATIONS:,} operations")
         arguments = list(plain_tensors((args, kwargs)))
         older = {id(tensor.untyped_storage()) for tensor in arguments}
         for tensor in plain_tensors(result):
@@ -76,7 +77,7 @@ def _hidden_states(values: Any) -> torch.Tensor:
     """The first tensor among a block's arguments or results."""
     for tensor in plain_tensors(values):
         return tensor
-    raise RuntimeError("a block takes or gives no tensor")
+    raise Untraceable("a block takes or gives no tensor")
 
 
 class _Stages:

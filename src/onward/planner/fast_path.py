@@ -12,6 +12,7 @@ from onward.memory.allocator import trim
 from onward.models.fast import architectures, parity_check
 from onward.models.fast.attention import NotImplementedAttention
 from onward.models.loading import quiet_transformers
+from onward.models.padding import padding_obstacle
 from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.hardware import is_present
 from onward.recipe.inputs import Inputs
@@ -21,15 +22,14 @@ from onward.settings.compatibility import conflict_in
 COMPILER_BYTES = 200 * 2**20  # what compiling leaves resident in the process
 
 # In tokens times blocks times width. On two cores compiling takes 30 s and saves about 6 ns for each in bf16, or less.
-# The GPU's figure assumes a hundred times the speed, and has not been measured.
-_BREAK_EVEN_ACTIVATIONS = {"cpu": 1.2e10, "cuda": 1.2e12}
+_BREAK_EVEN_ACTIVATIONS = 1.2e10
 
 
-def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
+def choose_fast_path(inputs: Inputs, fault_on_device: str | None = None) -> tuple[bool, str]:
     settings = inputs.settings
     if settings.fast_path is False:
-        return False, "as set"
-    obstacle = _obstacle(inputs)
+        return False, _on_the_stock_path(inputs, "as set")
+    obstacle = fault_on_device or _obstacle(inputs)
     if obstacle is None:
         agrees, finding = _check_parity(inputs)
         if agrees:
@@ -37,14 +37,19 @@ def choose_fast_path(inputs: Inputs) -> tuple[bool, str]:
         obstacle = finding
     if settings.fast_path is True:
         raise InputError(f"fast_path: true is not possible, because {obstacle}.", "Use fast_path: auto.")
-    return False, f"{obstacle}; the stock path keeps examples apart"
+    return False, _on_the_stock_path(inputs, f"{obstacle}; the stock path keeps examples apart")
+
+
+def _on_the_stock_path(inputs: Inputs, reason: str) -> str:
+    obstacle = padding_obstacle(inputs.model_spec.config) if inputs.model_spec.kind.generates else None
+    return f"{reason}; each document has a call of its own, because {obstacle}" if obstacle else reason
 
 
 def _check_parity(inputs: Inputs) -> tuple[bool, str]:
     """Whether the fast path agrees with stock transformers, and what the check found."""
     try:
         with quiet_transformers():
-            error = parity_check.relative_error(inputs.model_spec, inputs.longest_example)
+            error = parity_check.relative_error(inputs.model_spec, inputs.longest_example, inputs.settings.lora_rank)
     except NotImplementedAttention as refusal:
         return False, refusal.cause
     except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
@@ -57,8 +62,7 @@ def _check_parity(inputs: Inputs) -> tuple[bool, str]:
         return False, f"on a shrunken model the fast path differs from stock transformers by {error:.0e}"
     longest = max(map(max, parity_check.micro_batches(inputs.longest_example)))
     return True, (
-        f"checked only on a shrunken model, uncompiled, in fp32 on the CPU, on up to {longest} tokens: "
-        f"within {error:.0e} of stock transformers"
+        f"on up to {longest} tokens, a shrunken model is within {error:.0e} of stock transformers in fp32 on the CPU"
     )
 
 
@@ -78,23 +82,25 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
     if settings.compile is False:
         return False, "as set"
     conflict = conflict_in({**dict(settings), "compile": True, "fast_path": fast_path})
-    obstacle = conflict.reason if conflict else _missing_compiler(device)
+    obstacle = conflict.reason if conflict else missing_compiler(device)
     if obstacle and settings.compile is True:
         raise InputError(f"compile: true is not possible, because {obstacle}.", "Use compile: auto.")
     if obstacle or settings.compile is True:
         return not obstacle, obstacle or "as set"
-    if device == "cpu" and precision == "fp32":
+    if device == "cuda":
+        return True, "it fuses a GPU's pointwise operations and its loss"
+    if precision == "fp32":
         return False, "it gains too little in fp32 on a CPU"
     config = inputs.model_spec.config.get_text_config()
     tokens = (
         total_steps(inputs) * min(step_examples(settings), len(inputs.data.source)) * inputs.data.source.lengths.mean()
     )
-    if tokens * config.num_hidden_layers * config.hidden_size < _BREAK_EVEN_ACTIVATIONS[device]:
+    if tokens * config.num_hidden_layers * config.hidden_size < _BREAK_EVEN_ACTIVATIONS:
         return False, "this run is too short to win back the compiler's time"
     return True, "this run is long enough to win back the compiler's time, which the first step takes"
 
 
-def _missing_compiler(device: str) -> str | None:
+def missing_compiler(device: str) -> str | None:
     if device == "mps":
         return "onward does not compile for MPS"
     if device == "cuda" and not is_present("cuda"):  # the plan is for another machine, whose tools are not these

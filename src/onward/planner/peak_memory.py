@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from onward.errors import OnwardError
 from onward.methods.forward_only import UPDATE_GROUPS
+from onward.models import padding
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_activations
@@ -106,8 +107,23 @@ class MemoryEstimator:
     def _activations_of(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
         key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path, choices.tiled_mlp
         if key not in self._activations:
-            self._activations[key] = self._traced(choices, shape) or self._estimated(choices, shape)
+            activations = self._traced(choices, shape) or self._estimated(choices, shape)
+            self._activations[key] = activations.times(self._room_for_padding(choices, shape))
         return self._activations[key]
+
+    @functools.cached_property
+    def _shares_calls(self) -> bool:
+        """Whether the stock path pads documents. A classifier's shapes have their padding already."""
+        model_spec = self.inputs.model_spec
+        return model_spec.kind.generates and not padding.padding_obstacle(model_spec.config)
+
+    def _room_for_padding(self, choices: RuntimeConfig, shape: MicroBatchShape) -> float:
+        """A trace has its own shape's padding, and other lengths with the same sum may need more."""
+        if choices.fast_path or not (self._shares_calls and shape.is_bound and len(shape.lengths) > 1):
+            return 1.0
+        most = padding.most_padding(choices.device)
+        groups = padding.like_lengths(shape.lengths, most, padding.longest_shared(self.inputs.model_spec.config))
+        return (1 + most) * shape.tokens / sum(shape.lengths[group[0]] * len(group) for group in groups)
 
     def _traced(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory | None:
         trace = fake_trace.trace_forward_only if self.is_forward_only else fake_trace.trace_training
@@ -118,11 +134,13 @@ class MemoryEstimator:
         return activations and activations.keeping(shape.tokens / some.tokens)
 
     def _enough_of(self, shape: MicroBatchShape, choices: RuntimeConfig) -> MicroBatchShape:
-        """Two of what runs in turn show what any number take: chunks of the loss, or the stock path's documents."""
+        """Two of what runs in turn show what any number take: chunks of the loss, or documents with a call each."""
         if choices.fast_path:
             most = max(1, 2 * choices.loss_chunk_tokens - len(shape.lengths))
             return dataclasses.replace(shape, supervised=min(shape.supervised, most / shape.tokens))
-        return dataclasses.replace(shape, lengths=shape.lengths[:2]) if self.inputs.model_spec.kind.generates else shape
+        if self._shares_calls or not self.inputs.model_spec.kind.generates:
+            return shape
+        return dataclasses.replace(shape, lengths=shape.lengths[:2])
 
     def _estimated(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory:
         activations = estimate_activations(self.skeleton, choices, shape, adapted=bool(self._settings.lora_rank))
@@ -146,7 +164,7 @@ class MemoryEstimator:
             if peak is None:
                 activations = self._estimated(choices, shape)
                 peak = max(*activations.kept, activations.block_rise, activations.loss_rise)
-            self._evaluations[key] = peak
+            self._evaluations[key] = round(peak * self._room_for_padding(choices, shape))
         return self._evaluations[key]
 
     def estimate(self, choices: RuntimeConfig, activations: ActivationMemory, evaluation: int = 0) -> MemoryEstimate:

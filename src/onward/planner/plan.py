@@ -10,7 +10,8 @@ from onward.console import format_bytes
 from onward.errors import InputError
 from onward.memory.allocator import bound_kernel_caches
 from onward.planner import hardware, long_examples
-from onward.planner.fast_path import choose_compile, choose_fast_path
+from onward.planner.device_check import check_on_device
+from onward.planner.fast_path import choose_compile, choose_fast_path, missing_compiler
 from onward.planner.peak_memory import MemoryEstimator
 from onward.planner.remedies import what_would_help
 from onward.planner.search import Fit, Search, first_choices
@@ -67,11 +68,26 @@ def make_plan(
 ) -> Plan:
     """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed."""
     made_for = _grounds(inputs, ranks, shortage)
-    if stored and stored.get("made_for") == made_for and "predicted" in stored:
+    if stored and stored.get("made_for") == made_for and "predicted" in stored and not _lost_compiler(stored):
         return Plan(
             RuntimeConfig(**stored["rounding"]), stored["reasons"], made_for, stored["predicted"], stored["budget"]
         )
-    proposal = propose(inputs, ranks, shortage)
+    plan = _accepted(propose(inputs, ranks, shortage))
+    verdict = check_on_device(inputs, plan.choices)
+    found = verdict.reasons.get("fast_path")
+    if verdict.choices.fast_path != plan.choices.fast_path:
+        return _accepted(propose(inputs, ranks, shortage, fault_on_device=found))
+    both = {"fast_path": f"{plan.reasons['fast_path']}, and {found}"} if found else {}
+    return dataclasses.replace(plan, choices=verdict.choices, reasons=plan.reasons | verdict.reasons | both)
+
+
+def _lost_compiler(stored: Mapping[str, Any]) -> bool:
+    """A new plan is then uncompiled, and the launch says that it rounds otherwise."""
+    choices = stored["rounding"]
+    return bool((choices["compile"] or choices["compile_update"]) and missing_compiler(choices["device"]))
+
+
+def _accepted(proposal: Proposal) -> Plan:
     if proposal.refusal:
         raise proposal.refusal
     return proposal.plan
@@ -92,11 +108,14 @@ def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str,
 
 
 @bound_kernel_caches()  # the parity check computes the first products
-def propose(inputs: Inputs, ranks: int, shortage: Shortage | None = None) -> Proposal:
+def propose(
+    inputs: Inputs, ranks: int, shortage: Shortage | None = None, *, fault_on_device: str | None = None
+) -> Proposal:
+    """It computes nothing on the job's device, which may be another machine's."""
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
     device, reasons["device"] = hardware.choose_device(settings)
     precision, reasons["precision"] = hardware.choose_precision(settings, device, inputs.model_spec.config.model_type)
-    fast_path, reasons["fast_path"] = choose_fast_path(inputs)
+    fast_path, reasons["fast_path"] = choose_fast_path(inputs, fault_on_device)
     compiled, reasons["compile"] = choose_compile(inputs, device, precision, fast_path)
     budget, reasons["memory_budget"] = _budget(inputs, ranks)
     base = first_choices(settings, device, precision, fast_path, compiled)

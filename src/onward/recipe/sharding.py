@@ -82,15 +82,16 @@ def shard(
 
 @dataclass(frozen=True)
 class BackwardByPart:
-    """The stock path calls the model once for each document. In one backward pass over all those calls, autograd would
-    keep every block's whole gradient until the last, so each part whose loss stands alone gets a backward pass.
+    """The stock path calls the model several times. In one backward pass over all those calls, autograd would keep
+    every block's whole gradient until the last, so each part whose loss stands alone gets a backward pass.
     """
 
     objective: Objective
     world: World
 
     def __call__(self, batch: PackedBatch, scale: float) -> Loss:
-        parts = batch.parts(by_document=self.objective.task.adds_up_over_documents)
+        assert isinstance(self.objective.scorer, StockLanguageModel)
+        parts = self.objective.scorer.parts(batch, by_document=self.objective.task.adds_up_over_documents)
         (calls,) = self.world.all_max(len(parts))
         for _ in range(calls - len(parts)):
             self.objective(parts[0], 0.0).scaled.backward()

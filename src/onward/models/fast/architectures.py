@@ -47,19 +47,26 @@ INTERLEAVED_ROTARY = {"cohere"}  # turns neighbouring pairs, where the others pa
 def obstacle(config: Any, longest_document: int) -> str | None:
     """Why the fast path cannot serve this model, if it cannot."""
     text = config.get_text_config()
-    if config.model_type not in SERVED or _is_remote(config):
+    if config.model_type not in SERVED or is_remote(config):
         return f"the fast path does not serve the {config.model_type} architecture"
-    ropes = getattr(text, "rope_parameters", None) or {}
-    for rope in [own for own in ropes.values() if isinstance(own, dict)] or [ropes]:  # or one for each kind of layer
-        switch = rope.get("original_max_position_embeddings", text.max_position_embeddings)
-        if rope.get("rope_type") in ("longrope", "dynamic") and longest_document > switch:
-            return (
-                f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a micro-batch"
-            )
+    if (switch := rotary_switch(config)) and longest_document > switch:
+        return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a micro-batch"
     if getattr(text, "use_bidirectional_attention", False):
         return "this model's attention is not causal"
     return None
 
 
-def _is_remote(config: Any) -> bool:
+def rotary_switch(config: Any) -> int | None:
+    """The length past which the rotary frequencies follow the longest row of a call, where there is one."""
+    text = config.get_text_config()
+    ropes = getattr(text, "rope_parameters", None) or {}
+    switches = [
+        rope.get("original_max_position_embeddings") or text.max_position_embeddings
+        for rope in [own for own in ropes.values() if isinstance(own, dict)] or [ropes]  # or one for each kind of layer
+        if rope.get("rope_type") in ("longrope", "dynamic")
+    ]
+    return min(switches, default=None)
+
+
+def is_remote(config: Any) -> bool:
     return not type(config).__module__.startswith("transformers.")

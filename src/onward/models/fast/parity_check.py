@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
+from onward.models.collate import send
 from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import ModelSpec
@@ -25,6 +29,31 @@ _LONG_WINDOW = 100
 _FOREST_LENGTHS, _FOREST_PARENTS = (5, 4, 6, 3, 2), (None, 0, 0, 1, 1)
 
 
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype
+    compiled: bool = False
+    pure: bool = False  # gradients are summed in `dtype`, with no masters
+
+
+_PLAIN = Setup(torch.device("cpu"), torch.float32)
+
+
+class NotCompiled(Exception):
+    """A kernel would have fallen back to its uncompiled form."""
+
+
+class _Case(NamedTuple):
+    model: Any  # in fp32 on the CPU; each trial takes a copy
+    examples: list[Example]
+
+
+class _Result(NamedTuple):
+    loss: torch.Tensor
+    gradient: torch.Tensor
+
+
 def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
     """Windows and caps shrink too, so that short documents and small scores still meet them."""
     config = copy.deepcopy(config)
@@ -36,7 +65,7 @@ def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
     smaller = {
         "vocab_size": _VOCABULARY,
         "hidden_size": 4 * head_size,
-        "intermediate_size": 32,
+        "intermediate_size": 48,
         "n_inner": 32,
         "num_hidden_layers": layers,
         "num_attention_heads": 4,
@@ -59,7 +88,7 @@ def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
 
 
 def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
-    """Lengths for each way that attention takes in fp32 on a CPU, as far as the job's own documents reach it."""
+    """Lengths for each way that attention takes, as far as the job's own documents reach it."""
     batches: list[tuple[int, ...]] = [_SHORT_DOCUMENTS]
     if longest_document > SHORT_LENGTH:
         batches.append((min(longest_document, BLOCK_LENGTH + 9), SHORT_LENGTH + 1))
@@ -68,31 +97,71 @@ def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
     return batches
 
 
-def relative_error(model_spec: ModelSpec, longest_document: int = 0) -> float:
+def relative_error(model_spec: ModelSpec, longest_document: int = 0, lora_rank: int = 0) -> float:
     """The largest of the losses' and the gradients': uncompiled, in fp32 on the CPU, and without dropout."""
+    cases = _cases(model_spec, longest_document, lora_rank)
+    return float(torch.stack([_error(_fast(case, _PLAIN), _stock(case, _PLAIN)) for case in cases]).max())
+
+
+def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0, lora_rank: int = 0) -> float:
+    """By how much the error under `setup` exceeds what is allowed. This one number is all that is read from the device.
+
+    The truth is stock transformers in fp32 on the CPU. Twice its own error under `setup` is allowed, or the tolerance.
+    """
+    excesses = []
+    for case in _cases(model_spec, longest_document, lora_rank):
+        truth = _Result(*(send(part, setup.device) for part in _stock(case, _PLAIN)))
+        allowed = (2 * _error(_stock(case, setup), truth)).clamp(min=TOLERANCE)
+        excesses.append(_error(_fast(case, setup), truth) - allowed)
+        setup = dataclasses.replace(setup, compiled=False)  # the later cases differ only in their attention
+    return float(torch.stack(excesses).max())
+
+
+def _error(result: _Result, truth: _Result) -> torch.Tensor:
+    """torch's maximum, unlike Python's, never ignores a NaN."""
+    gradient_error = (result.gradient - truth.gradient).norm() / truth.gradient.norm()
+    return torch.maximum(gradient_error, (result.loss / truth.loss - 1).abs())
+
+
+def _cases(model_spec: ModelSpec, longest_document: int, lora_rank: int) -> Iterator[_Case]:
     short, *longer = micro_batches(longest_document)
     window = getattr(model_spec.config.get_text_config(), "sliding_window", None) or 0
     if window < longest_document:  # it cuts the job's documents, so it must cut the check's
         window = _LONG_WINDOW
-    errors = [_error(model_spec, short, _SHORT_WINDOW, with_forest=True)]
-    errors += [_error(model_spec, lengths, window) for lengths in longer]
-    return float(np.max(errors))  # which, unlike max, never ignores a NaN
+    yield _case(model_spec, short, _SHORT_WINDOW, lora_rank, with_forest=True)
+    for lengths in longer:
+        yield _case(model_spec, lengths, window, lora_rank)
 
 
-def _error(model_spec: ModelSpec, lengths: tuple[int, ...], window: int, *, with_forest: bool = False) -> float:
+def _case(
+    model_spec: ModelSpec, lengths: tuple[int, ...], window: int, lora_rank: int, *, with_forest: bool = False
+) -> _Case:
     small = dataclasses.replace(model_spec, config=shrunken(model_spec.config, window))
-    with rng.preserved(host_only=True), torch.enable_grad():
+    with rng.preserved(host_only=True):
         rng.seed_host(0)
         model = small.random(attn_implementation="eager")
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # new norms and biases do nothing, and would hide a kernel that ignores them
+                parameter.data += 0.1 * torch.randn_like(parameter)
+        if lora_rank:
+            _add_adapters(model, lora_rank)
         examples = [_example(length) for length in lengths]
         if with_forest:
             forest = _example(sum(_FOREST_LENGTHS))
             examples.append(dataclasses.replace(forest, segment_lengths=_FOREST_LENGTHS, parents=_FOREST_PARENTS))
-        fast = FastLanguageModel(copy.deepcopy(model), loss_chunk_tokens=sum(lengths) // 4)
-        fast_loss, fast_gradient = _loss_and_gradient(fast, examples)
-        stock_loss, stock_gradient = _loss_and_gradient(StockLanguageModel(model), examples)
-    gradient_error = float((fast_gradient - stock_gradient).norm() / stock_gradient.norm())
-    return float(np.max([gradient_error, abs(fast_loss / stock_loss - 1)]))
+    return _Case(model.eval(), examples)
+
+
+def _add_adapters(model: Any, rank: int) -> None:
+    """Random ones, on every linear layer. All else trains too, as `lora_modules_to_save` may ask."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", init_lora_weights=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
+        inject_adapter_in_model(config, model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".base_layer." not in name)
 
 
 def _example(length: int) -> Example:
@@ -100,9 +169,26 @@ def _example(length: int) -> Example:
     return Example(ids, np.where(np.arange(length) < 2, IGNORED, ids), (length,))
 
 
-def _loss_and_gradient(scorer: Scorer, examples: list[Example]) -> tuple[float, torch.Tensor]:
-    weights = TrainedWeights(scorer.model.eval(), torch.float32, copy_frozen=False)
+def _refuse_fallback(cause: str) -> None:
+    raise NotCompiled(cause)
+
+
+def _fast(case: _Case, setup: Setup) -> _Result:
+    chunk_tokens = sum(len(example.input_ids) for example in case.examples) // 4
+    model = copy.deepcopy(case.model).to(setup.device)
+    scorer = FastLanguageModel(model, chunk_tokens, compiled=setup.compiled, on_fallback=_refuse_fallback)
+    return _loss_and_gradient(scorer, case.examples, setup)
+
+
+def _stock(case: _Case, setup: Setup) -> _Result:
+    return _loss_and_gradient(StockLanguageModel(copy.deepcopy(case.model).to(setup.device)), case.examples, setup)
+
+
+@torch.enable_grad()
+def _loss_and_gradient(scorer: Scorer, examples: list[Example], setup: Setup) -> _Result:
+    weights = TrainedWeights(scorer.model, setup.dtype, copy_frozen=True, pure=setup.pure)
     weights.open_gradients()
-    scaled, summed = scorer.scaled_cross_entropy(scorer.collate(examples), None, 1.0)
+    scaled, summed = scorer.scaled_cross_entropy(scorer.collate(examples).to(setup.device), None, 1.0)
     scaled.backward()
-    return float(summed), torch.cat([p.grad.flatten() for p in weights.masters.values() if p.grad is not None])
+    gradients = [master.grad.flatten().float() for master in weights.masters.values() if master.grad is not None]
+    return _Result(summed, torch.cat(gradients))

@@ -1,0 +1,80 @@
+"""The check of the fast path that a launch makes on the job's device, in its precision and through its kernels."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from onward import console
+from onward.errors import InputError
+from onward.memory.allocator import trim
+from onward.models.fast import parity_check
+from onward.models.loading import quiet_transformers
+from onward.planner.failures import in_one_line
+from onward.recipe.inputs import Inputs
+from onward.recipe.runtime_config import RuntimeConfig
+from onward.stages import stage
+
+
+@dataclass(frozen=True)
+class Verdict:
+    choices: RuntimeConfig  # without what has failed
+    reasons: dict[str, str]  # by setting: what the check found
+
+
+def check_on_device(inputs: Inputs, choices: RuntimeConfig) -> Verdict:
+    """Compiled kernels that fail give way to the uncompiled ones, and those to the stock path."""
+    is_checked_already = (choices.device, choices.dtype, choices.compile) == ("cpu", torch.float32, False)
+    if not choices.fast_path or is_checked_already:
+        return Verdict(choices, {})
+    fault = _fault(inputs, choices)
+    if fault is None:
+        bound = "the tolerance" if choices.dtype == torch.float32 else "twice stock's own error"
+        return Verdict(choices, {"fast_path": f"within {bound} {_setup(choices)}"})
+    key = "compile" if choices.compile else "fast_path"
+    if getattr(inputs.settings, key) is True:
+        raise InputError(f"{key}: true is not possible, because {fault}.", f"Use {key}: auto.")
+    console.warn(f"Training {'uncompiled' if choices.compile else 'on the stock path'}, because {fault}.")
+    if not choices.compile:
+        return Verdict(dataclasses.replace(choices, fast_path=False), {"fast_path": fault})
+    uncompiled = check_on_device(inputs, dataclasses.replace(choices, compile=False))
+    return Verdict(uncompiled.choices, uncompiled.reasons | {"compile": fault})
+
+
+def _setup(choices: RuntimeConfig) -> str:
+    return f"on {choices.device} in {choices.precision}{', compiled' if choices.compile else ''}"
+
+
+def _fault(inputs: Inputs, choices: RuntimeConfig) -> str | None:
+    setup = parity_check.Setup(choices.torch_device, choices.dtype, choices.compile, choices.precision == "pure_bf16")
+    try:
+        with stage("Checking the fast path on the device"), quiet_transformers(), _with_job_kernels(choices):
+            excess = parity_check.excess_error(
+                inputs.model_spec, setup, inputs.longest_example, inputs.settings.lora_rank
+            )
+    except parity_check.NotCompiled as failure:
+        return str(failure)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:  # the same code has passed on the CPU, so the device lacks a kernel
+        return f"the fast path's check {_setup(choices)} failed with {in_one_line(failure)}"
+    finally:  # what the check has freed must not count against the budget
+        trim()
+        torch.cuda.empty_cache()
+    if excess <= 0:
+        return None
+    return f"{_setup(choices)}, the fast path differs from stock transformers by {excess:.0e} more than is allowed"
+
+
+@contextlib.contextmanager
+def _with_job_kernels(choices: RuntimeConfig) -> Iterator[None]:
+    """CUDA has other kernels for a deterministic job."""
+    strict = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    with contextlib.ExitStack() as exits:
+        if choices.device == "cuda":
+            exits.callback(torch.use_deterministic_algorithms, strict, warn_only=only_warns)
+            torch.use_deterministic_algorithms(choices.deterministic)
+        yield
