@@ -11,6 +11,7 @@ import torch
 from onward.engine.examples import Example
 from onward.models.collate import Batch, pack
 from onward.models.patches import Patches
+from onward.models.token_rows import read_rows_beside_tables
 
 Places = slice | torch.Tensor  # among a batch's targets
 Logits = Callable[[Places], torch.Tensor]  # in fp32
@@ -49,6 +50,7 @@ class Scorer(ABC):
     def __init__(self, model: Any) -> None:
         self.model = model
         self.patches = Patches()
+        read_rows_beside_tables(model, self.patches)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return pack(examples)

@@ -72,8 +72,6 @@ def _obstacle(inputs: Inputs) -> str | None:
     earlier = inputs.model_spec.adapter if inputs.settings.lora_rank else None
     if {"lm_head", "embed_out"} & {*inputs.settings.lora_target_modules, *(earlier.layers if earlier else ())}:
         return "the output layer has an adapter"
-    if earlier and earlier.config.get("trainable_token_indices"):
-        return "the adapter trains single rows of the embedding"
     return architectures.obstacle(inputs.model_spec.config, inputs.longest_example)
 
 
