@@ -12,6 +12,7 @@ class OnwardError(Exception):
     """A failure that the message explains in full, so the command line shows no traceback."""
 
     exit_code = EXIT_FAILED
+    is_on_all_ranks = False  # they have agreed on it, and so can still act together
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 _ADDED_SETTINGS: dict[str, Any] = {
     "offload_activations": "auto",
     "tiled_mlp": "auto",
+    "callbacks": [],
     "chat_template_kwargs": None,
+    "early_stopping_patience": None,
+    "load_best_model_at_end": False,
+    "loss_fn": None,
     "prompt_separator": None,
     "system_prompt": None,
 }

@@ -103,10 +103,15 @@ def remove_final(run_folder: Path, written: FinalModel | None) -> None:
         (run_folder / FINAL).rmdir()
 
 
+def final_step(record: RunRecord) -> int:
+    """The step whose model belongs in `final/` once the run has ended."""
+    return record.best_step if record.best_step and record.settings.get("load_best_model_at_end") else record.step
+
+
 def faults_of_final(run_folder: Path, record: RunRecord, *, by_size_only: bool = False) -> list[str]:
     final = run_folder / FINAL
-    if record.final is None or record.final.step != record.step or not final.is_dir():
-        return [f"{final} does not hold the model of step {record.step}"]
+    if record.final is None or record.final.step != final_step(record) or not final.is_dir():
+        return [f"{final} does not hold the model of step {final_step(record)}"]
     faults = []
     for name, entry in record.final.files.items():
         if name == _CARD or not is_within_folder(name):  # the card is there to be edited

@@ -6,9 +6,8 @@ Training itself is never traced, so its time holds none of the measuring, and th
 import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -21,32 +20,27 @@ from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
 from onward.recipe import sampling
-from onward.train.evaluation import Evaluation
+from onward.train.callbacks import View
 from onward.train.job import Job
 from onward.train.steps import first_of
 
 ExampleIndices = list[int]  # the indices of its examples
 
 
-@dataclass(frozen=True)
-class MeasuredEvaluation:
-    """Replaces the trainer's evaluation. Its figures join the log's entry, and so are in every checkpoint."""
+@dataclass
+class Measuring:
+    """A callback. Its figures join the evaluation's entry in the log, and so are in every checkpoint."""
 
-    evaluation: Evaluation
-    job: Job
     with_cosine: bool
+    job: Job = field(init=False)  # set once the job is open
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.evaluation, name)
-
-    def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
-        figures, loop = self.evaluation.run(should_stop), self.job.trainer.loop
-        step = loop.boundary().step
-        if figures is None or step == 0:
-            return figures
-        since = max((entry.step for entry in loop.metrics_logger.entries if entry.is_evaluation), default=0)
+    def on_evaluate(self, view: View) -> None:
+        if view.step == 0:
+            return
+        logger = self.job.trainer.loop.metrics_logger
+        since = max((entry.step for entry in logger.entries if "eval_loss" in entry.values), default=0)
         with _undone(self.job):
-            return figures | {results.SECONDS: loop.metrics_logger.walltime} | self._measure(since, step)
+            view.log({results.SECONDS: logger.walltime} | self._measure(since, view.step))
 
     def _measure(self, since: int, step: int) -> dict[str, float]:
         """Along the next step's directions, which the weights have not just been moved by."""

@@ -1,19 +1,19 @@
 """What a comparison's child processes do."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from onward import console, signals
 from onward.checkpoint.run_record import read_record
-from onward.compare.measuring import MeasuredEvaluation
+from onward.compare.measuring import Measuring
 from onward.errors import InputError
 from onward.planner.plan import make_plan
 from onward.recipe.build import build
 from onward.recipe.inputs import load_inputs
 from onward.settings.schema import Settings
-from onward.train.evaluation import Evaluation
 from onward.train.job import open_job
 from onward.train.ranks import joined_world
+from onward.usercode import Reference
 
 
 def prepare(trials: list[dict[str, Any]], started: float) -> dict[str, Any]:
@@ -51,8 +51,10 @@ def _planned_micro_batch_tokens(settings: Settings) -> int:
 
 
 def train(trial: dict[str, Any], started: float, with_cosine: bool) -> None:
-    with open_job(Settings.model_validate(trial), started) as job:
+    settings, measuring = Settings.model_validate(trial), Measuring(with_cosine)
+    settings = settings.model_copy(update={"callbacks": (Reference.of(measuring), *settings.callbacks)})
+    with open_job(settings, started) as job:
         if job is not None:
-            job.trainer.evaluation = cast(Evaluation, MeasuredEvaluation(job.trainer.evaluation, job, with_cosine))
+            measuring.job = job
             job.trainer.train()
             job.finish()

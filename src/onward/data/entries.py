@@ -263,6 +263,7 @@ def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
         prompting,
         spec.max_rows,
         has_columns and (spec.keep_columns, spec.keep_questions, spec.asks),
+        *(["loss_fn"] if settings.loss_fn else []),  # which is given the rows' weights
     ]
     return combined(json.dumps(parts, sort_keys=True))
 

@@ -82,6 +82,7 @@ class FileLayouts:
         self._prompts: set[str] = set()  # the prompt's fields that some row fills
         self._filled_anywhere: dict[frozenset[str], bool] = {}
         self._marks: set[str] = set()
+        self._loss_takes_weights = spec.settings.loss_fn is not None
         self._answers: dict[str, bool] = {}
         self._false_labels: set[str] = set()
         self._other_labels: dict[str, Any] = {}
@@ -204,6 +205,8 @@ class FileLayouts:
     def _verdicts(self, layout: RowLayout, row: Fields) -> dict[str, bool]:
         verdicts = {}
         for name in layout.marks:
+            if self._loss_takes_weights and name in layout.weights:
+                continue
             verdict = None if self._is_answer(name, layout, row) else layout.verdict(name, row)
             if verdict is None:
                 self._other_labels.setdefault(name, row[name])

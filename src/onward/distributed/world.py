@@ -64,7 +64,9 @@ class World:
         except Stopped as stop:
             failure = (Stopped, stop.reason)
         for kind, *details in filter(None, self.gather(failure)):
-            raise kind(*details)
+            agreed = kind(*details)
+            agreed.is_on_all_ranks = True
+            raise agreed
         return result  # type: ignore[no-any-return]
 
     def gather_from_all(self, work: Callable[[], T]) -> list[T]:

@@ -26,7 +26,7 @@ from onward.engine.metrics_logger import MetricsLogger
 from onward.engine.resume import ResumePoint
 from onward.engine.seeds import derive_seed
 from onward.engine.triggers import Boundary, Timer, logging_interval
-from onward.errors import InputError, Stopped, is_clean_exit
+from onward.errors import InputError, OnwardError, Stopped, is_clean_exit
 from onward.logs.entry import LogEntry
 from onward.settings.schema import RecordSettings
 
@@ -84,7 +84,7 @@ class Loop:
         self._current: LoadedMicroBatch | None = None
         self._step_start: _StepStart | None = None
         self._stop_reason, self._save_requested, self._step_was_skipped = "", False, False
-        self._has_worked = False
+        self._has_worked = self._save_is_wanted = False
         self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.metrics_logger})
         self.registry.add({RANDOM: rng.RandomState()})
 
@@ -116,6 +116,13 @@ class Loop:
         names = self.registry.add(objects)
         if self._restorer:
             self._restorer.restore_tracked([name for name in names if name not in self._outdated], objects)
+
+    def stored_state(self, name: str, default: Any) -> Any:
+        """Before `begin`: what the checkpoint holds under that name, or None if there is no checkpoint."""
+        if self._restorer is None:
+            return None
+        reader = self._restorer.reader
+        return reader.state(name, lazy=True) if name in reader.trees else default
 
     def begin(
         self,
@@ -181,7 +188,7 @@ class Loop:
         # What ran since `begin` runs at every launch, and must shift no draw.
         rng.restore(self._first_randomness)
         self.hooks.before_training(self.clock, self.registry, self._total_steps, self._seed, self.world)
-        if not steps:
+        if not steps and not self.metrics_logger.open_at:
             check()
         self._settle(at_boundary=False)
         with contextlib.closing(self._stream.micro_batches(self.cursor, steps, self.world)) as loaded_batches:
@@ -193,7 +200,8 @@ class Loop:
                 self._current, self._has_worked = None, True
                 self.metrics_logger.stop_timing()
                 self._count(loaded)
-                if micro.last:
+                if micro.last and not self.metrics_logger.open_at:  # else a stop has come, and the resume closes it
+                    self.close_step()
                     check()
                 if self.hooks.after_micro_batch(self.clock, micro, self.registry):
                     self._stop_reason = "a request"
@@ -223,10 +231,32 @@ class Loop:
             console.note(
                 f"Redoing step {self.clock.step + 1} is quicker than saving its gradients, so its start is saved."
             )
-            self._abandon_step()
-            rng.restore(start.random_state)
-            self.metrics_logger.abandon_step(start.clock_readings)
-            self.clock.passes, self.cursor.done, self.cursor.targets = 0, [], 0.0
+            self._go_back(start)
+
+    def _go_back(self, start: _StepStart) -> None:
+        assert self._abandon_step is not None
+        self._abandon_step()
+        rng.restore(start.random_state)
+        self.metrics_logger.abandon_step(start.clock_readings)
+        self.clock.passes, self.cursor.done, self.cursor.targets = 0, [], 0.0
+
+    def save_after(self, error: OnwardError) -> None:
+        """Saves the steps that were done before the caller met `error`. A half-done one is left to be redone."""
+        if self.world.size > 1 and not error.is_on_all_ranks:
+            return
+        current, start = self._current, self._step_start
+        self._current = None
+        self.metrics_logger.stop_timing()
+        if current and self.metrics_logger.open_at:
+            self._count(current)
+        elif start and all(self.world.gather(start.buffer_versions == self.registry.buffer_versions())):
+            self._go_back(start)
+        elif current or start or self.clock.passes or not self._has_worked:
+            return
+        try:
+            console.note(f"Saved {self.save()}, so that no finished step is lost to the error below.")
+        except OnwardError as second:
+            console.warn(f"The run could not be saved after the error below: {second.cause}")
 
     @property
     def _ended_early(self) -> bool:
@@ -266,6 +296,10 @@ class Loop:
         self.clock.step, self.clock.passes = self.clock.step + 1, 0
         self.cursor.position, self.cursor.done, self.cursor.targets = loaded.plan.step_end, [], 0.0
         self._checkpointer.advance(self.clock.step, self.epoch)
+        self._step_start = None
+
+    def close_step(self) -> None:
+        """Logs the step that was last counted, and decides whether a save or a stop follows it."""
         finished, skipped = self.world.all_max(self.clock.finished, self._step_was_skipped)
         self.clock.finished, self._step_was_skipped = bool(finished), False
         self.metrics_logger.collect()
@@ -276,12 +310,12 @@ class Loop:
             self._publish(self.metrics_logger.training_entry(self.clock.step, self.epoch, readings))
         self._publish(self.metrics_logger.evaluation_entry(self.clock.step, self.epoch))
         # After a step that was not finite, a save might rotate the last good checkpoint away.
-        due = self._timer.save_is_due or boundary.is_due(self.options.save_steps)
+        due = self._timer.save_is_due or self._save_is_wanted or boundary.is_due(self.options.save_steps)
         self._save_requested |= (due and not skipped) or boundary.is_due(self.options.keep_steps)
         if self.clock.step == 1:
             with rng.preserved(host_only=True):
                 self.registry.check_storable()
-        if self.clock.step == self.options.stop_at_step and not is_last:
+        if self.clock.step == self.options.stop_at_step and not is_last and self._has_worked:
             self._stop_reason = "stop_at_step"
 
     def _publish(self, entry: LogEntry | None) -> None:
@@ -320,7 +354,7 @@ class Loop:
         keep = self.clock.step > 0 and not self.clock.passes and self.boundary().is_due(self.options.keep_steps)
         with rng.preserved(host_only=True), self.metrics_logger.untimed():
             checkpoint = self._checkpointer.save(self.clock.step, self.clock.passes, self.registry.states(), keep=keep)
-        self._save_requested = False
+        self._save_requested = self._save_is_wanted = False
         self._timer.save_seconds = time.perf_counter() - began
         self._timer.restart()
         return str(checkpoint.path)
@@ -344,6 +378,15 @@ class Loop:
 
     def log_metrics(self, metrics: Mapping[str, Metric]) -> None:
         self.metrics_logger.add_metrics(metrics)
+
+    def request_save(self) -> None:
+        """At the end of the step in progress, or of the next one that is finite."""
+        self._save_is_wanted = True
+
+    def publish_evaluation(self) -> None:
+        """Before the loop, where no step's end will do it. All ranks call it."""
+        self._publish(self.metrics_logger.evaluation_entry(self.clock.step, self.epoch))
+        self._save_requested = False
 
     def skip_step(self) -> None:
         """The step in progress made no update. It gets an entry in the log, and no scheduled save follows it."""

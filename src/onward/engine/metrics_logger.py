@@ -18,6 +18,7 @@ _COUNTS = {"tokens": "total_tokens", "supervised_tokens": "supervised_tokens"}  
 _EVENTS = ("skipped_steps", "loss_scale_backoffs")  # the same on every rank; summed over an entry's steps
 _LATEST = ("learning_rate", "grad_norm", "loss_scale")
 _RESERVED = ("step", "epoch", "total_tokens")
+OWN_NAMES = (*_COUNTS, *_EVENTS, *_LATEST, *_RESERVED, "loss", "tokens_per_second_per_gpu")
 
 
 class _Weighted(NamedTuple):
@@ -38,16 +39,22 @@ class MetricsLogger:
         self._step: dict[str, StoredMetric] = {}
         self._unread: list[tuple[str, Any]] = []  # may hold device values: reading one waits for the device
         self._evaluation: dict[str, Any] = {}
+        self.open_at = ""  # for a step that has updated but is not logged yet: what is still to be done for it
         self.walltime = self._gputime = self._gputime_at_entry = 0.0
         self._running_since: float | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        evaluation = {key: _number(value) for key, value in self._evaluation.items()}
-        return {"totals": self.totals, "window": self._window, "step": self._step, "evaluation": evaluation}
+        state = {"totals": self.totals, "window": self._window, "step": self._step, "evaluation": self.open_evaluation}
+        return {**state, "open_at": self.open_at} if self.open_at else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.totals, self._window, self._step = state["totals"], state["window"], state["step"]
-        self._evaluation = state["evaluation"]
+        self._evaluation, self.open_at = state["evaluation"], state.get("open_at", "")
+
+    @property
+    def open_evaluation(self) -> dict[str, float | None]:
+        """This rank's figures for the next evaluation entry."""
+        return {key: _number(value) for key, value in self._evaluation.items()}
 
     def clock_readings(self) -> dict[str, float]:
         return {"walltime": self.walltime, "gputime": self._gputime, "gputime_at_entry": self._gputime_at_entry}
@@ -75,6 +82,10 @@ class MetricsLogger:
             elif targets and value is not None:
                 self._unread.append((key, Mean(value, 1) if key in _COUNTS else _Weighted(value, targets)))
 
+    def add_evaluation(self, figures: Mapping[str, float | None]) -> None:
+        """Under any names, unlike `add`."""
+        self._evaluation.update(figures)
+
     def add_metrics(self, metrics: Mapping[str, Metric]) -> None:
         self._unread += metrics.items()
 
@@ -97,30 +108,32 @@ class MetricsLogger:
             self._set_clock(clock_readings)
 
     def close_step(self) -> None:
+        self._add_step_to(self._window, self.totals)
+        self._step = {}
+
+    def step_values(self) -> dict[str, Any]:
+        """What an entry for the present step alone would hold, without the readings. All ranks must ask together."""
+        self.collect()
+        window, totals = dict[str, StoredMetric](), dict(self.totals)
+        self._add_step_to(window, totals)
+        return _values_of(window, totals)
+
+    def _add_step_to(self, window: dict[str, StoredMetric], totals: dict[str, int]) -> None:
         for tagged, (total, weight) in sorted(self._step.items()):
             key = tagged.partition("\t")[0]
             if key in _LATEST:
-                self._window[key] = [total, weight]
+                window[key] = [total, weight]
             else:
-                accumulate(self._window, key, [total, weight])
+                accumulate(window, key, [total, weight])
             if key in _COUNTS:
-                self.totals[_COUNTS[key]] = self.totals.get(_COUNTS[key], 0) + int(total)
-        self._step = {}
+                totals[_COUNTS[key]] = totals.get(_COUNTS[key], 0) + int(total)
 
     def training_entry(self, step: int, epoch: float, readings: Mapping[str, float]) -> LogEntry | None:
         """Closes the window. There is no entry if only the learning rate went into it."""
         window, self._window = dict(sorted(self._window.items())), {}
         if not set(window) - {"learning_rate"}:
             return None
-        values: dict[str, Any] = {"step": step, "epoch": epoch}
-        for key, (total, weight) in window.items():
-            if key in _EVENTS:
-                values[key] = int(total)
-            elif key in _LATEST:
-                values[key] = total
-            elif key not in _COUNTS:
-                values[key] = value_of([total, weight])
-        values.update(sorted(self.totals.items()))
+        values: dict[str, Any] = {"step": step, "epoch": epoch, **_values_of(window, self.totals)}
         if "tokens" in window:
             seconds = max(self._gputime - self._gputime_at_entry, 1e-9)
             values["tokens_per_second_per_gpu"] = round(window["tokens"][0] / seconds, 2)
@@ -129,8 +142,7 @@ class MetricsLogger:
 
     def evaluation_entry(self, step: int, epoch: float, *, together: bool = True) -> LogEntry | None:
         """The first rank's figures count, and join those of this step. `together`: all ranks make this call."""
-        values = {key: _number(value) for key, value in self._evaluation.items()}
-        values = self._world.gather(values)[0] if together else values
+        values = self._world.gather(self.open_evaluation)[0] if together else self.open_evaluation
         self._evaluation = {}
         if not values:
             return None
@@ -160,6 +172,18 @@ class MetricsLogger:
         finally:
             if was_running:
                 self.start_timing()
+
+
+def _values_of(window: Mapping[str, StoredMetric], totals: Mapping[str, int]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, (total, weight) in window.items():
+        if key in _EVENTS:
+            values[key] = int(total)
+        elif key in _LATEST:
+            values[key] = total
+        elif key not in _COUNTS:
+            values[key] = value_of([total, weight])
+    return values | dict(sorted(totals.items()))
 
 
 def stored_entries(history: Mapping[str, Any]) -> list[LogEntry]:

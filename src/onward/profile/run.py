@@ -30,6 +30,10 @@ _ONLY_STEPS = {
     "stop_at_step": None,
     "time_limit": None,
     "report_to": (),
+    "callbacks": (),
+    "early_stopping_patience": None,
+    "load_best_model_at_end": False,
+    "metric_for_best_model": "eval_loss",
 }
 
 

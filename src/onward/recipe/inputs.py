@@ -14,7 +14,7 @@ from onward.models.loading import position_limit
 from onward.recipe import going_on
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.settings.schema import ResolvedSettings, Settings
-from onward.tasks import TASKS, Task
+from onward.tasks import Task, task_class
 
 DEFAULT_MAX_LENGTH = 2048
 _NO_LIMIT = 2**31 - 1
@@ -56,14 +56,14 @@ def load_inputs(
     data = prepare_data(
         settings,
         tokenizer,
-        TASKS[settings.task].formats,
+        task_class(settings).formats,
         vocab_size=vocabulary,
         rows=rows,
         commits=commits,
         labels=labels,
         head_labels=head_labels,
         grow_to=grow_to,
-        keep_columns=TASKS[settings.task].keeps_columns,
+        keep_columns=task_class(settings).keeps_columns,
     )
     settings = settings.resolved(data.max_length)
     _check_token_types(config, data)
@@ -74,7 +74,7 @@ def load_inputs(
         model = dataclasses.replace(model, model_spec=model_spec)
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
-    inputs = Inputs(**vars(model), settings=settings, data=data, task=TASKS[settings.task](settings))
+    inputs = Inputs(**vars(model), settings=settings, data=data, task=task_class(settings)(settings))
     if limit and inputs.longest_example > limit:
         cause = (
             f"max_length lets in an example of {inputs.longest_example} tokens, and the model has {limit} positions."

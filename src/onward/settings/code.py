@@ -1,5 +1,8 @@
 """The code that a job's settings name. Call these only with the present command's settings, never a stored run's."""
 
+import contextlib
+from collections.abc import Iterator
+
 from onward import usercode
 from onward.checksums import new_checksum
 from onward.settings.schema import ResultSettings, Settings, keys_tagged
@@ -12,6 +15,20 @@ def references(settings: Settings, key: str) -> tuple[usercode.Reference, ...]:
 
 def load_code(reference: usercode.Reference, key: str) -> usercode.UserCode:
     return usercode.load(reference, key, decides_result=key in ResultSettings.model_fields)
+
+
+@contextlib.contextmanager
+def user_code(settings: Settings) -> Iterator[None]:
+    """Loads it for one job, before the slow work, so that a slip shows at once."""
+    usercode.forget_loaded()
+    try:
+        for key in sorted(keys_tagged("code")):
+            for reference in references(settings, key):
+                if not reference.is_bare_name:
+                    load_code(reference, key)
+        yield
+    finally:
+        usercode.forget_loaded()
 
 
 def code_fingerprints(settings: Settings) -> dict[str, str]:

@@ -48,9 +48,7 @@ _ADVICE = {
     "evals_per_epoch do_eval",
     "Write save_steps (a number, a fraction of the run, or epoch) or save_minutes.": "save_strategy saves_per_epoch",
     "Write logging_steps.": "logging_strategy",
-    "Leave it out: the best checkpoint is kept, and `onward export DIR --step best` writes it.": (
-        "load_best_model_at_end"
-    ),
+    "Write loss_fn, which is given the log-probabilities of one example's targets.": "compute_loss_func",
     "Write parallel: fsdp, with nproc_per_node.": "deepspeed fsdp fsdp_config",
     "Write report_to: wandb and run_name; W&B reads WANDB_PROJECT itself.": "wandb_project wandb_name wandb_entity "
     "wandb_watch wandb_log_model",
@@ -63,7 +61,7 @@ _ADVICE = {
     "Leave it out, and upload final/ when the run is complete.": "push_to_hub hub_model_id hub_strategy",
     "Leave it out: onward reads its own token cache.": "remove_unused_columns dataloader_num_workers "
     "dataloader_pin_memory dataset_processes dataset_num_proc",
-    "Leave it out: onward has nothing like it.": "strict plugins neftune_noise_alpha early_stopping_patience "
+    "Leave it out: onward has nothing like it.": "strict plugins neftune_noise_alpha "
     "loss_watchdog_threshold loss_watchdog_patience label_smoothing_factor",
     "Merge that adapter into its model, and give the result as model.": "lora_model_dir",
     "Write seed.": "data_seed",

@@ -16,6 +16,8 @@ from onward.settings.values import (
     AutoSwitch,
     BelowOne,
     BlockShare,
+    Code,
+    Codes,
     Columns,
     Count,
     DataEntries,
@@ -147,7 +149,17 @@ class ResultSettings(_Group):
     max_train_tokens: Count | None = _key(
         None, "The run's length in input tokens, rounded up to a whole step.", "update", "length"
     )
+    early_stopping_patience: Count | None = _key(
+        None, "End the run after this many evaluations without a better `metric_for_best_model`.", "update"
+    )
 
+    loss_fn: Code | None = _key(
+        None,
+        "Your own loss, as `file.py:name`: `f(logprobs, row)` gives one example's summed loss.",
+        "code",
+        "path",
+        "tokens",
+    )
     optimizer: Annotated[OptimizerName, BeforeValidator(optimizers.own_name), Lower] = _key(
         optimizers.DEFAULT, optimizers.REMARKS, "memory"
     )
@@ -250,6 +262,7 @@ class RecordSettings(_Group):
     greater_is_better: bool | None = _key(
         None, "Whether that metric should rise. It is required where onward cannot tell from the name."
     )
+    load_best_model_at_end: bool = _key(False, "Write the best checkpoint as `final/`, in place of the last.")
     save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
         "auto",
         "The dtype of `final/`. `auto` is the base weights' dtype, or fp32 from scratch and for adapters.",
@@ -258,6 +271,9 @@ class RecordSettings(_Group):
     time_limit: Duration | None = _key(None, "Save and exit 75 within this time of the launch, such as 3h50m.")
     report_to: Names = _key((), "Trackers: `tensorboard`, `wandb`.")
     run_name: Text | None = _key(None, "The name in reports and trackers. Default: the folder's.")
+    callbacks: Codes = _key(
+        (), "Your own objects with `on_step_end(view)` or `on_evaluate(view)`, as `file.py:name`.", "code", "path"
+    )
     allow_changes: Names = _key((), "The settings, separated by commas, that may change on a resume.")
 
     @property

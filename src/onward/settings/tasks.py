@@ -18,7 +18,7 @@ class TaskSettings:
 
 class LanguageModellingSettings(TaskSettings):
     summary = "predicts the next token"
-    keys = ("batch_tokens",)
+    keys = ("batch_tokens", "loss_fn")
 
 
 class ClassificationSettings(TaskSettings):

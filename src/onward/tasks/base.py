@@ -16,6 +16,7 @@ from onward.models.kinds import CAUSAL_LM, ModelKind
 from onward.models.loading import ModelSpec
 from onward.models.scores import Scores
 from onward.settings.schema import Settings
+from onward.usercode import UserCodeError
 
 
 class Model(Protocol):
@@ -73,9 +74,16 @@ class Task(ABC):
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
     adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own
+    defers_failures: ClassVar[bool] = False  # whether its loss calls the user's code, and so may set `failure`
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        # A rank must see a micro-batch through, or the others would wait for it. The trainer raises this afterwards.
+        self.failure: UserCodeError | None = None
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
 
     @abstractmethod
     def count(self, example: Example) -> dict[str, float]:
@@ -91,6 +99,7 @@ class Task(ABC):
         """A step's examples, from its rows. They are kept in checkpoints until the step is done.
 
         An example without a target counts in the divisors and is not computed. Every rank is given all the rows.
+        If the user's code raises here, the run is saved as it stands, so change `state` only after calling that code.
         """
         return rows
 

@@ -16,7 +16,6 @@ from onward.engine.hooks import current_hooks
 from onward.engine.launch import JobDescription
 from onward.engine.loop import Loop, Observer
 from onward.engine.resume import ResumePoint, branched, find_resume_point
-from onward.errors import InputError
 from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.watchdog import guarding
@@ -27,10 +26,13 @@ from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
+from onward.settings.code import user_code
 from onward.settings.schema import Settings
 from onward.stages import stage
 from onward.train import resume_checks
 from onward.train.banner import announce, note_resharding
+from onward.train.best_model import EarlyStopping, check_metric
+from onward.train.callbacks import Callbacks, load_callbacks
 from onward.train.evaluation import Evaluation
 from onward.train.export import MODEL
 from onward.train.grad_scaler import LossScaler
@@ -81,10 +83,12 @@ def open_job(
     hooks = current_hooks()
     typed = hooks.options(typed)
     with contextlib.ExitStack() as held:
-        # 1. The process, its ranks and the run's folder.
+        # 1. The process, its ranks, the user's code and the run's folder.
         held.enter_context(bound_kernel_caches())
         held.enter_context(signals.catching())
         world = held.enter_context(joined_world(typed))
+        world.on_all(lambda: held.enter_context(user_code(typed)))
+        given_callbacks = world.on_all(lambda: load_callbacks(typed))
         directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))
         branch_from = Path(typed.resume_from_checkpoint) if typed.resume_from_checkpoint else None
         with stage("Checking the checkpoints"):
@@ -129,11 +133,15 @@ def open_job(
                 inputs.data.source, sampling.example_sampler(inputs), sampling.step_examples(settings), batcher
             )
             evaluation = Evaluation(inputs.data.evaluation, batcher)
-            _check_metric(settings, evaluation)
+            callbacks = Callbacks(given_callbacks, loop)
+            early_stopping = EarlyStopping(settings, loop, callbacks)
+            check_metric(settings, evaluation.keys(), callbacks)
 
             # 5. Their state, which tracking restores.
             scaler = LossScaler(enabled=choices.precision == "fp16")
             _track(loop, point, train_state, scaler, stream)
+            callbacks.track()
+            early_stopping.resume(point)
             tokens_seen = loop.metrics_logger.totals.get("total_tokens", 0)
             steps = sampling.total_steps(inputs, loop.clock.step, loop.cursor.position, tokens_seen)
             resume_checks.check_length(point, settings, loop.clock.step, steps)
@@ -162,7 +170,10 @@ def open_job(
                 schedule=schedule,
                 scaler=scaler,
                 max_grad_norm=settings.max_grad_norm,
+                task=train_state.objective.task,
                 evaluation=evaluation,
+                callbacks=callbacks,
+                early_stopping=early_stopping,
                 device=choices.torch_device,
                 probe=stream.probe,
                 earlier_total_steps=point.stored.total_steps if point.stored else None,
@@ -218,10 +229,3 @@ def _track(loop: Loop, point: ResumePoint, train_state: TrainState, scaler: Loss
         scaler.forget_step()
     train_state.weights.refresh()
     train_state.optimizers.reconfigure()
-
-
-def _check_metric(settings: Settings, evaluation: Evaluation) -> None:
-    names = evaluation.keys()
-    if settings.best_metric not in ("eval_loss", *names):
-        remedy = f"Use one of: {', '.join(names)}." if names else "Give eval_data or eval_fraction."
-        raise InputError(f"metric_for_best_model: no evaluation gives {settings.best_metric}.", remedy)

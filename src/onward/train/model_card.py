@@ -11,6 +11,7 @@ from onward.checkpoint.manifest import Checkpoint
 from onward.checkpoint.run_record import RunRecord
 from onward.settings.schema import ResultSettings, keys_tagged
 from onward.train.model_card_usage import Usage
+from onward.usercode import Reference
 
 _ALWAYS_SHOWN = ("optimizer", "lr_scheduler_type", "seed")
 _FIGURES = ("loss", "accuracy", "_tokens")
@@ -31,6 +32,7 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
         **({"continues the adapter": _earlier_adapter(usage)} if origins.adapter else {}),
         **({"adapter": "merged into the weights"} if usage.settings.lora_rank and not is_adapter else {}),
         "data": [_public_name(entry["path"]) for entry in settings["data"]],
+        **({"loss_fn": Reference(settings["loss_fn"]).name} if settings["loss_fn"] else {}),
         "steps": checkpoint.step,
     }
     for entry in read_history(checkpoint)["entries"]:

@@ -14,6 +14,7 @@ from onward.errors import InputError
 from onward.logs.trackers import require_trackers
 from onward.planner.hardware import choose_device, require_present, warn_of_unused_gpu
 from onward.recipe.inputs import Inputs
+from onward.settings.code import code_fingerprints
 from onward.settings.schema import Settings, keys_tagged
 from onward.stages import stage
 from onward.train.torch_switches import deterministic_cuda_libraries, threads_within_quota
@@ -63,6 +64,7 @@ def check_agreement(world: World, inputs: Inputs) -> None:
     may_differ = keys_tagged("path") | keys_tagged("machine")
     mine = inputs.settings.model_dump(mode="json", exclude=set(may_differ)) | inputs.data.fingerprints
     mine |= {"model": inputs.model_spec.files.checksum(with_weights=False), "tokens": inputs.data.source.fingerprint}
+    mine |= code_fingerprints(inputs.settings)
     first, *others = world.gather(mine)
     for rank, theirs in enumerate(others, start=1):
         for key, change in differences(first, theirs).items():

@@ -7,7 +7,6 @@ from typing import Any
 from onward import console
 from onward.checkpoint.lock import FolderLost
 from onward.checkpoint.log_history import read_history
-from onward.checkpoint.manifest import Checkpoint
 from onward.checkpoint.model_folder import FINAL, remove_final, writing_final
 from onward.checkpoint.run_dir import REPORT, faults_of_results
 from onward.checkpoint.run_record import FinalModel
@@ -21,6 +20,7 @@ from onward.recipe.inputs import Inputs
 from onward.report.findings.replies import UNFINISHED, WRONG
 from onward.report.html.page import write_report
 from onward.settings.schema import Settings
+from onward.train.best_model import final_checkpoint
 from onward.train.export import write_model
 
 
@@ -31,7 +31,10 @@ def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[st
         return False
     if point.changes and (previous.settings, previous.fingerprints) != (settings.model_dump(mode="json"), fingerprints):
         return False
-    if previous.settings["save_dtype"] != settings.save_dtype:
+    of_final = ["save_dtype", "load_best_model_at_end"]
+    if settings.load_best_model_at_end:
+        of_final += ["metric_for_best_model", "greater_is_better"]
+    if any(previous.settings[key] != getattr(settings, key) for key in of_final):
         return False
     if faults := world.on_rank0(lambda: faults_of_results(point.folder, previous)):
         console.warn(f"The run had ended, but {'; '.join(faults)}. Its results are written again.")
@@ -50,7 +53,7 @@ def send_missing_entries(point: ResumePoint, settings: Settings) -> None:
 
 def write_final(loop: Loop, inputs: Inputs) -> None:
     folder, launch = loop.directory.path, loop.launch
-    last = Checkpoint.at(folder, loop.clock.step, loop.clock.passes)
+    chosen = final_checkpoint(loop)
 
     def record(final: FinalModel) -> None:
         launch.update(final=final)
@@ -59,8 +62,8 @@ def write_final(loop: Loop, inputs: Inputs) -> None:
     def write() -> FinalModel | None:
         with loop.directory.held.writing(folder / FINAL) as ledger:
             remove_final(folder, launch.record.final)
-            with writing_final(ledger, last.step, record) as staging:
-                write_model(staging, last, inputs, inputs.settings, destination=folder / FINAL)
+            with writing_final(ledger, chosen.step, record) as staging:
+                write_model(staging, chosen, inputs, inputs.settings, destination=folder / FINAL)
         return launch.record.final
 
     launch.update(final=loop.world.on_rank0(write))

@@ -17,6 +17,7 @@ from onward.data.tokenizer import BYTES
 from onward.engine.resume import ResumePoint
 from onward.errors import InputError, OnwardError
 from onward.recipe.inputs import Inputs
+from onward.settings.code import code_fingerprints
 from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
 
 TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
@@ -45,6 +46,7 @@ def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
     kept = {key: stored.settings[key] for key in keys}
     kept["metric_for_best_model"] = restated_metric(stored, settings.metric_for_best_model)
     commits = {key: commit for key, commit in stored.origins.commits.items() if _is_same(key, stored.settings, values)}
+    kept |= {key: getattr(settings, key) for key in keys_tagged("code")}  # which may be objects
     return Inheritance(Settings.model_validate(values | kept), commits, tuple(stored.origins.labels))
 
 
@@ -85,7 +87,8 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
 def fingerprints_of(inputs: Inputs) -> dict[str, str]:
     model = inputs.model_fingerprints(with_weights=not inputs.settings.from_scratch)
     inputs.source.check_base(model["model"])
-    return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints}
+    code = code_fingerprints(inputs.settings)
+    return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints, **code}
 
 
 def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
@@ -270,5 +273,6 @@ def _how_read(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _named(values: Mapping[str, Any], key: str, checksum: str | None) -> str | None:
     place = values[key] or values["model"]
-    name = ", ".join(entry["path"] for entry in place) if isinstance(place, list) else place
+    entries = place if isinstance(place, list) else [place]
+    name = ", ".join(entry["path"] if isinstance(entry, dict) else entry for entry in entries)
     return checksum and f"{name} (content {checksum[:10]})"

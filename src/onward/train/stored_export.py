@@ -15,7 +15,7 @@ from onward.models.files import CONFIG, TOKENIZER_CONFIG
 from onward.recipe.inputs import fit_config
 from onward.recipe.model_inputs import ModelInputs, find_model_files, load_model_inputs
 from onward.recipe.model_source import find_source
-from onward.settings.schema import Settings
+from onward.settings.schema import Settings, keys_tagged
 from onward.train.export import write_model
 
 _IF_MOVED = "If a file that the run used has moved, give --model, --tokenizer or --chat-template."
@@ -62,7 +62,9 @@ def export_checkpoint(
 
 
 def _settings_of(record: RunRecord, origins: Origins, dtype: str | None, moved: Mapping[str, str]) -> Settings:
-    values = {key: value for key, value in record.settings.items() if key in Settings.model_fields}
+    values = {
+        key: value for key, value in record.settings.items() if key in set(Settings.model_fields) - keys_tagged("code")
+    }
     values |= {"model": origins.adapter or origins.model, "chat_template": origins.chat_template}
     if values.get("tokenizer"):
         values["tokenizer"] = origins.tokenizer

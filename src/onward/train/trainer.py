@@ -13,10 +13,17 @@ from onward.engine.metrics import Mean, Metric
 from onward.engine.protocols import Method, Optimizer, SupportsBatch
 from onward.schedules import Schedule
 from onward.stages import stage
+from onward.tasks import Task
 from onward.train import health
+from onward.train.best_model import EarlyStopping
+from onward.train.callbacks import Callbacks
 from onward.train.evaluation import Evaluation
 from onward.train.grad_scaler import FAULTS_IN_A_ROW, LossScaler
 from onward.train.steps import MicroBatchWork
+from onward.usercode import UserCodeError
+
+# What is still to be done for a step that has updated. A checkpoint holds these words.
+_CALLBACKS, _EVALUATION = "callbacks", "evaluation"
 
 
 @dataclass
@@ -27,20 +34,58 @@ class Trainer:
     schedule: Schedule
     scaler: LossScaler
     max_grad_norm: float
+    task: Task
     evaluation: Evaluation
+    callbacks: Callbacks
+    early_stopping: EarlyStopping
     device: torch.device
     probe: Callable[[], SupportsBatch | None]  # to try the weights of the last update
     earlier_total_steps: int | None  # of the launch that saved the checkpoint
     has_updated: bool = False  # whether a step of this launch has changed the weights
 
     def train(self) -> None:
-        if not self.loop.clock.passes:  # before the first step, or where a stop cut an evaluation short
-            self.evaluate_if_due(was_last_step=self.loop.clock.step == self.earlier_total_steps)
-        for micro in self.loop.micro_batches(self.check_health, self.forget_step):
-            self.accumulate(micro)
-            if micro.last:
-                self.update(micro.step)
-                self.evaluate_if_due()
+        try:
+            self.catch_up()
+            for micro in self.loop.micro_batches(self.check_health, self.forget_step):
+                self.accumulate(micro)
+                if micro.last:
+                    self.update(micro.step)
+                    self.end_step()
+        except UserCodeError as error:
+            if not self.scaler.faults:  # or the save might rotate the last good checkpoint away
+                self.loop.save_after(error)
+            raise
+
+    def catch_up(self) -> None:
+        """Evaluates before the first step, and does what a stop or an error left undone at the end of a later one."""
+        loop, logger = self.loop, self.loop.metrics_logger
+        was_last_step = loop.clock.step == self.earlier_total_steps
+        if logger.open_at:
+            if logger.step_values().get("skipped_steps"):
+                loop.skip_step()
+            self.end_step(was_last_step=was_last_step)
+            if not logger.open_at:
+                loop.close_step()
+                loop.save()  # the checkpoint is there already, but may now be the best
+        elif not loop.clock.passes:
+            self.evaluate_if_due(was_last_step=was_last_step)
+            loop.publish_evaluation()
+
+    def end_step(self, *, was_last_step: bool = False) -> None:
+        """The step stays open in the log for as long as anything may still add to it, or make it the last."""
+        logger = self.loop.metrics_logger
+        if logger.open_at != _EVALUATION:
+            logger.open_at = _CALLBACKS
+            self.callbacks.on_step_end()
+            self.early_stopping.check()
+        logger.open_at = _EVALUATION
+        is_done = self.evaluate_if_due(was_last_step=was_last_step)
+        if is_done or not (self.callbacks.are_given or self.early_stopping.is_on):
+            logger.open_at = ""
+
+    def raise_deferred_failure(self) -> None:
+        if self.task.defers_failures:
+            self.loop.world.on_all(self.task.raise_failure)
 
     def accumulate(self, micro: MicroBatch) -> None:
         work: MicroBatchWork = micro.batch
@@ -48,6 +93,7 @@ class Trainer:
         if work.batch is not None:
             scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
             loss = self.method.accumulate(work.batch.to(self.device), scale, micro.step)
+            self.raise_deferred_failure()
             if not work.is_idle:
                 self.scaler.see(loss.summed)
                 metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}
@@ -84,7 +130,7 @@ class Trainer:
         """Ends a run that gives no working model, before a save can rotate its good checkpoints away."""
         boundary, entries, faults = self.loop.boundary(), self.loop.metrics_logger.entries, self.scaler.faults
         step, folder = boundary.step, self.loop.directory.path
-        has_ended = step >= boundary.total_steps
+        has_ended = step >= boundary.total_steps or self.loop.clock.finished
         # A single fault at the very end may lie in that step's examples, which the probe below tells.
         if faults >= FAULTS_IN_A_ROW or (has_ended and faults > 1):
             cause = f"The loss or its gradient was not finite in {faults} steps in a row, up to step {step}."
@@ -106,12 +152,21 @@ class Trainer:
             loss = self.method.accumulate(batch.to(self.device), 1 / batch.tokens, step).summed
             norm = self.method.reduce(step)
         self.method.clear()
+        self.raise_deferred_failure()
         return all(self.loop.world.gather(math.isfinite(float(loss) + norm)))
 
-    def evaluate_if_due(self, *, was_last_step: bool = False) -> None:
+    def evaluate_if_due(self, *, was_last_step: bool = False) -> bool:
+        """False if a stop cut the evaluation short."""
         boundary, entries = self.loop.boundary(), self.loop.metrics_logger.entries
         due = boundary.step in (0, boundary.total_steps) or boundary.is_due(self.loop.options.eval_steps)
         done = bool(entries) and entries[-1].is_evaluation and entries[-1].step == boundary.step
-        if self.evaluation.sets and (due or was_last_step) and not done:
-            with self.loop.observing(), stage("Evaluating"):
-                self.loop.log(self.evaluation.run(self.loop.should_stop) or {})
+        if done or not (self.evaluation.sets and (due or was_last_step or self.loop.clock.finished)):
+            return True
+        with self.loop.observing(), stage("Evaluating"):
+            figures = self.evaluation.run(self.loop.should_stop)
+        self.raise_deferred_failure()
+        if figures is None:
+            return False
+        self.loop.metrics_logger.add_evaluation(self.callbacks.on_evaluate(figures, self.early_stopping.check_logged))
+        self.early_stopping.check()
+        return True

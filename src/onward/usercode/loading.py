@@ -53,7 +53,7 @@ class UserCode:
         except (Stopped, UserCodeError):
             raise
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or type(self.target).__module__.startswith("onward."):
                 raise
             advice = error.remedy if isinstance(error, OnwardError) else ""
             cause = f"{self._title} failed: {describe(error, self._file)}"

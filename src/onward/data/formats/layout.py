@@ -82,6 +82,7 @@ class RowLayout:
         self._media = [name for name, key in others.items() if key in _MEDIA and supervised]
         marks = _WEIGHTS | _SWITCHES | _MASKS | (_CHAT_MASKS if row_format is CHAT else frozenset())
         self.marks = [name for name, key in others.items() if key in marks]
+        self.weights = [name for name, key in others.items() if key in _WEIGHTS and supervised]
         if supervised and row_format is not PAIR:
             self.marks += [name for name, key in others.items() if key in _LABELS]
         self._unplaced = [name for name, key in others.items() if key in self._unplaced_fields(named)]
@@ -147,7 +148,7 @@ class RowLayout:
             raise BadRow(
                 f"the row has the {name} {reprlib.repr(value)}, and a row is learnt in full or not at all",
                 "Give 1 or 0, or rename the field if it is not about training. To weigh a group of rows, "
-                "make it an entry of data with a weight.",
+                "make it an entry of data with a weight. To weigh each row, use the field in a loss_fn.",
             )
         return None
 
