@@ -96,7 +96,7 @@ def _build_sharded(
 
     settings = task.settings
     dtype = frozen_dtype(settings, choices)
-    hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, dtype, world))
+    hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, dtype, choices.torch_device, world))
     earlier = _goes_on(model_spec, settings)
     named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained, earlier)
     if earlier:

@@ -18,6 +18,7 @@ from onward.engine.protocols import Loss
 from onward.models.collate import PackedBatch
 from onward.models.loading import ModelSpec
 from onward.models.lora import whole_modules
+from onward.models.sharded_4bit import FourBitLayers, StreamedFourBitLayers
 from onward.models.sharded_load import CannotStream, StreamedModel
 from onward.models.stock import StockLanguageModel
 from onward.recipe.runtime_config import RuntimeConfig
@@ -33,7 +34,9 @@ class Hollow(NamedTuple):
     fill: Callable[[Iterable[nn.Parameter]], None]  # gives these weights this rank's rows
 
 
-def load_hollow(model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, world: World) -> Hollow:
+def load_hollow(
+    model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, device: torch.device, world: World
+) -> Hollow:
     rows_of = functools.partial(fsdp.own_rows, world)
     if settings.from_scratch:
         kept = OwnRows(rows_of)
@@ -45,14 +48,16 @@ def load_hollow(model_spec: ModelSpec, settings: Settings, dtype: torch.dtype, w
     except CannotStream as reason:
         console.warn(f"Every rank loads the whole of {model_spec.files.name} before it is sharded, because {reason}.")
         load = model_spec.without_adapter if settings.lora_rank else model_spec.pretrained
-        return Hollow(*load(dtype), lambda _: None)
+        model, new_weights = load(dtype, in_4bit_on=device if settings.load_in_4bit else None)
+        return Hollow(model, new_weights, FourBitLayers(model, dtype).fill)
     of_adapter = model_spec.adapter.config.get("modules_to_save") or () if model_spec.adapter else ()
     whole = (*whole_modules(settings, streamed.new_weights), *of_adapter, *_ALWAYS_COPIED)
     copied = whole if settings.lora_rank else ()
     for name, module in streamed.model.named_modules():
         if name.endswith(copied):  # peft is about to copy it
             streamed.fill(module.parameters())
-    return Hollow(streamed.model, model_spec.still_new(streamed.new_weights), streamed.fill)
+    fill = StreamedFourBitLayers(streamed, dtype, device, copied).fill if settings.load_in_4bit else streamed.fill
+    return Hollow(streamed.model, model_spec.still_new(streamed.new_weights), fill)
 
 
 def _check_adapter_streams(model_spec: ModelSpec, settings: Settings) -> None:
@@ -75,7 +80,7 @@ def shard(
         console.warn(
             f"Under fsdp, weights such as {delicate[0]} compute in {choices.precision}; ddp keeps them in fp32."
         )
-    fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill)
+    fsdp.shard(objective, blocks, world, choices.torch_device, choices.dtype, hollow.fill, choices.master_dtype)
     if isinstance(objective.scorer, StockLanguageModel):
         objective.scorer.agree_on_calls = lambda calls: world.all_max(calls)[0]
 
