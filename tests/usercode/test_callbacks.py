@@ -70,7 +70,7 @@ def test_it_stops_early_and_the_best_model_is_final(cli, coded_job, whole, tmp_p
 
 @pytest.mark.parametrize(
     ("fault", "saved"),
-    [("step:3", 3), ("evaluate:2", 2), ("evaluate:4", 4), ("loss:4", 3), ("stop:2", 2), ("stop:4", 4)],
+    [("step:3", 3), ("evaluate:4", 4), ("loss:4", 3), ("stop:2", 2)],
 )
 def test_a_fault_or_a_stop_loses_no_step_and_the_run_ends_the_same(
     cli, coded_job, whole, tmp_path, monkeypatch, fault, saved

@@ -65,6 +65,8 @@ def _rows(folder: Path) -> Iterator[ResultRow]:
     norm = math.nan
     for logged in read_log_history(folder):
         entry = {key: math.nan if value is None else value for key, value in logged.items()}
+        if "eval_loss" not in entry and "supervised_tokens" not in entry:  # a callback's own figures
+            continue
         if "eval_loss" not in entry:
             count, seen = entry["supervised_tokens"] - seen, entry["supervised_tokens"]
             summed, targets, norm = summed + entry["loss"] * count, targets + count, entry.get("grad_norm", math.nan)
