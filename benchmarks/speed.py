@@ -3,6 +3,7 @@
     python benchmarks/speed.py --data-dir FOLDER                  # the benchmark job, against every peer
     python benchmarks/speed.py --only onward,tuned --turns 1      # the headline ratio alone
     python benchmarks/speed.py --job chats                        # or pretrain, or short
+    python benchmarks/speed.py --job system --only onward,unshared,tuned    # shared prefixes; or agent
     python benchmarks/speed.py --tune                             # find the tuned Trainer's settings for this machine
 
 It uses a GPU where there is one. This process imports no torch, so that it adds nothing to the peaks.
@@ -26,9 +27,11 @@ from speed_jobs import JOBS, LEARNING_RATE, Job
 
 WORKER = [sys.executable, str(Path(__file__).with_name("speed_peers.py"))]
 CONTESTANTS = "onward,tuned,tuned_compiled,compiled,usual,trl,leanest,budget=1,budget=0.9"
+FLAGS = {"compiled": ["--compile", "true"], "unshared": ["--share-prefixes", "false"]}
 TITLES = {
     "onward": "onward",
     "compiled": "onward, compiled",
+    "unshared": "onward, prefixes not shared",
     "tuned": "Trainer, tuned",
     "tuned_compiled": "Trainer, tuned and compiled",
     "usual": "Trainer, usual",
@@ -67,7 +70,7 @@ def ask_worker(*arguments: object) -> dict:
 
 def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[str]) -> list[str]:
     settings = {
-        "model": job.model,
+        "model": work / "model" if job.layers else job.model,
         "data": work / "train.jsonl",
         "batch-size": job.batch_size,
         "learning-rate": LEARNING_RATE,
@@ -91,9 +94,7 @@ def take_trial(name: str, options: argparse.Namespace, work: Path, seed: int, ma
         peer = {"tuned": tuned, "tuned_compiled": f"{tuned},compile"}.get(name, name)
         command = [*WORKER, "train", options.job, str(work), machine["precision"], peer, str(seed)]
     else:
-        extra = (
-            ["--compile", "true"] if name == "compiled" else ["--memory-budget", f"{budget >> 20}MiB"] if budget else []
-        )
+        extra = ["--memory-budget", f"{budget >> 20}MiB"] if budget else FLAGS.get(name, [])
         command = onward_command(job, work, seed, options.precision, extra)
     first_step, peak = timed(command, "step 1/")
     with (run / "training_log.csv").open() as file:
@@ -102,7 +103,7 @@ def take_trial(name: str, options: argparse.Namespace, work: Path, seed: int, ma
     if machine["device"] == "cuda":
         entries = json.loads((run / "trainer_state.json").read_text())["log_history"]
         peak = int(max(entry["memory/device_reserved (GiB)"] for entry in entries) * 2**30)
-    scores = ask_worker("score", work, machine["precision"]) if options.job == "gsm8k" else {}
+    scores = ask_worker("score", work, machine["precision"]) if job.scored else {}
     shutil.rmtree(run)
     return Trial((tokens - tokens_before) / (seconds - seconds_before), peak, first_step, **scores)
 

@@ -1,6 +1,6 @@
 """The jobs of speed.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LEARNING_RATE = 1e-4
 
@@ -14,10 +14,24 @@ class Job:
     cut_at: int | None = None  # tokens, give or take a quarter
     lora_rank: int = 0
     from_scratch: bool = False
+    layers: int | None = None  # in place of the config's, from scratch
+    prefix_tokens: int = 0  # of worked examples, before every example
+    reading: dict[str, object] = field(default_factory=dict)  # onward's settings for the file
+    scored: bool = False  # whether the held-out loss is taken
 
 
 JOBS = {
-    "gsm8k": Job("gsm8k_train.jsonl", 16, {"bf16": "4,eager", "fp32": "4,sdpa"}),
+    "gsm8k": Job("gsm8k_train.jsonl", 16, {"bf16": "4,eager", "fp32": "4,sdpa"}, scored=True),
+    "system": Job("gsm8k_train.jsonl", 16, {"bf16": "4,eager", "fp32": "4,sdpa"}, prefix_tokens=600, scored=True),
+    "agent": Job(
+        "agent_traces.json",
+        8,
+        {"bf16": "1,eager", "fp32": "1,sdpa"},
+        from_scratch=True,
+        layers=6,
+        reading={"messages_field": "traj", "chat_template": "chatml", "max_length": 4096},
+        scored=True,
+    ),
     "chats": Job(
         "alpaca_en_demo.json",
         8,

@@ -38,15 +38,18 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
     from onward.settings.load import load_settings
 
     job, generator = JOBS[name], random.Random(0)
-    inputs = load_inputs(load_settings(None, {"model": job.model, "data": data, "precision": precision}))
-    rows = []
+    inputs = load_inputs(load_settings(None, {"model": job.model, "data": data, "precision": precision, **job.reading}))
+    if job.layers:
+        config_of(job).save_pretrained(Path(folder, "model"))
+    last_examples = (inputs.data.source[index].input_ids.tolist() for index in reversed(range(len(inputs.data.source))))
+    prefix, rows = list(itertools.islice(itertools.chain.from_iterable(last_examples), job.prefix_tokens)), []
     for index in range(job.batch_size * int(steps) + HELD_OUT):
         example = inputs.data.source[index]
         ids, labels = example.input_ids.tolist(), example.labels.tolist()
         if job.cut_at:
             ids = ids[: round(job.cut_at * generator.uniform(0.75, 1.25))]
             labels = [-100, *ids[1:]]
-        rows.append({"input_ids": ids, "labels": labels})
+        rows.append({"input_ids": prefix + ids, "labels": [-100] * len(prefix) + labels})
     for file, part in (("train", rows[:-HELD_OUT]), ("held_out", rows[-HELD_OUT:])):
         Path(folder, f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
@@ -77,10 +80,13 @@ def seconds(work, *arguments) -> float:
     return now() - began
 
 
+def config_of(job: Job):
+    return AutoConfig.from_pretrained(job.model, **{"num_hidden_layers": job.layers} if job.layers else {})
+
+
 def load_model(job: Job, precision: str, attention: str):
     if job.from_scratch:
-        config = AutoConfig.from_pretrained(job.model)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
+        return AutoModelForCausalLM.from_config(config_of(job), dtype=torch.float32, attn_implementation=attention)
     dtype = torch.bfloat16 if job.lora_rank and precision == "bf16" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, attn_implementation=attention, use_cache=False)
     if not job.lora_rank:

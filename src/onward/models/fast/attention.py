@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 from onward.errors import OnwardError
 from onward.models.accelerator import accelerator_of
 from onward.models.fast.layout import Layout, Reordering
+from onward.models.row_sums import copies_of_rows
 
 NAME = "onward_forest"
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -61,8 +62,11 @@ def attend(
     _refuse_what_is_not_implemented(module, {"attention_mask": attention_mask, **others})
     variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if layout.with_prefix:
+        key = layout.with_prefix(f"keys.{module.layer_idx}", key)
+        value = layout.with_prefix(f"values.{module.layer_idx}", value)
     if layout.key_tokens is not None:
-        key, value = key.index_select(0, layout.key_tokens), value.index_select(0, layout.key_tokens)
+        key, value = copies_of_rows(key, layout.key_tokens), copies_of_rows(value, layout.key_tokens)
     kernel = attend_varlen if varlen_is_eligible(query, variant) else attend_groups
     return kernel(query, key, value, layout, variant).unsqueeze(0), None
 
@@ -170,7 +174,11 @@ def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Lay
     if _fused_kernel_suits(q, k, v, variant):
         k, v = (tensor[:, None].expand(-1, q.shape[2], -1, -1) for tensor in (k, v))
         options: dict[str, Any] = {"is_causal": True, "scale": variant.scale, "dropout_p": variant.dropout}
-        return functional.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
+        # It aligns the first query with the first key, so blank queries stand for the ancestors.
+        ancestors = k.shape[2] - q.shape[1]
+        q = functional.pad(q, (0, 0, 0, 0, ancestors, 0)) if ancestors else q
+        output = functional.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
+        return output[:, ancestors:] if ancestors else output
     queries, keys = q.shape[1], k.shape[1]
     is_long = keys > WHOLE_LENGTH
     # In 16 bits on a CPU, oneDNN would build a kernel for each block's shape.
@@ -190,8 +198,10 @@ def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Lay
 
 def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, variant: Variant) -> bool:
     keys = k.shape[1]
-    if variant.cap or (variant.window and variant.window < keys) or keys != q.shape[1]:
-        return False  # it has no cap, no window, and aligns the first query with the first key
+    if variant.cap or (variant.window and variant.window < keys):
+        return False  # it has no cap and no window
+    if keys > 2 * q.shape[1]:
+        return False  # over a quarter of its work would be for blank queries
     if variant.dropout and not torch.is_grad_enabled():
         return False  # zo must draw the masks that fmad does
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in (q, k, v)):

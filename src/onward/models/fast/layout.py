@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,12 +57,25 @@ class Layout:
     lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
     device: torch.device
+    # For a carried prefix: what a layer's keys and values pass through, and how many of the rows that this puts
+    # before them each segment without a parent sees.
+    with_prefix: Callable[[str, torch.Tensor], torch.Tensor] | None = None
+    prepended: int = 0
+    inherited: Mapping[int, int] = field(default_factory=dict)
     masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
     _groupings: dict[int, Grouping] = field(default_factory=dict)
 
     @functools.cached_property
     def key_lengths(self) -> tuple[int, ...]:
-        return tuple(sum(self.lengths[segment] for segment in path) for path in paths_of(self.parents))
+        return tuple(sum(stop - start for start, stop in ranges) for ranges in self._key_ranges)
+
+    @functools.cached_property
+    def _key_ranges(self) -> list[list[tuple[int, int]]]:
+        starts = [self.prepended + start for start in starts_of(self.lengths)]
+        return [
+            [(0, self.inherited.get(path[0], 0)), *((starts[segment], starts[segment + 1]) for segment in path)]
+            for path in paths_of(self.parents)
+        ]
 
     @functools.cached_property
     def _padded_shapes(self) -> list[tuple[int, int]]:
@@ -79,9 +92,7 @@ class Layout:
         """The tokens whose keys the segments see, end to end. None where each sees only its own."""
         if self.key_lengths == self.lengths:
             return None
-        starts = starts_of(self.lengths)
-        segments = [segment for path in paths_of(self.parents) for segment in path]
-        tokens = np.concatenate([np.arange(starts[segment], starts[segment + 1]) for segment in segments])
+        tokens = np.concatenate([np.arange(start, stop) for ranges in self._key_ranges for start, stop in ranges])
         return send(torch.tensor(tokens), self.device)
 
     @functools.cached_property

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from onward import compat
+from onward.engine.examples import starts_of
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
 from onward.models.fast.architectures import SERVED
@@ -18,15 +19,27 @@ from onward.models.fast.layout import Layout
 from onward.models.fast.lora_product import add_adapters_into_products
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
+from onward.models.row_sums import copies_of_rows
 from onward.models.scores import Logits, Request, Scorer, Scores
+from onward.models.sharing.batch import Forest, SharedBatch, forest_of
+from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
+from onward.models.sharing.split import ByPrefixes
 from onward.models.token_rows import TrainedRows
 
 
 class FastLanguageModel(Scorer):
     def __init__(
-        self, model: Any, loss_chunk_tokens: int, *, compiled: bool = False, on_fallback: OnFallback = warn_of_fallback
+        self,
+        model: Any,
+        loss_chunk_tokens: int,
+        *,
+        compiled: bool = False,
+        on_fallback: OnFallback = warn_of_fallback,
+        by_prefixes: ByPrefixes | None = None,
     ) -> None:
+        """With `by_prefixes`, a step is to be divided that way, and its common prefixes computed once."""
         super().__init__(model)
+        self.by_prefixes, self.prefix_gradients = by_prefixes, PrefixGradients()
         self._decoder = text_decoder(model)
         self._trained_rows = TrainedRows.of(model.get_output_embeddings())
         attention.check_layer_types(self._decoder.config)
@@ -43,14 +56,39 @@ class FastLanguageModel(Scorer):
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:
         """One row for each target: the state from which it is predicted."""
+        forest = forest_of(batch)
+        # Another model, such as a teacher, computes a carried prefix like any other.
+        prefix = forest.prefix if forest.prefix and forest.prefix.gradients is self.prefix_gradients else None
+        if prefix and not forest.closes:
+            hidden = self._after(prefix, forest)
+        else:
+            if prefix:
+                prefix.recorded.clear()
+            layout = Layout(forest.lengths, forest.parents, forest.input_ids.device, prefix.settle if prefix else None)
+            hidden = self._decode(forest, slice(None), layout)
+        select = copies_of_rows if isinstance(batch, SharedBatch) else lambda rows, ids: rows.index_select(0, ids)
+        return select(hidden, forest.predictors)
+
+    def _after(self, prefix: CarriedPrefix, forest: Forest) -> torch.Tensor:
+        """The states of the whole forest, of which only what follows the prefix is computed now."""
+        device, starts = forest.input_ids.device, starts_of(forest.lengths)
+        if not prefix.is_recorded:
+            with torch.no_grad():
+                self._decode(forest, slice(prefix.tokens), Layout((prefix.tokens,), (None,), device, prefix.record))
+        first = starts.index(prefix.tokens)
+        parents = forest.parents[first:]
+        own = tuple(None if parent is None or parent < first else parent - first for parent in parents)
+        inherited = {
+            at: starts[parent + 1] for at, parent in enumerate(parents) if parent is not None and parent < first
+        }
+        layout = Layout(forest.lengths[first:], own, device, prefix.prepend, prefix.tokens, inherited)
+        return self._decode(forest, slice(prefix.tokens, None), layout)
+
+    def _decode(self, forest: Forest, tokens: slice, layout: Layout) -> torch.Tensor:
+        inputs = {"input_ids": forest.input_ids[None, tokens], "position_ids": forest.position_ids[None, tokens]}
         with self.patches.applied():
-            hidden: torch.Tensor = self._decoder(
-                input_ids=batch.input_ids[None],
-                position_ids=batch.position_ids[None],
-                use_cache=False,
-                layout=Layout(batch.segment_lengths, batch.parents, batch.input_ids.device),
-            ).last_hidden_state
-        return hidden.squeeze(0).index_select(0, batch.predictors)
+            hidden: torch.Tensor = self._decoder(**inputs, use_cache=False, layout=layout).last_hidden_state.squeeze(0)
+        return layout.with_prefix("hidden", hidden) if layout.with_prefix else hidden
 
     def _output_layer(self) -> tuple[ChunkedHead, Any]:
         """The head and the weight to give it. Asked for at each use, since FSDP swaps the weights."""
