@@ -21,7 +21,9 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "offload_activations": "auto",
     "tiled_mlp": "auto",
     "callbacks": [],
+    "added_tokens": [],
     "chat_template_kwargs": None,
+    "lora_trainable_tokens": [],  # their origins have no token rows, and so none train
     "early_stopping_patience": None,
     "load_best_model_at_end": False,
     "loss_fn": None,

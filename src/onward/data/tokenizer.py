@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from onward.data.added_tokens import add_tokens
 from onward.data.chat.named import NAMED_TEMPLATES, named_template
 from onward.data.readers.opening import open_text
 from onward.errors import InputError
@@ -18,9 +20,15 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tekken.json", "v
 
 
 def load_tokenizer(
-    settings: Settings, folder: Path | None, template_folder: Path | None = None
+    settings: Settings,
+    folder: Path | None,
+    template_folder: Path | None = None,
+    new_tokens: dict[int, Sequence[int]] | None = None,
 ) -> PreTrainedTokenizerBase | None:
-    """None where the model has no tokenizer and none is asked for, which rows of `input_ids` do not need."""
+    """None where the model has no tokenizer and none is asked for, which rows of `input_ids` do not need.
+
+    `new_tokens` is filled with the id of each token that `added_tokens` makes, and the ids that spelled it before.
+    """
     if folder is None or settings.tokenizer == BYTES:
         tokenizer = byte_tokenizer()
     elif has_tokenizer(folder):
@@ -29,8 +37,13 @@ def load_tokenizer(
         raise InputError(f"{settings.tokenizer} holds no tokenizer.", "Give tokenizer a folder or name that does.")
     elif settings.chat_template or settings.eos_token:
         raise no_tokenizer(settings, "chat_template or eos_token")
+    elif settings.added_tokens:
+        raise no_tokenizer(settings, "added_tokens")
     else:
         return None
+    pieces = add_tokens(tokenizer, settings.added_tokens)
+    if new_tokens is not None:
+        new_tokens.update(pieces)
     if settings.eos_token:
         _set_end_token(tokenizer, settings.eos_token)
     template = settings.chat_template

@@ -96,7 +96,14 @@ class FakeModel:
             earlier = inputs.model_spec.adapter and inputs.model_spec.adapter.in_every_block()
             # Adapters are added while the tensors are on the meta device, since `Module.to` fails on fake ones.
             with rng.preserved(host_only=True), quiet_transformers(), torch.device("meta"):
-                named, objective = adapt(self.model, [], type(inputs.task)(settings), choices, earlier=earlier)
+                named, objective = adapt(
+                    self.model,
+                    [],
+                    type(inputs.task)(settings),
+                    choices,
+                    earlier=earlier,
+                    token_rows=inputs.model_spec.token_rows,
+                )
             with self.running():
                 _make_fake(self.model, self.device)
                 self.train_state = make_train_state(named, objective, [], choices, _Alone())

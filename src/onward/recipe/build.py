@@ -20,6 +20,7 @@ from onward.models.mixed_precision import TrainedWeights
 from onward.models.repeated_keys import repeat_shared_keys
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
+from onward.models.token_rows import TokenRows
 from onward.recipe.methods import make_method
 from onward.recipe.optimizers import Optimizers
 from onward.recipe.runtime_config import RuntimeConfig
@@ -47,9 +48,8 @@ def build(
         if choices.parallel == "fsdp":
             return _build_sharded(model_spec, task, choices, world, trained)
         model, new_weights = _load(model_spec, settings, choices)
-        return assemble(
-            model, new_weights, task, choices, world, choices.torch_device, trained, _goes_on(model_spec, settings)
-        )
+        earlier, rows = _goes_on(model_spec, settings), model_spec.token_rows
+        return assemble(model, new_weights, task, choices, world, choices.torch_device, trained, earlier, rows)
 
 
 def frozen_dtype(settings: Settings, choices: RuntimeConfig) -> torch.dtype:
@@ -79,9 +79,10 @@ def assemble(
     device: torch.device,
     trained: Sequence[str] | None = None,
     earlier: Adapter | None = None,
+    token_rows: TokenRows | None = None,
 ) -> TrainState:
     """All that follows the loading."""
-    named, objective = adapt(model, new_weights, task, choices, trained, earlier)
+    named, objective = adapt(model, new_weights, task, choices, trained, earlier, token_rows)
     if earlier:
         earlier.load_into(named, keeps_base=True)
     if not task.settings.load_in_4bit:  # which has placed it already
@@ -98,7 +99,7 @@ def _build_sharded(
     dtype = frozen_dtype(settings, choices)
     hollow = world.on_all(lambda: sharding.load_hollow(model_spec, settings, dtype, choices.torch_device, world))
     earlier = _goes_on(model_spec, settings)
-    named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained, earlier)
+    named, objective = adapt(hollow.model, hollow.new_weights, task, choices, trained, earlier, model_spec.token_rows)
     if earlier:
         earlier.load_into(named, keeps_base=True)
     sharding.shard(objective, transformer_blocks(hollow.model), hollow, choices, world)
@@ -116,11 +117,12 @@ def adapt(
     choices: RuntimeConfig,
     trained: Sequence[str] | None = None,
     earlier: Adapter | None = None,
+    token_rows: TokenRows | None = None,
 ) -> tuple[Any, Objective]:
     """Decides what trains. Returns the module whose names the checkpoints use, and the objective."""
     freeze_other_modalities(model)
     named = (
-        add_lora(model, task.model_kind, task.settings, new_weights, trained, earlier)
+        add_lora(model, task.model_kind, task.settings, new_weights, trained, earlier, token_rows)
         if task.settings.lora_rank
         else model
     )

@@ -13,6 +13,7 @@ from onward.models.kinds import ModelKind
 from onward.models.loading import position_limit
 from onward.recipe import going_on
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
+from onward.recipe.token_rows import with_given_rows
 from onward.settings.schema import ResolvedSettings, Settings
 from onward.tasks import Task, task_class
 
@@ -49,7 +50,8 @@ def load_inputs(
     head_labels = _head_labels(config, settings)
     limit = _positions(config, model.model_spec.kind)
     grow_to = None if settings.max_length else longest_default(model)
-    settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH))
+    width = getattr(config.get_text_config(), "hidden_size", None)
+    settings = settings.resolved(settings.max_length or min(DEFAULT_MAX_LENGTH, grow_to or DEFAULT_MAX_LENGTH), width)
     vocabulary = config.get_text_config().vocab_size
     if settings.from_scratch and tokenizer is not None:
         vocabulary = max(vocabulary, len(tokenizer))
@@ -74,6 +76,7 @@ def load_inputs(
         model = dataclasses.replace(model, model_spec=model_spec)
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
     data = dataclasses.replace(data, notes=(*data.notes, *notes))
+    model = dataclasses.replace(model, model_spec=with_given_rows(model.model_spec, tokenizer, settings))
     inputs = Inputs(**vars(model), settings=settings, data=data, task=task_class(settings)(settings))
     if limit and inputs.longest_example > limit:
         cause = (

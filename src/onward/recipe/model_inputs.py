@@ -1,7 +1,7 @@
 """The model's config, tokenizer and chat template, as the settings name them. No weights are loaded."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from onward.models.adapter import Adapter
 from onward.models.files import ModelFiles, find_files
 from onward.models.loading import ModelSpec, load_config, quiet_transformers, refuse_embedded_adapter
 from onward.recipe.model_source import ModelSource, find_source, model_folder
+from onward.recipe.token_rows import with_new_rows
 from onward.settings.schema import Settings
 from onward.stages import stage
 from onward.tasks import TASKS
@@ -80,10 +81,15 @@ def load_model_inputs(
         if not settings.from_scratch:
             refuse_embedded_adapter(files)
         folder, template_folder = (one.folder if one else None for one in (tokenizer_files, template_files))
-        tokenizer = load_tokenizer(settings, folder, template_folder)
+        new_tokens: dict[int, Sequence[int]] = {}
+        tokenizer = load_tokenizer(settings, folder, template_folder, new_tokens)
         model_spec = ModelSpec(files, config, kind, settings.trust_remote_code)
         if source.adapter:
             model_spec = _with_adapter(model_spec, source.adapter, merges=not settings.lora_rank)
+        if (
+            new_tokens and not settings.from_scratch
+        ):  # where the config is fitted to the tokenizer, and all rows are new
+            model_spec = with_new_rows(model_spec, new_tokens)
     return ModelInputs(model_spec, tokenizer, tokenizer_files, template_files, source)
 
 
@@ -91,7 +97,7 @@ def _with_adapter(base: ModelSpec, adapter: Adapter, *, merges: bool) -> ModelSp
     """Changes the config, in place, to that of the model with its adapter."""
     config, text, skeleton = base.config, base.config.get_text_config(), base.skeleton()
     base_values: dict[str, Any] = {}
-    if (rows := adapter.vocabulary(skeleton)) not in (None, text.vocab_size):
+    if (rows := adapter.vocabulary(skeleton) or max(text.vocab_size, adapter.last_token_row() + 1)) != text.vocab_size:
         base_values["vocab_size"], text.vocab_size = text.vocab_size, rows
     if merges and adapter.unties(skeleton):
         base_values["tie_word_embeddings"] = True

@@ -53,6 +53,8 @@ def load_hollow(
     of_adapter = model_spec.adapter.config.get("modules_to_save") or () if model_spec.adapter else ()
     whole = (*whole_modules(settings, streamed.new_weights), *of_adapter, *_ALWAYS_COPIED)
     copied = whole if settings.lora_rank else ()
+    for layer, rows in model_spec.token_rows.items():  # peft is about to copy them, on every rank
+        streamed.fill_rows(streamed.model.get_submodule(layer).weight, rows)
     for name, module in streamed.model.named_modules():
         if name.endswith(copied):  # peft is about to copy it
             streamed.fill(module.parameters())

@@ -113,7 +113,7 @@ class ResultSettings(_Group):
         None, "The field that holds the label. In a table with no header, the columns are named 1, 2, 3.", "tokens"
     )
     chat_template: InputPath | None = _key(
-        None, "A Jinja file, a tokenizer whose template to use, or onward's own `chatml`.", "path", "tokens"
+        None, "A Jinja file, a tokenizer whose template to use, or `chatml`, `llama3` or `gemma`.", "path", "tokens"
     )
     chat_template_kwargs: Arguments | None = _key(
         None,
@@ -130,6 +130,9 @@ class ResultSettings(_Group):
         "tokens",
     )
     eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.", "tokens")
+    added_tokens: Names = _key(
+        (), "New tokens. The embeddings grow, and their rows train, with LoRA too.", "tokens", "memory"
+    )
     train_on: Annotated[Literal["responses", "last_response", "all"], Lower] = _key(
         "responses", "The tokens of a prompt or a chat that the loss covers.", "tokens"
     )
@@ -164,7 +167,10 @@ class ResultSettings(_Group):
         optimizers.DEFAULT, optimizers.REMARKS, "memory"
     )
     learning_rate: NotNegative | None = _key(
-        None, "The peak learning rate. Default: 2e-5; 2e-4 with LoRA; 1e-3 from scratch.", "update"
+        None,
+        "The peak learning rate. Default: 2e-5; 1e-3 from scratch; 2e-4 with LoRA, which for `lm` with `bp` is "
+        "multiplied by 2048 / hidden size on a narrower model, up to 1e-3.",
+        "update",
     )
     weight_decay: NotNegative = _key(0.0, "Decoupled weight decay. It does not apply to norms and biases.", "update")
     adam_beta1: BelowOne = _key(0.9, "AdamW's decay rate for the first moment.", "update")
@@ -201,6 +207,12 @@ class ResultSettings(_Group):
     lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.", "lora")
     lora_target_modules: Names = _key((), "The layers to adapt. Default: every linear layer but the head.", "lora")
     lora_modules_to_save: Names = _key((), "Modules to train in full, in addition to the adapters.", "lora")
+    lora_trainable_tokens: Names = _key(
+        (),
+        "Tokens whose embedding rows train with the adapters, besides supervised ones that the model has never learnt. "
+        "`none` leaves those frozen too.",
+        "lora",
+    )
     load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory", "lora")
 
     resume_from_checkpoint: LocalPath | None = _key(
@@ -322,8 +334,11 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     def examples_per_step(self, max_length: int) -> int:
         return self.batch_tokens // max_length if self.batch_tokens else self.batch_size or 16
 
-    def resolved(self, max_length: int) -> "ResolvedSettings":
-        """Fills in the defaults that decide the result, so that a user who spells one out has changed nothing."""
+    def resolved(self, max_length: int, width: int | None = None) -> "ResolvedSettings":
+        """Fills in the defaults that decide the result, so that a user who spells one out has changed nothing.
+
+        `width` is the model's hidden size.
+        """
         update: dict[str, Any] = {"learning_rate": self.peak_rate, "max_length": max_length}
         update |= {key: value for key, value in TASK_SETTINGS[self.task].defaults.items() if getattr(self, key) is None}
         if not self.batch_tokens:
@@ -332,6 +347,9 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
             update["num_train_epochs"] = 1.0
         if self.lora_rank:
             update["lora_alpha"] = self.lora_scale_alpha
+            if width and self.learning_rate is None and self.gradient_method == "bp":
+                scaled = self.peak_rate * TASK_SETTINGS[self.task].lora_rate_factor(width)
+                update["learning_rate"] = float(f"{scaled:.2g}")
         if self.lr_scheduler_type == "wsd" and self.decay_steps is None:
             update["decay_steps"] = 0.1
         return ResolvedSettings.model_construct(self.model_fields_set | set(update), **(dict(self) | update))

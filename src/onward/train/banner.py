@@ -6,7 +6,7 @@ from onward.engine.environment import describe_environment
 from onward.engine.resume import ResumePoint
 from onward.planner.long_examples import LABELS
 from onward.planner.plan import Plan
-from onward.recipe import going_on
+from onward.recipe import going_on, token_rows
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, times_seen
@@ -26,6 +26,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
     lines = [
         ("Model", f"{model}, {trained:,} trainable parameters{new}"),
         *(("Model", note) for note in going_on.notes(settings, inputs.source)),
+        *(("Tokens", note) for note in token_rows.notes(inputs.model_spec, inputs.tokenizer, settings)),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),

@@ -19,6 +19,7 @@ from onward.engine.resume import ResumePoint, branched, find_resume_point
 from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.watchdog import guarding
+from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
 from onward.planner.stored_weights import is_read_unmapped
@@ -26,6 +27,7 @@ from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
+from onward.recipe.untrained_tokens import find_token_rows, with_token_rows
 from onward.settings.code import user_code
 from onward.settings.schema import Settings
 from onward.stages import stage
@@ -111,6 +113,10 @@ def open_job(
 
         # 3. The plan, to which the process is held from here on.
         loop = Loop(directory, point, settings, settings.seed, started, hooks)
+        with stage("Looking for untrained tokens"):
+            token_rows = world.on_rank0(lambda: _token_rows(inputs, point))
+        if token_rows != inputs.model_spec.token_rows:  # the weights have shown more rows to train
+            inputs, plan = with_token_rows(inputs, token_rows), None
         plan = plan or _plan(inputs, point, world)
         choices = plan.choices
         world.gather_from_all(signals.leave_if_stopped)
@@ -207,8 +213,18 @@ def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
     )
 
 
+def _token_rows(inputs: Inputs, point: ResumePoint) -> TokenRows:
+    origins = point.stored.origins if point.stored else None
+    if origins is None or point.changes.keys() & {"added_tokens", "lora_trainable_tokens"}:
+        return find_token_rows(inputs)
+    if origins.token_rows is None or point.changes_the_step:  # only to warn of untrained rows that stay frozen
+        return find_token_rows(inputs, kept=origins.token_rows or {})
+    return origins.token_rows
+
+
 def _trained_before(point: ResumePoint) -> list[str] | None:
-    if point.stored is None or point.stored.origins is None or any(key.startswith("lora_") for key in point.changes):
+    may_differ = any(key.startswith("lora_") or key == "added_tokens" for key in point.changes)
+    if point.stored is None or point.stored.origins is None or may_differ:
         return None
     return point.stored.origins.trained
 

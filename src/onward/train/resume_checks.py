@@ -79,6 +79,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
         forms=list(inputs.data.forms),
         new_weights=new_weights,
         trained=trained,
+        token_rows={layer: list(ids) for layer, ids in inputs.model_spec.token_rows.items()},
         defaulted=[key for key in ResultSettings.model_fields if key not in typed.model_fields_set],
         token_rules=TOKEN_RULES,
     )
