@@ -41,6 +41,7 @@ NAMES = {
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
     "get_model_conversion_mapping": "transformers.conversion_mapping:get_model_conversion_mapping",
+    "should_convert_module": "transformers.quantizers.quantizers_utils:should_convert_module",
     "WeightConverter": "transformers.core_model_loading:WeightConverter",
     "dot_natural_key": "transformers.core_model_loading:dot_natural_key",
     "rename_source_key": "transformers.core_model_loading:rename_source_key",

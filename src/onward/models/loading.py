@@ -17,6 +17,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from onward import compat
 from onward.errors import InputError, import_extra
+from onward.models import prequantized
 from onward.models.adapter import Adapter, merge
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from onward.models.kinds import ModelKind
@@ -67,8 +68,12 @@ def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) 
             f"{files.name} is an encoder: it sees the tokens that task: lm would have it predict.",
             "Use task: classify, or a causal model.",
         )
-    if any(getattr(part, "quantization_config", None) for part in config_parts(config)):
-        raise InputError(f"{files.name} is already quantized.", "Use its unquantized original, with load_in_4bit.")
+    is_quantized = any(getattr(part, "quantization_config", None) for part in config_parts(config))
+    if is_quantized and not prequantized.stored_quantization(config):
+        raise InputError(
+            f"{files.name} is already quantized, and not in bitsandbytes' 4 bits.",
+            "Use its unquantized original, with load_in_4bit.",
+        )
     if not trust_remote_code:
         _refuse_hub_kernels(files, config)
     return config
@@ -131,6 +136,10 @@ class ModelSpec:
         return bool(has_grown or (self.adapter and "vocab_size" in self.adapter.base_values))
 
     @property
+    def is_prequantized(self) -> bool:
+        return prequantized.stored_quantization(self.config) is not None
+
+    @property
     def attention_options(self) -> dict[str, Any]:
         """SDPA would drop a cap on the attention scores in silence."""
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
@@ -179,7 +188,12 @@ class ModelSpec:
                 setattr(config, key, value)
         if self.new_rows:
             config.get_text_config().vocab_size = self.new_rows.stored_size
-        options = self._options() | (_quantization(dtype, in_4bit_on) if in_4bit_on else {})
+        options = self._options()
+        if self.is_prequantized:
+            prequantized.prepare_config(config, dtype)
+            options["device_map"] = {"": in_4bit_on or "cpu"}
+        elif in_4bit_on:
+            options |= _quantization(dtype, in_4bit_on)
         try:
             model, report = self.kind.auto_class.from_pretrained(
                 self.files.folder,
@@ -195,7 +209,10 @@ class ModelSpec:
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.files.name}: {error}", "Copy them again.") from None
         if in_4bit_on:
+            prequantized.refuse_quantized_head(model, self.files.name)
             keep_4bit_layout(model)
+        elif self.is_prequantized:
+            model = model.dequantize()
         new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         self.check_new_weights(model, new)
         discarded = [name for name in self.discarded_weights() if name not in new]

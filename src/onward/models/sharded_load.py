@@ -34,6 +34,8 @@ class StreamedModel:
 
     def __init__(self, model_spec: ModelSpec, dtype: torch.dtype, rows_of: Callable[[int], slice]) -> None:
         model_spec.require_weights()
+        if model_spec.is_prequantized:
+            raise CannotStream("it is stored in 4 bits; its unquantized original is read in shards")
         self.model, self._rows_of = model_spec.skeleton(dtype), rows_of
         self._waiting: dict[nn.Parameter, _Source] = {}
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from onward import compat
 from onward.memory.storage_tracker import AllocationSite, StorageTracker
 from onward.memory.storages import plain_tensors
+from onward.models.accelerator import accelerator_of
 from onward.models.fast.layout import Layout
 from onward.planner.activations import ActivationMemory
 from onward.planner.batch_shapes import MicroBatchShape
@@ -18,13 +20,16 @@ from onward.planner.failures import Untraceable
 from onward.planner.fake_model import FakeModel
 
 _MOST_OPERATIONS = 40_000  # a recurrence that steps through the tokens in Python would take minutes
+_FP32 = 4
+_FLASH_PADDING = 128  # tokens for each segment
 _NOWHERE = AllocationSite(0, "", "", "")
 
 
 class OperationTally:
     """The bytes of the tensors that were made within `counting`, and their peak since it was last asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, deterministic: bool = True) -> None:
+        self._is_deterministic = deterministic
         self._tracker = StorageTracker(torch.device("meta"), keep_changes=False)
         self._peak = self._operations = 0
 
@@ -52,6 +57,10 @@ class OperationTally:
         for tensor in plain_tensors(result):
             if id(tensor.untyped_storage()) not in older:
                 self._tracker.see(tensor, "activations", _NOWHERE)
+        if compat.name_of(func) == compat.FLASH_ATTENTION_BACKWARD:
+            query, key, offsets = args[1], args[2], args[6]
+            sums = _flash_attention_sums(query, key, len(offsets) - 1, deterministic=self._is_deterministic)
+            self._peak = max(self._peak, self.live + sums)
         self._peak = max(self._peak, self.live + _unseen_copies(func, arguments))
         return result
 
@@ -71,6 +80,14 @@ def _unseen_copies(operation: Any, arguments: list[torch.Tensor]) -> int:
         return 0
     size = max(tensor.element_size() for tensor in floats)
     return sum(size * t.numel() for t in floats if t.element_size() < size and t.device.type == "cpu")
+
+
+def _flash_attention_sums(query: torch.Tensor, key: torch.Tensor, segments: int, *, deterministic: bool) -> int:
+    """The queries' gradient in fp32, once for each split of the deterministic form, and the keys' for every head."""
+    tokens, heads, size = query.shape
+    splits = math.ceil(accelerator_of(query.device).multiprocessors / (segments * heads)) if deterministic else 1
+    for_keys = 2 * len(key) * heads * size * key.element_size() * (key.shape[1] < heads)
+    return splits * (tokens + _FLASH_PADDING * segments) * heads * size * _FP32 + for_keys
 
 
 def _hidden_states(values: Any) -> torch.Tensor:
@@ -133,7 +150,7 @@ class _Stages:
 
 
 def trace_training(fake_model: FakeModel, shape: MicroBatchShape) -> ActivationMemory:
-    tally, objective = OperationTally(), fake_model.train_state.objective
+    tally, objective = OperationTally(deterministic=fake_model.is_deterministic), fake_model.train_state.objective
     stages = _Stages(tally)
     with contextlib.ExitStack() as exits:
         for place, block in fake_model.blocks.items():

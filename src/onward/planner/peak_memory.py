@@ -10,6 +10,7 @@ from onward.errors import OnwardError
 from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models import padding
 from onward.models.loading import quiet_transformers, transformer_blocks
+from onward.models.prequantized import bytes_beyond_nf4
 from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_activations
 from onward.planner.activations import ActivationMemory, largest
@@ -193,8 +194,14 @@ class MemoryEstimator:
 
     def _state(self, parallel: str) -> dict[str, int]:
         state = self.model_states.sharded(self.ranks) if parallel == "fsdp" else self.model_states.whole()
-        state["weights"] += self._other_models
+        state["weights"] += self._other_models + self._beyond_nf4
         return state | {"gradients": 0} if self.is_forward_only else state
+
+    @functools.cached_property
+    def _beyond_nf4(self) -> int:
+        if not self.inputs.model_spec.is_prequantized:
+            return 0
+        return bytes_beyond_nf4(self.skeleton, transformer_blocks(self.skeleton), self._base.dtype)
 
     @functools.cached_property
     def _other_models(self) -> int:

@@ -113,6 +113,11 @@ def propose(
 ) -> Proposal:
     """It computes nothing on the job's device, which may be another machine's."""
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
+    if inputs.model_spec.is_prequantized and not settings.load_in_4bit:
+        raise InputError(
+            f"{inputs.model_spec.files.name} is already quantized, so only an adapter can train on it.",
+            "Set load_in_4bit and lora_rank, or use its unquantized original.",
+        )
     device, reasons["device"] = hardware.choose_device(settings)
     precision, reasons["precision"] = hardware.choose_precision(settings, device, inputs.model_spec.config.model_type)
     fast_path, reasons["fast_path"] = choose_fast_path(inputs, fault_on_device)

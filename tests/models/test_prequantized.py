@@ -1,0 +1,59 @@
+"""Models that were saved in 4 bits, against their originals under `load_in_4bit`."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import onward
+from onward.models.loading import FOUR_BITS
+from onward.planner.plan import propose
+from onward.recipe.inputs import load_inputs
+from onward.settings.load import load_settings
+from support import tiny
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+QLORA = {"lora_rank": 2, "load_in_4bit": True, "max_steps": 2, "warmup_steps": 0}
+
+
+@pytest.fixture
+def original(tmp_path):
+    return tiny.write_model(tmp_path / "original", hidden_size=64, intermediate_size=512)
+
+
+@pytest.fixture
+def quantized(original, tmp_path):
+    def save(**options):
+        config, folder = BitsAndBytesConfig(**FOUR_BITS | options), tmp_path / "quantized"
+        tiny.write_model(folder)  # for its tokenizer
+        model = AutoModelForCausalLM.from_pretrained(original, quantization_config=config, device_map="cpu")
+        model.save_pretrained(folder)
+        return folder
+
+    return save
+
+
+def test_it_trains_resumes_and_merges_as_its_original_does(cli, job, original, quantized, tmp_path):
+    model = quantized(bnb_4bit_compute_dtype=torch.float16)
+    onward.train(**job | QLORA | {"model": original}, output_dir=tmp_path / "a")
+    for _ in range(2):
+        onward.train(**job | QLORA | {"model": model}, stop_at_step=1, output_dir=tmp_path / "b")
+    torch.testing.assert_close(tiny.final_weights(tmp_path / "b"), tiny.final_weights(tmp_path / "a"), rtol=0, atol=0)
+    for run in "ab":
+        assert cli("export", tmp_path / run, "--to", tmp_path / f"merged-{run}", "--merge").returncode == 0
+    assert "quantization_config" not in json.loads((tmp_path / "merged-b/config.json").read_text())
+    assert len({(tmp_path / f"merged-{run}/model.safetensors").read_bytes() for run in "ab"}) == 1
+
+
+def test_layers_that_were_left_whole_are_in_the_plan(job, quantized):
+    model = quantized(llm_int8_skip_modules=["lm_head", "model.layers.0.mlp"], bnb_4bit_use_double_quant=False)
+    plan = propose(load_inputs(load_settings(None, job | QLORA | {"model": model})), 1).plan
+    adapters = plan.predicted["gradients"]
+    assert plan.predicted["weights"] - adapters == pytest.approx((model / "model.safetensors").stat().st_size, rel=0.03)
+
+
+def test_it_is_refused_without_qlora(cli, job, quantized, tmp_path):
+    refused = cli("train", *tiny.flags(**job | {"model": quantized(), "output_dir": tmp_path / "run"}))
+    assert refused.returncode == 2 and "Set load_in_4bit and lora_rank" in refused.stderr
