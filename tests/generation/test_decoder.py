@@ -116,9 +116,10 @@ def test_sampled_frequencies_follow_the_distribution(top_k, top_p, monkeypatch):
     scores = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
     expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
     places = list(itertools.product(range(200), range(100)))
-    tokens, logprobs = draws.draw(logits.expand(len(places), -1), places, Sampling(1, 0.8, top_p, top_k))
+    tokens, logprobs, entropies = draws.draw(logits.expand(len(places), -1), places, Sampling(1, 0.8, top_p, top_k))
     seen = np.bincount(tokens, minlength=24) / len(places)
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected / len(places))).all()
+    assert entropies[0] == pytest.approx(float(torch.distributions.Categorical(logits=tempered).entropy()))
     assert logprobs[:50] == pytest.approx(tempered.log_softmax(-1)[0, tokens[:50]].tolist(), abs=1e-5)
 
 

@@ -25,6 +25,8 @@ JOBS = {
     "qlora": {"lora_rank": 8, "load_in_4bit": True, "config": {"hidden_size": 64, "intermediate_size": 128}},
     "classify": {"task": "classify", "rows": CLASSES},
     "classify with lora": {"task": "classify", "rows": CLASSES, "lora_rank": 4},
+    "held-out replies": {"eval_metrics": "exact_match", "max_completion_length": 3},
+    "grpo": {"task": "grpo", "reward_funcs": "number", "beta": 0.1, "num_generations": 2, "max_completion_length": 3},
     "zo": {"gradient_method": "zo"},
     "fmad": {"gradient_method": "fmad"},
     "muon": {"optimizer": "muon"},

@@ -8,7 +8,7 @@ from pathlib import Path
 import onward
 from onward.cli.main import COMMANDS
 from onward.cli.main import onward as command_line
-from onward.cli.options import choices_of
+from onward.cli.options import SettingsCommand, choices_of
 from onward.report.parse.run_log import AuditCase, Curve, Restart, RunLog
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
@@ -39,8 +39,9 @@ def command_line_names():
         yield from (f"{key}: {choice}" for choice in choices_of(field))
     yield from (f"data entry {key}" for key in DataEntry.model_fields)
     for name in COMMANDS:
-        params = command_line.get_command(None, name).params
-        own = [param for param in params if param.name not in Settings.model_fields or len(params) < 20]
+        command = command_line.get_command(None, name)
+        takes_settings = isinstance(command, SettingsCommand)
+        own = [param for param in command.params if not (takes_settings and param.name in Settings.model_fields)]
         yield from (f"onward {name} {flag}" for param in own for flag in (*param.opts, *param.secondary_opts))
 
 

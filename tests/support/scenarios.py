@@ -28,6 +28,7 @@ from onward.launcher.launch import launch
 from onward.launcher.outcome import Outcome
 from onward.launcher.rendezvous import Rendezvous
 from onward.memory.allocator import using_allocator
+from onward.planner import decoding
 from onward.recipe.build import build
 from onward.recipe.inputs import load_inputs
 from onward.recipe.runtime_config import RuntimeConfig
@@ -54,6 +55,12 @@ def train(settings, *, stop_at=None, last_rank=None, signal_at=None, dies_saving
     if dies_saving and is_last:
         _die_in_save(dies_saving)
     main(["train", *flags(**settings | (last_rank if is_last and last_rank else {}))])
+
+
+def train_in_lockstep(settings):
+    """As where the plan has no room for the gathered weights."""
+    decoding._block_bytes = lambda *_: 2**50
+    train(settings)
 
 
 def launcher(settings, *, killed_at=None):

@@ -28,6 +28,17 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "load_best_model_at_end": False,
     "loss_fn": None,
     "prompt_separator": None,
+    **dict.fromkeys(("loss_type", "beta", "max_completion_length", "temperature", "epsilon_high", "reward_timeout")),
+    "eval_metrics": [],
+    "reward_funcs": [],
+    "reward_weights": [],
+    "top_p": 1.0,
+    "top_k": 0,
+    "epsilon": 0.2,
+    "num_generations": 8,
+    "num_iterations": 1,
+    "scale_rewards": "group",
+    "mask_truncated_completions": False,
     "system_prompt": None,
 }
 # The same for the fields of a plan's `RuntimeConfig`.

@@ -15,6 +15,7 @@ from onward.checkpoint.model_folder import FINAL, faults_of_final, remove_final
 from onward.checkpoint.run_record import RECORD, FinalModel, RunRecord, read_record
 from onward.errors import InputError, TemporaryError
 from onward.ledger import Ledger, set_aside
+from onward.logs.completions import COMPLETIONS
 from onward.logs.replies import remove_replies
 from onward.logs.writers import TRAINER_STATE, TRAINING_LOG, read_log_history
 
@@ -78,7 +79,7 @@ class HeldFolder:
                 checkpoint.remove(ledger)
                 if checkpoint.committed:  # the new run would take it for its own
                     set_aside(self.path, checkpoint.name_in_run)
-            ledger.remove(*LOGS, EARLIER_ENTRIES, REPORT)
+            ledger.remove(*LOGS, EARLIER_ENTRIES, REPORT, COMPLETIONS)
             remove_replies(self.path)
             ledger.claim(*LOGS)
             events = Ledger(self.path / "tensorboard")

@@ -19,9 +19,11 @@ from onward.data.rows import folded, place
 from onward.data.special_tokens import SpecialTokens
 from onward.data.system_prompt import read_system_prompt
 from onward.engine.examples import IGNORED, Example
+from onward.errors import InputError
 from onward.settings.schema import Settings
 from onward.settings.values import DataEntry
 
+_GIVEN = "<the prompt>"
 ASKED_FORMATS = tuple(one for one in FORMATS if one.kind != "classes")
 
 
@@ -36,12 +38,12 @@ class Question:
 
 class QuestionMaker:
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, self._special = encoder, SpecialTokens(encoder)
+        self.encoder, self._special = encoder, SpecialTokens(encoder)
 
     def of_prompt(self, prompt: Prompt, columns: Mapping[str, Any], where: str = "") -> Question:
         """A template writes its own start token, and plain text is given the tokenizer's, as in training."""
-        opening = self._encoder.opening if prompt.messages is None else []
-        [ids] = self._encoder.encode([self._special.trimmed(prompt.text, end=False) if opening else prompt.text])
+        opening = self.encoder.opening if prompt.messages is None else []
+        [ids] = self.encoder.encode([self._special.trimmed(prompt.text, end=False) if opening else prompt.text])
         ids = ids if ids[: len(opening)] == opening else opening + ids
         shown = prompt.text if prompt.messages is None else prompt.messages
         return Question(ids, shown, _answer(prompt, columns), columns, where)
@@ -61,7 +63,7 @@ class QuestionMaker:
         ids, is_learnt = ids[-length:], labels[-length:] != IGNORED
         starts = np.flatnonzero(is_learnt[1:] & ~is_learnt[:-1]) + 1
         start = int(starts[-1]) if len(starts) and starts[-1] > 1 else length
-        decode = self._encoder.tokenizer.decode
+        decode = self.encoder.tokenizer.decode
         answer = str(decode(ids[start:][is_learnt[start:]], skip_special_tokens=True)) if start < length else None
         text = str(decode(ids[:start]))
         return Question(ids[:start].tolist(), text, _answer(Prompt(text, None, answer), columns), columns, where)
@@ -77,6 +79,30 @@ def _answer(prompt: Prompt, columns: Mapping[str, Any]) -> str | None:
 
 def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, Mapping) and "content" in item for item in value)
+
+
+def question_to(prompt: str | Sequence[Any], settings: Settings, encoder: Encoder, forms: Sequence[str]) -> Question:
+    """A user's text or a chat's messages, put as the model was asked in training, whose examples had these `forms`."""
+    if isinstance(prompt, str) and not prompt.strip():
+        raise InputError("The prompt is empty.", "Give it some text.")
+    row: dict[str, Any] = {"messages": prompt}
+    if isinstance(prompt, str) and is_asked_as_chat(settings, encoder.tokenizer, forms):
+        row = {"messages": [{"role": "user", "content": prompt}]}
+    elif isinstance(prompt, str) and ("prompt" in forms or settings.prompt_separator is not None):
+        row = {"prompt": prompt}
+    elif isinstance(prompt, str):  # a text to go on with
+        return QuestionMaker(encoder).of_prompt(Prompt(prompt, None, None), {})
+    unnamed = settings.model_copy(update={key: None for key in Settings.model_fields if key.endswith("_field")})
+    [question] = read_questions(DataEntry(path=_GIVEN), unnamed, encoder, {_GIVEN: [row]})
+    if isinstance(question, str):
+        raise InputError(f"{question}.", "Give a text, or a list of messages.")
+    return question
+
+
+def is_asked_as_chat(settings: Settings, tokenizer: Any, forms: Sequence[str]) -> bool:
+    """A run that has learnt only plain prompts or text is asked in that form, though its tokenizer has a template."""
+    is_plain = "chat" not in forms and {"prompt", "text"}.intersection(forms)
+    return bool(tokenizer.chat_template) and (bool(settings.chat_template) or not is_plain)
 
 
 def read_questions(

@@ -105,6 +105,9 @@ class BatchStream(Protocol):
     @property
     def batch_size(self) -> int: ...
 
+    def repeats_rows_after(self, step: int) -> bool:
+        """Whether the next step takes the same rows again, so that this one has left the position where it was."""
+
     def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         """Gives the micro-batches of `steps`, counted from 1. At each step's start, it sets `cursor.targets`."""
 
@@ -133,6 +136,9 @@ class DatasetStream:
     count: Callable[[Any], Any] | None = None
     num_workers: int = 0
     pin_memory: bool = False
+
+    def repeats_rows_after(self, step: int) -> bool:
+        return False
 
     def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         with self._loading(self._plans(cursor.position, set(cursor.done), len(steps), world)) as loaded:

@@ -286,6 +286,7 @@ class Loop:
         else:
             step, end = self.clock.step, self.cursor.position
             start = end - (self._stream.batch_size if order.full_steps else 1)
+            start = end if self._stream.repeats_rows_after(step) else start
         return Boundary(step, self._total_steps, ends_epoch=end // order.size > start // order.size)
 
     def _count(self, loaded: LoadedMicroBatch) -> None:
@@ -338,6 +339,11 @@ class Loop:
         stop, save = self.world.all_max(_STOP_REASONS.index(reason), self._save_requested)
         self._stop_reason, self._save_requested = _STOP_REASONS[stop], bool(save)
         return bool(stop)
+
+    def stop_if_asked(self) -> None:
+        """For a stream that has given up preparing a step. All ranks call it."""
+        self.metrics_logger.stop_timing()
+        self._settle(at_boundary=False)
 
     def _settle(self, *, at_boundary: bool) -> None:
         if self.should_stop():

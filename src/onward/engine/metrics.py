@@ -34,6 +34,10 @@ def as_numbers(metric: Metric) -> StoredMetric:
     return [float(metric.total), float(metric.count)]
 
 
+def as_metric(stored: StoredMetric) -> Metric:
+    return Extreme(*stored) if isinstance(stored[1], str) else Mean(*stored)
+
+
 def accumulate(partials: dict[str, StoredMetric], key: str, term: StoredMetric) -> None:
     value, count = term
     if key not in partials:

@@ -70,7 +70,8 @@ class ModelDecoder:
                 else:
                     cache = StockCache(self.model, table.device, before_call)
                 _decode(cache, batch, sampling, watcher, starts_level=not footprint.prefill_tokens)
-            return [Completion(row.tokens, row.logprobs, row.tokens[-1] in sampling.stop_tokens) for row in rows]
+            stops = sampling.stop_tokens
+            return [Completion(row.tokens, row.logprobs, row.tokens[-1] in stops, row.entropy) for row in rows]
         return None
 
     def check(self, requests: Sequence[Request]) -> None:
@@ -115,6 +116,7 @@ class _Row:
         self.unread: list[int] = []  # of the prompt, the last first
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.entropy = 0.0
 
 
 def _decode(cache: Any, rows: list[_Row], sampling: Sampling, watcher: Watcher | None, *, starts_level: bool) -> None:
@@ -126,12 +128,13 @@ def _decode(cache: Any, rows: list[_Row], sampling: Sampling, watcher: Watcher |
         drawn = draw(logits, [(row.seed, len(row.tokens)) for row in rows], sampling)
         del logits
         following: dict[int, int] = {}  # by the row's number, for those that go on
-        for number, (row, token, logprob) in enumerate(zip(rows, *drawn, strict=True)):
+        for number, (row, token, logprob, entropy) in enumerate(zip(rows, *drawn, strict=True)):
             if row.unread:
                 following[number] = row.unread.pop()
                 continue
             row.tokens.append(token)
             row.logprobs.append(logprob)
+            row.entropy += entropy
             ends = token in sampling.stop_tokens or len(row.tokens) == row.limit
             if watcher:
                 watcher(row.place, token, ends)

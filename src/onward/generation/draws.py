@@ -1,6 +1,7 @@
 """The next token of each row. A draw is a pure function of the row's seed, its position and its logits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +11,33 @@ from onward.generation.interface import Sampling
 from onward.models.collate import send
 
 ROWS_AT_ONCE = 64  # so that only the logits themselves are held for the whole batch
+_NEVER = -1e30  # in place of a log-probability of minus infinity, which times 0 would be NaN
 _LIKELY_NUCLEUS = 256  # tokens; a whole vocabulary is sorted only where top_p reaches past these
 
 
-def draw(logits: torch.Tensor, places: Sequence[tuple[int, int]], sampling: Sampling) -> tuple[list[int], list[float]]:
-    """The tokens and their log-probabilities. `places` has each row's seed and its position in the reply."""
-    tokens, logprobs = [], []
+class Draws(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    entropies: list[float]
+
+
+def draw(logits: torch.Tensor, places: Sequence[tuple[int, int]], sampling: Sampling) -> Draws:
+    """`places` has each row's seed and its position in the reply."""
+    tokens, logprobs, entropies = [], [], []
     for start in range(0, len(places), ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
         scores = logits[rows].float()
         if sampling.temperature:
             scores = (scores / sampling.temperature).log_softmax(-1)
-            chosen = _sampled(scores, send(_uniforms(places[rows]), logits.device), sampling)
+            probabilities = scores.exp()
+            entropies.append(-torch.linalg.vecdot(probabilities, scores.clamp(min=_NEVER)))
+            chosen = _sampled(probabilities, send(_uniforms(places[rows]), logits.device), sampling)
         else:
             chosen, scores = scores.argmax(-1, keepdim=True), scores.log_softmax(-1)
         tokens.append(chosen)
         logprobs.append(scores.gather(1, chosen))
-    return torch.cat(tokens)[:, 0].tolist(), torch.cat(logprobs)[:, 0].tolist()
+    spread = torch.cat(entropies).tolist() if entropies else [0.0] * len(places)
+    return Draws(torch.cat(tokens)[:, 0].tolist(), torch.cat(logprobs)[:, 0].tolist(), spread)
 
 
 def _uniforms(places: Sequence[tuple[int, int]]) -> torch.Tensor:
@@ -35,8 +46,7 @@ def _uniforms(places: Sequence[tuple[int, int]]) -> torch.Tensor:
     return torch.tensor(np.array(steps, dtype=np.float32) / 2**24)[:, None]
 
 
-def _sampled(logprobs: torch.Tensor, uniforms: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    probabilities = logprobs.exp()
+def _sampled(probabilities: torch.Tensor, uniforms: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     if not sampling.top_k and sampling.top_p >= 1:
         return _inverse_cdf(probabilities, uniforms)
     words = probabilities.shape[1]

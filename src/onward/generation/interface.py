@@ -25,6 +25,7 @@ class Completion(NamedTuple):
     token_ids: list[int]  # with the stop token
     logprobs: list[float]  # at the temperature, or at 1 if greedy, and before top_p and top_k
     finished: bool  # whether it ended on a stop token
+    entropy: float = 0.0  # of the distributions that its tokens were sampled from, summed; 0 if greedy
 
 
 # Is told each token as it is drawn: the request's place, the token, and whether the reply ends with it.

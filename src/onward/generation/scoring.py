@@ -1,12 +1,14 @@
 """Scores replies with built-in metrics and with the user's functions, which are called as TRL calls a reward."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import inspect
 import math
 import reprlib
 import threading
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,9 +18,12 @@ from onward.data.questions import Question
 from onward.errors import InputError
 from onward.generation.interface import Completion
 from onward.generation.metrics import BUILT_IN
-from onward.usercode import Reference, UserCode
+from onward.usercode import Reference, UserCode, UserCodeError
+from onward.usercode.deadline import Overdue, deadline
+from onward.usercode.failures import describe, is_library
 
 _TAKEN = ("loss", "mean_token_accuracy", "finished")  # every evaluation has these figures already
+_MOST_ROWS_NAMED = 16
 _CONTRACT = "Return a list with a number or None for each completion."
 
 
@@ -47,12 +52,23 @@ class Scores:
     logged: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`
     extra_columns: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`
 
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        whole = cls()
+        for part in parts:
+            for kind, lists in vars(part).items():
+                for name, values in lists.items():
+                    getattr(whole, kind).setdefault(name, []).extend(values)
+        return whole
+
 
 class ReplyScorer:
-    """`key` is the setting that names the functions."""
+    """`key` is the setting that names the functions. With a `limit` in seconds, a stop raises `Overdue`."""
 
-    def __init__(self, references: Sequence[Reference], key: str, *, decides_result: bool = False) -> None:
-        self._key = key
+    def __init__(
+        self, references: Sequence[Reference], key: str, *, decides_result: bool = False, limit: float | None = None
+    ) -> None:
+        self._key, self._limit = key, limit
         self._code: dict[str, UserCode | None] = {}
         for reference in references:
             if reference.name in self._code or reference.name in _TAKEN:
@@ -86,8 +102,57 @@ class ReplyScorer:
                     None if answer is None else BUILT_IN[name](text, answer) for text, answer in pairs
                 ]
             else:
-                scores.by_name[name] = _checked(code, _call(code, _arguments(replies, state, scores)), replies)
+                scores.by_name[name] = _checked(code, self._result_of(code, replies, state, scores), replies)
         return scores
+
+    def _result_of(self, code: UserCode, replies: Sequence[Reply], state: TrainerState, scores: Scores) -> Any:
+        failure: UserCodeError | None = None
+        try:
+            with deadline(self._limit) if self._limit else contextlib.nullcontext():
+                try:
+                    return _call(code, _arguments(replies, state, scores))
+                except UserCodeError as error:
+                    failure = error
+                    raise UserCodeError(
+                        error.cause + _failing_row(error, code, replies, state), error.remedy
+                    ) from error
+        except Overdue as late:
+            if failure:
+                raise failure from None
+            if late.for_a_stop:
+                raise
+            what = f"gave no result within {self._limit:g} s, for {_row_in_hand(late, replies)}"
+            lines = describe(late).splitlines()[1:]
+            raise code.fault("\n".join([what, *lines]), "If it only needs longer, raise reward_timeout.") from None
+
+
+def _failing_row(error: UserCodeError, code: UserCode, replies: Sequence[Reply], state: TrainerState) -> str:
+    """The function was given all replies at once, so it is tried on each alone."""
+    for reply in replies if error.__cause__ else ():
+        try:
+            _call(code, _arguments([reply], state, Scores()))
+        except UserCodeError:
+            return f"\n  for {_described(reply)}"
+    return ""
+
+
+def _row_in_hand(late: Overdue, replies: Sequence[Reply]) -> str:
+    """The one whose reply the function's variables held when it was interrupted, or else all that it was given."""
+    frames = [frame for frame, _ in traceback.walk_tb(late.__traceback__) if not is_library(frame.f_code.co_filename)]
+    held = [value for frame in frames for value in frame.f_locals.values()]
+    texts = {id(value) for value in held} | {id(value[0].get("content")) for value in held if _is_one_message(value)}
+    found = [reply for reply in replies if len(reply.text) > 1 and id(reply.text) in texts]
+    if len(found) == 1:
+        return _described(found[0])
+    return "one of: " + "; ".join(list(dict.fromkeys(reply.question.place for reply in replies))[:_MOST_ROWS_NAMED])
+
+
+def _is_one_message(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
+
+
+def _described(reply: Reply) -> str:
+    return f"{reply.question.place or 'a row'}, on the reply {reprlib.repr(reply.text)}"
 
 
 def _arguments(replies: Sequence[Reply], state: TrainerState, scores: Scores) -> dict[str, Any]:
@@ -138,10 +203,7 @@ def _checked(code: UserCode, result: Any, replies: Sequence[Reply]) -> list[floa
         raise code.fault(f"returned {len(values)} scores for {len(replies)} completions", _CONTRACT)
     for value, reply in zip(values, replies, strict=True):
         if value is not None and not _is_finite_number(value):
-            row = reply.question.place or "a row"
-            raise code.fault(
-                f"returned {reprlib.repr(value)} for {row}, on the reply {reprlib.repr(reply.text)}", _CONTRACT
-            )
+            raise code.fault(f"returned {reprlib.repr(value)} for {_described(reply)}", _CONTRACT)
     return [None if value is None else float(value) for value in values]
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from onward import console, stages
 from onward.data.chat.template import end_of_turn_tokens
 from onward.data.encoder import Encoder
-from onward.data.formats.records import Prompt
-from onward.data.questions import Question, QuestionMaker, read_questions
+from onward.data.questions import Question, is_asked_as_chat, question_to, read_questions
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 from onward.generation.decoder import ModelDecoder
@@ -56,28 +55,14 @@ def questions_in(rows: Rows, source: Source, most: int | None = None) -> list[As
 
 
 def is_chat_model(source: Source) -> bool:
-    """A run that has learnt only plain prompts or text is asked in that form, though its tokenizer has a template."""
-    has_template = bool(require_tokenizer(source).chat_template)
-    is_plain = "chat" not in source.forms and {"prompt", "text"}.intersection(source.forms)
-    return has_template and (bool(source.settings.chat_template) or not is_plain)
+    return is_asked_as_chat(source.settings, require_tokenizer(source), source.forms)
 
 
 def question_of(prompt: str | Sequence[Any], source: Source) -> Question:
     """From a user's text, or from a chat's messages."""
-    if isinstance(prompt, str) and not prompt.strip():
-        raise InputError("The prompt is empty.", "Give it some text.")
     if isinstance(prompt, str) and source.settings.system_prompt and not is_chat_model(source):
         console.warn("system_prompt has no effect: this model is not asked through a chat template.")
-    row: dict[str, Any] = {"messages": prompt}
-    if isinstance(prompt, str) and is_chat_model(source):
-        row = {"messages": [{"role": "user", "content": prompt}]}
-    elif isinstance(prompt, str) and ("prompt" in source.forms or source.settings.prompt_separator is not None):
-        row = {"prompt": prompt}
-    elif isinstance(prompt, str):  # a text to go on with
-        return QuestionMaker(Encoder(require_tokenizer(source))).of_prompt(Prompt(prompt, None, None), {})
-    [question] = questions_in(Rows.of_objects([row]), source)
-    assert isinstance(question, Question)
-    return question
+    return question_to(prompt, source.settings, Encoder(require_tokenizer(source)), source.forms)
 
 
 def answer(

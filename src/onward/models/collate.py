@@ -39,6 +39,11 @@ class Batch:
         values = np.array([extras[name] for extras in self.extras], dtype=np.float32)
         return send(torch.tensor(values), self.targets.device)
 
+    def per_target(self, name: str) -> torch.Tensor:
+        """For `extras` that have a value for each of the example's targets."""
+        values = np.concatenate([extras[name] for extras in self.extras], dtype=np.float32)
+        return send(torch.tensor(values), self.targets.device)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PackedBatch(Batch):

@@ -83,6 +83,7 @@ def plan_text(document: dict[str, Any]) -> str:
         ("Recomputed", f"{chosen['recomputed_blocks']} of {document['blocks']} blocks"),
         *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         *([("Allocator", chosen["allocator"])] if chosen["device"] == "cpu" else []),
+        *([("Generation", reasons["generation"])] if "generation" in reasons else []),
         ("Work", f"{document['steps']:,} steps, {document['tokens']:,} tokens, {document['flops']:.3g} FLOPs"),
         ("Time", f"{format_duration(document['seconds'])}, assuming {document['assumed_for']}"),
         ("Checkpoint", f"{format_bytes(document['checkpoint_bytes'])} in {document['checkpoint_files']:,} files"),

@@ -195,6 +195,9 @@ class MemoryEstimator:
     def _state(self, parallel: str) -> dict[str, int]:
         state = self.model_states.sharded(self.ranks) if parallel == "fsdp" else self.model_states.whole()
         state["weights"] += self._other_models + self._beyond_nf4
+        if self.inputs.task.keeps_initial_weights:
+            each = _FP32 / self.ranks if parallel == "fsdp" else self._base.dtype.itemsize
+            state["weights"] += round(each * self.model_states.trained_count)
         return state | {"gradients": 0} if self.is_forward_only else state
 
     @functools.cached_property

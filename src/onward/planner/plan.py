@@ -10,6 +10,7 @@ from onward.console import format_bytes
 from onward.errors import InputError
 from onward.memory.allocator import bound_kernel_caches
 from onward.planner import hardware, long_examples
+from onward.planner.decoding import KIND, DecodingPlan, plan_decoding
 from onward.planner.device_check import check_on_device
 from onward.planner.fast_path import choose_compile, choose_fast_path, missing_compiler
 from onward.planner.peak_memory import MemoryEstimator
@@ -30,6 +31,7 @@ class Plan:
     made_for: dict[str, Any]  # the settings and the machine; under others, onward plans again
     predicted: dict[str, int]  # bytes by kind, which add up to the peak
     budget: int
+    decoding: DecodingPlan = dataclasses.field(default_factory=DecodingPlan)  # follows from the rest, and is not stored
 
     @property
     def peak(self) -> int:
@@ -69,16 +71,30 @@ def make_plan(
     """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed."""
     made_for = _grounds(inputs, ranks, shortage)
     if stored and stored.get("made_for") == made_for and "predicted" in stored and not _lost_compiler(stored):
-        return Plan(
-            RuntimeConfig(**stored["rounding"]), stored["reasons"], made_for, stored["predicted"], stored["budget"]
-        )
+        choices = RuntimeConfig(**stored["rounding"])
+        plan = Plan(choices, stored["reasons"], made_for, stored["predicted"], stored["budget"])
+        plan = _with_decoding(plan, inputs, ranks)
+        if plan.decoding.refusal:
+            raise plan.decoding.refusal
+        return plan
     plan = _accepted(propose(inputs, ranks, shortage))
     verdict = check_on_device(inputs, plan.choices)
     found = verdict.reasons.get("fast_path")
     if verdict.choices.fast_path != plan.choices.fast_path:
         return _accepted(propose(inputs, ranks, shortage, fault_on_device=found))
     both = {"fast_path": f"{plan.reasons['fast_path']}, and {found}"} if found else {}
-    return dataclasses.replace(plan, choices=verdict.choices, reasons=plan.reasons | verdict.reasons | both)
+    plan = dataclasses.replace(plan, choices=verdict.choices, reasons=plan.reasons | verdict.reasons | both)
+    return _with_decoding(plan, inputs, ranks)  # again, so that it is what a resume derives from the stored plan
+
+
+def _with_decoding(plan: Plan, inputs: Inputs, ranks: int) -> Plan:
+    decoding = plan_decoding(inputs, plan.choices, plan.predicted, plan.budget, ranks)
+    predicted = {kind: size for kind, size in plan.predicted.items() if kind != KIND}
+    reasons = {key: reason for key, reason in plan.reasons.items() if key != KIND}
+    if decoding.reason:
+        predicted[KIND] = min(decoding.beyond_training, max(0, plan.budget - sum(predicted.values())))
+        reasons[KIND] = f"{decoding.reason}; with that, the peak is {format_bytes(sum(predicted.values()))}"
+    return dataclasses.replace(plan, predicted=predicted, reasons=reasons, decoding=decoding)
 
 
 def _lost_compiler(stored: Mapping[str, Any]) -> bool:
@@ -131,7 +147,9 @@ def propose(
     if _RAN_OUT in made_for:
         smaller = "a smaller plan" if fit.needed <= ceiling else "the smallest plan that the settings allow"
         reasons["memory"] += f"; an earlier launch ran out of memory, so this is {smaller}"
-    plan = Plan(fit.choices, reasons, made_for, fit.predicted, budget)
+    plan = _with_decoding(Plan(fit.choices, reasons, made_for, fit.predicted, budget), inputs, ranks)
+    if plan.decoding.least_budget > fit.needed:
+        return Proposal(plan, estimator, plan.decoding.least_budget, plan.decoding.refusal)
     if fit.needed <= budget:
         return Proposal(plan, estimator, None, None)
     certain = fit.peak - fit.predicted["activations"] - fit.predicted["loss"]

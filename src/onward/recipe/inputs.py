@@ -34,7 +34,11 @@ class Inputs(ModelInputs):
     @property
     def longest_example(self) -> int:
         """In tokens. An example of several documents counts by its longest, since positions restart in each."""
-        return self.data.longest_document
+        return self.data.longest_document + self.reply_room
+
+    @property
+    def reply_room(self) -> int:
+        return self.settings.completion_limit if self.task.takes_prompts else 0
 
 
 def load_inputs(
@@ -66,6 +70,8 @@ def load_inputs(
         head_labels=head_labels,
         grow_to=grow_to,
         keep_columns=task_class(settings).keeps_columns,
+        keep_questions=bool(settings.eval_metrics),
+        asks=task_class(settings).takes_prompts,
     )
     settings = settings.resolved(data.max_length)
     _check_token_types(config, data)
@@ -82,8 +88,14 @@ def load_inputs(
         cause = (
             f"max_length lets in an example of {inputs.longest_example} tokens, and the model has {limit} positions."
         )
+        remedy = f"Set max_length to {limit} or less."
+        if inputs.reply_room:
+            cause = (
+                f"A prompt and its reply may have {inputs.longest_example} tokens, and the model has {limit} positions."
+            )
+            remedy = f"Set max_length and max_completion_length so that they add up to {limit} or less."
         if not getattr(config.get_text_config(), "rope_parameters", None):
-            raise InputError(cause, f"Set max_length to {limit} or less.")
+            raise InputError(cause, remedy)
         console.warn(f"{cause} Its rotary embedding goes on past them.")
     return inputs
 

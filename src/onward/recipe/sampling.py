@@ -37,12 +37,14 @@ def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: i
         end = order.position_after_tokens(position, settings.max_train_tokens - tokens_seen, inputs.data.source.lengths)
     else:
         end = math.ceil(round((settings.num_train_epochs or 1) * order.size, 6))
-    return step + order.steps_between(position, end, step_examples(settings))
+    uses = inputs.task.steps_per_preparation
+    return step - step % uses + uses * order.steps_between(position, end, step_examples(settings))
 
 
 def times_seen(inputs: Inputs, steps: int) -> list[tuple[DatasetPart, float]]:
     """How often that many steps go through each entry of `data`."""
     order, batch = example_sampler(inputs), step_examples(inputs.settings)
+    steps = math.ceil(steps / inputs.task.steps_per_preparation)
     epochs, rest = divmod(steps, order.steps_between(0, order.size, batch))
     examples = steps * batch if order.full_steps else epochs * order.size + rest * batch
     return list(zip(inputs.data.train, order.times_seen(examples), strict=True))

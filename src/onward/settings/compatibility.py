@@ -81,17 +81,21 @@ def check_compatible(settings: Settings) -> None:
         for key in keys:
             if not in_use and chosen[key] != Settings.model_fields[key].default:
                 raise InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
+    TASK_SETTINGS[settings.task].check(settings)
 
 
 def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]:
     """The keys that need another setting, whether that setting is in use, and its name."""
+    task = TASK_SETTINGS[settings.task]
+    generates = settings.eval_metrics or settings.callbacks or "max_completion_length" in task.defaults
     return [
+        (("max_completion_length",), bool(generates), "eval_metrics"),
         (tuple(sorted(keys_tagged("lora"))), settings.lora_rank > 0, "lora_rank"),
         (("decay_steps",), settings.lr_scheduler_type == "wsd", "lr_scheduler_type: wsd"),
         (("node_rank",), settings.nnodes > 1, "nnodes"),
-        *(
-            ((key,), key in TASK_SETTINGS[settings.task].keys, f"task: {name}")
-            for name, task in TASK_SETTINGS.items()
-            for key in task.keys
-        ),
+        *(((key,), key in task.keys, _tasks_with(key)) for other in TASK_SETTINGS.values() for key in other.keys),
     ]
+
+
+def _tasks_with(key: str) -> str:
+    return "task: " + " or ".join(name for name, task in TASK_SETTINGS.items() if key in task.keys)

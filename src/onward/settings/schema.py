@@ -10,6 +10,7 @@ from onward.errors import InputError
 from onward.schedules import ScheduleKind
 from onward.settings import optimizers
 from onward.settings.tasks import TASK_SETTINGS
+from onward.settings.units import parse_duration
 from onward.settings.values import (
     Arguments,
     AutoCount,
@@ -29,11 +30,13 @@ from onward.settings.values import (
     ModelName,
     Names,
     NotNegative,
+    Numbers,
     Positive,
     Ratio,
     Separator,
     Size,
     Steps,
+    SwitchAsScale,
     Text,
     Whole,
 )
@@ -50,6 +53,7 @@ _TASK_SUMMARIES = " ".join(f"`{name}` {task.summary}." for name, task in TASK_SE
 # The last of these words in a metric's name tells its direction.
 _FALLING = ("loss", "perplexity", "ppl", "error", "wer", "cer", "mse", "rmse", "mae", "nll", "bpb", "bpc")
 _RISING = ("accuracy", "acc", "f1", "precision", "recall", "auc", "bleu", "rouge", "rougel", "match", "reward")
+_RISING_BUILT_INS = ("contains", "number", "json", "finished")
 
 # What a setting affects, beyond what its group says.
 Tag = Literal[
@@ -186,6 +190,31 @@ class ResultSettings(_Group):
     )
     min_lr_ratio: Ratio = _key(0.0, "The final learning rate, as a fraction of the peak.", "update")
 
+    loss_type: Annotated[Text, Lower] | None = _key(None, "The form of the task's loss. The task's page lists them.")
+    beta: NotNegative | None = _key(
+        None, "For `grpo`, the weight of the KL divergence from the reference. Default: 0.", "memory"
+    )
+    max_completion_length: Count | None = _key(
+        None,
+        "The most tokens in a generated reply. Default: 256, or 512 where the task learns from its replies.",
+        "memory",
+    )
+    temperature: Positive | None = _key(None, "At which replies are sampled, and their loss is computed. Default: 1.")
+    top_p: Annotated[Positive, Field(le=1)] = _key(1.0, "Sample from this share of the probability.")
+    top_k: Whole = _key(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
+    reward_funcs: Codes = _key(
+        (), "Reward functions as `file.py:name`, or `exact_match`, `contains`, `number` or `json`.", "code", "path"
+    )
+    reward_weights: Numbers = _key((), "A weight for each reward function. Default: 1 for each.")
+    num_generations: Count = _key(8, "Replies sampled for each prompt.", "memory")
+    num_iterations: Count = _key(1, "Steps that learn from each set of samples.")
+    epsilon: Positive = _key(0.2, "How far a token's probability ratio may fall below 1 before it is clipped.")
+    epsilon_high: Positive | None = _key(None, "How far it may rise above 1. Default: `epsilon`.")
+    scale_rewards: Annotated[Literal["group", "batch", "none"], Lower, SwitchAsScale] = _key(
+        "group", "Whose standard deviation of the reward divides an advantage."
+    )
+    mask_truncated_completions: bool = _key(False, "Do not learn from replies that reach `max_completion_length`.")
+
     gradient_method: Annotated[Literal["bp", "fmad", "zo"], Lower] = _key(
         "bp",
         "`bp` is backpropagation, `fmad` is forward-mode differentiation, and `zo` is zeroth-order (MeZO).",
@@ -263,6 +292,15 @@ class RecordSettings(_Group):
     eval_steps: Interval = _key(
         0.25, "Steps between evaluations, or `epoch`. There is always one at the start and at the end."
     )
+    eval_metrics: Codes = _key(
+        (),
+        "Scores of the replies to held-out rows: `exact_match`, `contains`, `number`, `json`, or `file.py:name`.",
+        "code",
+        "path",
+    )
+    reward_timeout: Duration | None = _key(
+        None, "The longest that a reward function may take for a step. Default: 10m."
+    )
     save_steps: Interval = _key(0, "Steps between checkpoints, or `epoch`; 0 leaves it to `save_minutes`.")
     save_minutes: NotNegative | None = _key(
         None,
@@ -270,7 +308,10 @@ class RecordSettings(_Group):
     )
     save_total_limit: Count = _key(3, "How many of the newest checkpoints to keep.")
     keep_steps: Interval = _key(0, "Also save at every multiple of this step, and never delete those checkpoints.")
-    metric_for_best_model: Text = _key("eval_loss", "The evaluation metric that picks the best checkpoint.")
+    metric_for_best_model: Text = _key(
+        "eval_loss",
+        "The evaluation metric that picks the best checkpoint. For `grpo`, `eval_reward` stands for the loss.",
+    )
     greater_is_better: bool | None = _key(
         None, "Whether that metric should rise. It is required where onward cannot tell from the name."
     )
@@ -297,9 +338,11 @@ class RecordSettings(_Group):
     def best_is_greatest(self) -> bool:
         if self.greater_is_better is not None:
             return self.greater_is_better
-        for word in reversed(re.split(r"[\W_]+", self.metric_for_best_model.lower())):
-            if word in _FALLING or word in _RISING:
+        for word in reversed(re.split(r"[\W_]+", self.best_metric.lower())):
+            if word in (*_FALLING, *_RISING):
                 return word in _RISING
+        if self.best_metric.rpartition("_")[2] in _RISING_BUILT_INS:
+            return True
         raise InputError(
             f"onward does not know whether {self.metric_for_best_model} should rise or fall.",
             "Set greater_is_better to true or false.",
@@ -317,6 +360,24 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
         if self.learning_rate is not None:
             return self.learning_rate
         return TASK_SETTINGS[self.task].learning_rate(from_scratch=self.from_scratch, with_lora=bool(self.lora_rank))
+
+    @property
+    def best_metric(self) -> str:
+        named = super().best_metric
+        return self.default_metric if named == "eval_loss" else named
+
+    @property
+    def default_metric(self) -> str:
+        return TASK_SETTINGS[self.task].metric
+
+    @property
+    def completion_limit(self) -> int:
+        default: int = TASK_SETTINGS[self.task].defaults.get("max_completion_length", 256)
+        return self.max_completion_length or default
+
+    @property
+    def reward_limit(self) -> float:
+        return 600.0 if self.reward_timeout is None else parse_duration(self.reward_timeout)
 
     @property
     def optimizer_kind(self) -> optimizers.OptimizerKind:

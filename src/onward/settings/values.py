@@ -156,6 +156,10 @@ Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Code = Annotated[Reference, PlainValidator(Reference.of), PlainSerializer(str, when_used="json")]
 Codes = Annotated[tuple[Code, ...], BeforeValidator(_names_or_objects)]
+Numbers = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_names)]
+SwitchAsScale = BeforeValidator(
+    lambda value: {"true": "group", "false": "none"}.get(str(value).lower(), value)
+)  # as in TRL
 Columns = Annotated[str, BeforeValidator(lambda value: ",".join(_names(value))), Field(min_length=1)]
 Arguments = Annotated[dict[str, JsonValue], BeforeValidator(_json_object)]
 Separator = Annotated[str, BeforeValidator(_with_line_breaks)]

@@ -12,6 +12,8 @@ import torch
 from onward.data.formats.records import DatasetFormat
 from onward.engine.examples import IGNORED, Example, TokenizedDataset
 from onward.engine.metrics import Metric
+from onward.generation import scoring
+from onward.generation.scoring import Reply, ReplyScorer
 from onward.models.kinds import CAUSAL_LM, ModelKind
 from onward.models.loading import ModelSpec
 from onward.models.scores import Scores
@@ -57,6 +59,21 @@ class Preparation(Protocol):
     def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
         """Of each example's targets. The ranks share the work, and all get the whole result."""
 
+    def reference_logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
+        """The same, under the model as the run began. The task sets `keeps_initial_weights`."""
+
+    def sample(self, rows: Sequence[Example], count: int) -> list[Reply]:
+        """That many replies to each row of a task that `takes_prompts`, row by row."""
+
+    def score(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> scoring.Scores:
+        """Each rank scores some whole groups of that size."""
+
+    def log(self, metrics: Mapping[str, Metric]) -> None:
+        """Figures of the whole step, or of this part of an evaluation."""
+
+    def record(self, replies: Sequence[Reply], columns: Mapping[str, Sequence[Any]]) -> None:
+        """For `completions.jsonl`. A column has a value for each reply."""
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -71,6 +88,11 @@ class Phase:
 class Task(ABC):
     formats: ClassVar[Sequence[DatasetFormat]]  # of the rows that it takes
     keeps_columns: ClassVar[bool] = False  # whether an example's `extras` hold its row's other columns
+    takes_prompts: ClassVar[bool] = False  # whether a row is only a prompt, to which the model writes the replies
+    samples_per_row = 1  # of such a task
+    steps_per_preparation = 1  # how many steps learn from what `prepare` has made of the same rows
+    keeps_initial_weights = False  # for `reference_logprobs`
+    evaluates_loss: ClassVar[bool] = True
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
     adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own
@@ -102,6 +124,9 @@ class Task(ABC):
         If the user's code raises here, the run is saved as it stands, so change `state` only after calling that code.
         """
         return rows
+
+    def check_rows(self, replies: Sequence[Reply]) -> None:  # noqa: B027
+        """Before the model loads, with made-up replies to a few rows of a task that `takes_prompts`."""
 
     @property
     def prepares(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from onward.engine.examples import Example
 from onward.engine.protocols import Loss
 from onward.models.collate import Batch
 from onward.models.scores import Scorer
+from onward.settings.tasks import TASK_SETTINGS
 from onward.tasks.base import CrossEntropy, Task
 
 
@@ -20,6 +21,11 @@ class Objective(nn.Module):
     def __init__(self, scorer: Scorer, task: Task) -> None:
         super().__init__()
         self.model, self.scorer, self.task = scorer.model, scorer, task
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.model.train(mode and TASK_SETTINGS[self.task.settings.task].has_dropout)
+        return self
 
     def collate(self, examples: Sequence[Example], divisors: Mapping[str, float] | None = None) -> Batch:
         """`divisors` are the step's. By default the examples are taken for a whole step."""

@@ -35,6 +35,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         ("Batches", f"{micro_batches}, {counted(choices.recomputed_blocks, 'block')} recomputed"),
         *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         ("Memory", reasons["memory"]),
+        *([("Replies", reasons["generation"])] if "generation" in reasons else []),
         *(("Data", note) for note in inputs.data.notes),
         ("Steps", _length(inputs, schedule)),
         ("Optimizer", f"{settings.optimizer}, learning rate {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up"),

@@ -23,13 +23,13 @@ def check_metric(settings: Settings, names: Sequence[str], callbacks: Callbacks)
     if callbacks.have(EVALUATE) and not names:
         console.warn(f"There is no held-out data, so {EVALUATE} will not be called. Give eval_data or eval_fraction.")
     may_be_logged = callbacks.have(STEP_END) or (bool(names) and callbacks.have(EVALUATE))
-    if settings.best_metric in names or (may_be_logged and settings.best_metric != "eval_loss"):
+    if settings.best_metric in names or (may_be_logged and settings.best_metric != settings.default_metric):
         return
     if names:
         raise InputError(_unknown(settings), f"Use one of: {', '.join(names)}.")
     if key := _needed_by(settings):
         raise InputError(f"{key} needs evaluations, and there is no held-out data.", "Give eval_data or eval_fraction.")
-    if settings.best_metric != "eval_loss":
+    if settings.best_metric != settings.default_metric:
         raise InputError(_unknown(settings), "Give eval_data or eval_fraction.")
 
 

@@ -11,11 +11,13 @@ from typing import Any
 
 from onward import console
 from onward.checkpoint.serialization import StateEncoder
+from onward.checksums import new_checksum
 from onward.engine.loop import Loop
 from onward.engine.metrics_logger import OWN_NAMES
 from onward.errors import InputError
 from onward.settings.code import load_code
 from onward.settings.schema import Settings
+from onward.train.generation import Generation
 from onward.usercode import UserCode, UserCodeError
 
 KEY = "callbacks"  # of the setting, and of their state in a checkpoint
@@ -60,6 +62,18 @@ class View:
             elif number is not None:
                 raise InputError(f"view.log cannot take a {type(value).__name__} as {name}.", "Log single numbers.")
 
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """The model's reply to a text or a list of messages, or its replies to a list of those, as text.
+
+        The options are `max_completion_length`, `temperature`, `top_p`, `top_k` and `seed`.
+        """
+        generation = self._callbacks.generation
+        is_one = isinstance(prompts, str) or (bool(prompts) and isinstance(prompts[0], Mapping))
+        if generation.needs_all_ranks:
+            self._callbacks.meet(f"view.generate({new_checksum(ascii((prompts, options)).encode()).hexdigest()[:8]})")
+        texts = generation.texts([prompts] if is_one else list(prompts), options)
+        return texts[0] if is_one else texts
+
     def save(self) -> None:
         """Save a checkpoint at the end of this step."""
         self._requests.save = True
@@ -100,8 +114,8 @@ class Callbacks:
     raised is repeated from a clean start.
     """
 
-    def __init__(self, callbacks: Sequence[UserCode], loop: Loop) -> None:
-        self.loop, self._callbacks = loop, callbacks
+    def __init__(self, callbacks: Sequence[UserCode], loop: Loop, generation: Generation) -> None:
+        self.loop, self.generation, self._callbacks = loop, generation, callbacks
         self._stateful: dict[str, UserCode] = {}
         for callback in callbacks:
             if hasattr(callback.target, "state_dict"):

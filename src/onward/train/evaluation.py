@@ -7,6 +7,9 @@ import torch
 
 from onward.engine.examples import TokenizedDataset
 from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
+from onward.logs.replies import Reply
+from onward.train.generation import Interrupted
+from onward.train.held_out_replies import HeldOutReplies
 from onward.train.steps import Batcher, RankShare, first_of
 
 _EXAMPLES_AT_ONCE = 256  # for each rank, split into micro-batches together
@@ -16,28 +19,42 @@ _EXAMPLES_AT_ONCE = 256  # for each rank, split into micro-batches together
 class Evaluation:
     sets: Mapping[str, TokenizedDataset]
     batcher: Batcher
+    replies: HeldOutReplies | None = None
 
     def keys(self) -> list[str]:
         names = ["", *(f"{name}_" for name in self.sets if len(self.sets) > 1)] if self.sets else []
-        figures = ("loss", *self.batcher.objective.task.evaluation_metrics)
+        task = self.batcher.objective.task
+        figures = (
+            *["loss"] * task.evaluates_loss,
+            *task.evaluation_metrics,
+            *(self.replies.names if self.replies else ()),
+        )
         return [f"eval_{name}{figure}" for name in names for figure in figures]
 
     @torch.no_grad()
     def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
         """`eval_loss` is over the targets of all sets. None if a stop cut it short."""
         partials: dict[str, StoredMetric] = {}
+        shown: list[Reply] = []
         self.batcher.objective.train(False)
         try:
             for name, source in self.sets.items():
                 measured = self._measure(source, should_stop)
                 if measured is None:
                     return None
+                if self.replies:
+                    scored = self.replies.measure(name if len(self.sets) > 1 else None, source)
+                    measured, shown = measured + scored.figures, shown + scored.shown
                 for figure, partial in measured:
-                    accumulate(partials, f"eval_{figure}", partial)
-                    accumulate(partials, f"eval_{name}_{figure}", partial)
+                    for prefix in ("eval_", f"eval_{name}_")[: len(self.sets)]:
+                        accumulate(partials, prefix + figure, partial)
+        except Interrupted:
+            return None
         finally:
             self.batcher.objective.train(True)
-        return {key: value_of(partials[key]) for key in self.keys() if key in partials}
+        if self.replies:
+            self.replies.keep(shown)
+        return {key: value_of(partials[key]) for key in (*self.keys(), *sorted(partials)) if key in partials}
 
     def _measure(
         self, source: TokenizedDataset, should_stop: Callable[[], bool]
@@ -46,8 +63,9 @@ class Evaluation:
         world, partials = self.batcher.world, dict[str, StoredMetric]()
         stride = _EXAMPLES_AT_ONCE * world.size
         for start in range(0, len(source), stride):
-            share = self._share(source, range(start, min(start + stride, len(source))))
-            accumulate(partials, "loss", [0.0, first_of(share.uncomputed) * world.is_first])
+            share = self._share(source, range(start, min(start + stride, len(source))), partials)
+            if self.batcher.objective.task.evaluates_loss:
+                accumulate(partials, "loss", [0.0, first_of(share.uncomputed) * world.is_first])
             for batch, places in self.batcher.batches(share):
                 if should_stop():
                     return None
@@ -57,7 +75,10 @@ class Evaluation:
                         accumulate(partials, figure, as_numbers(metric))
         return [item for of_rank in world.gather(partials) for item in of_rank.items()]
 
-    def _share(self, source: TokenizedDataset, indices: range) -> RankShare:
-        if self.batcher.objective.task.prepares:
-            return self.batcher.of_examples(self.batcher.prepared([source[index] for index in indices], None))
-        return self.batcher.of_rows(source, indices)
+    def _share(self, source: TokenizedDataset, indices: range, partials: dict[str, StoredMetric]) -> RankShare:
+        if not self.batcher.objective.task.prepares:
+            return self.batcher.of_rows(source, indices)
+        prepared = self.batcher.prepared([source[index] for index in indices], None)
+        for figure, partial in prepared.metrics.items() if self.batcher.world.is_first else ():
+            accumulate(partials, figure, partial)
+        return self.batcher.of_examples(prepared.examples)

@@ -13,13 +13,13 @@ from onward.checkpoint.model_folder import FINAL
 from onward.checkpoint.run_record import Origins, RunRecord, read_record
 from onward.checkpoint.safetensors_io import StoredTensor
 from onward.checkpoint.state_files import CheckpointReader
-from onward.data.chat.template import end_of_turn_tokens
 from onward.models import adapter, companions, export
 from onward.models.dtypes import SavedDtypes
 from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import DTYPES
+from onward.recipe.generation import generation_settings
 from onward.recipe.model_inputs import ModelInputs
 from onward.settings.schema import Settings
 from onward.train.model_card import model_card
@@ -109,7 +109,9 @@ def _dtypes(model_spec: ModelSpec, settings: Settings, model: Any) -> SavedDtype
 
 def _write_companions(folder: Path, model: ModelInputs, settings: Settings, origins: Origins) -> None:
     if model.model_spec.kind.generates:
-        companions.write_generation_settings(folder, _generation_settings(model, settings, origins))
+        companions.write_generation_settings(
+            folder, generation_settings(model, settings, pretokenized=origins.pretokenized)
+        )
     else:
         atomic_io.write_file(
             folder / adapter.LABELS, [atomic_io.json_bytes({"id2label": model.model_spec.config.id2label})]
@@ -126,19 +128,6 @@ def _write_companions(folder: Path, model: ModelInputs, settings: Settings, orig
     companions.write_tokenizer(folder, model.tokenizer, changes)
     if model.tokenizer_files:
         companions.copy_code(folder, model.tokenizer_files.code(TOKENIZER_CONFIG))
-
-
-def _generation_settings(model: ModelInputs, settings: Settings, origins: Origins) -> Any:
-    generation = companions.generation_settings(model.model_spec, from_scratch=settings.from_scratch)
-    tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
-    if tokenizer is not None:
-        learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, settings.chat_template_kwargs)]
-        if not origins.pretokenized:  # the base's numbers may be those of another tokenizer, and mean words here
-            special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
-            inherited = [token for token in inherited if token in special]
-            generation.pad_token_id = tokenizer.pad_token_id
-    companions.stop_at(generation, [token for token in (*learnt, *inherited) if token is not None])
-    return generation
 
 
 def _merged(model_spec: ModelSpec, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:

@@ -16,9 +16,11 @@ from onward.engine.hooks import current_hooks
 from onward.engine.launch import JobDescription
 from onward.engine.loop import Loop, Observer
 from onward.engine.resume import ResumePoint, branched, find_resume_point
+from onward.logs.replies import remove_replies
 from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.watchdog import guarding
+from onward.models.initial_weights import InitialWeights
 from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
@@ -35,9 +37,12 @@ from onward.train import resume_checks
 from onward.train.banner import announce, note_resharding
 from onward.train.best_model import EarlyStopping, check_metric
 from onward.train.callbacks import Callbacks, load_callbacks
+from onward.train.completions import CompletionLog
 from onward.train.evaluation import Evaluation
 from onward.train.export import MODEL
+from onward.train.generation import Generation, try_task_on_rows
 from onward.train.grad_scaler import LossScaler
+from onward.train.held_out_replies import HeldOutReplies, load_metrics
 from onward.train.oom import earlier_shortage, noting_shortage
 from onward.train.progress import ProgressDisplay
 from onward.train.ranks import check_agreement, joined_world
@@ -111,6 +116,10 @@ def open_job(
             yield None
             return
 
+        metrics = world.on_all(lambda: load_metrics(inputs))
+        if inputs.task.takes_prompts and (point.changes or not point.checkpoint):
+            world.on_rank0(lambda: try_task_on_rows(inputs))
+
         # 3. The plan, to which the process is held from here on.
         loop = Loop(directory, point, settings, settings.seed, started, hooks)
         with stage("Looking for untrained tokens"):
@@ -134,12 +143,23 @@ def open_job(
             ):
                 train_state = build(inputs.model_spec, inputs.task, choices, world, _trained_before(point))
             split = hooks.split(sampling.micro_batch_splitter(inputs, choices.micro_batch_tokens))
-            batcher = Batcher(train_state.objective, split, choices.torch_device, world)
+            objective = train_state.objective
+            generation = Generation(inputs, plan, objective, loop)
+            initial = InitialWeights(objective.model) if inputs.task.keeps_initial_weights else None
+            batcher = Batcher(objective, split, choices.torch_device, world, generation, initial)
+            completions = CompletionLog(directory.path, world) if inputs.task.takes_prompts else None
             stream = TaskStream(
-                inputs.data.source, sampling.example_sampler(inputs), sampling.step_examples(settings), batcher
+                inputs.data.source,
+                sampling.example_sampler(inputs),
+                sampling.step_examples(settings),
+                batcher,
+                completions,
+                loop.stop_if_asked,
             )
-            evaluation = Evaluation(inputs.data.evaluation, batcher)
-            callbacks = Callbacks(given_callbacks, loop)
+            evaluation = Evaluation(
+                inputs.data.evaluation, batcher, HeldOutReplies(generation, metrics) if metrics else None
+            )
+            callbacks = Callbacks(given_callbacks, loop, generation)
             early_stopping = EarlyStopping(settings, loop, callbacks)
             check_metric(settings, evaluation.keys(), callbacks)
 
@@ -169,6 +189,9 @@ def open_job(
                 point, job, stream, steps, observers, [] if choices.deterministic else ["deterministic is false"]
             )
             note_resharding(point, settings, world.size)
+            world.on_rank0(lambda: remove_replies(directory.path, after_step=loop.clock.step))
+            if completions:
+                completions.open()
             trainer = Trainer(
                 loop=loop,
                 method=train_state.method,
@@ -239,6 +262,7 @@ def _track(loop: Loop, point: ResumePoint, train_state: TrainState, scaler: Loss
         **train_state.method.pending,
     }
     state |= {"prepared": stream.prepared} if task.prepares else {}
+    state |= {"completions": stream.completions} if stream.completions else {}
     loop.track(state | dict(task.state), outdated | ({"prepared"} if point.changes_the_step else set()))
     if point.changes_the_step:  # a half-done step then starts again
         train_state.method.clear()

@@ -15,6 +15,7 @@ from onward.logs.entry import LogEntry
 from onward.report.findings.replies import unfinished_replies
 
 _SECONDS_BETWEEN_LINES = 5.0
+_DETAILS = ("eval_completions/", "eval_rewards/", "eval_frac_")  # the log and the report have these
 _RECENT_ENTRIES = 20
 
 
@@ -53,7 +54,8 @@ class ProgressDisplay:
             values = {
                 key: value for key, value in entry.values.items() if key.startswith("eval_") and value is not None
             }
-            console.note("  ".join([place, *(f"{key} {value:.4f}" for key, value in values.items())]))
+            main = [f"{key} {value:.4f}" for key, value in values.items() if not key.startswith(_DETAILS)]
+            console.note("  ".join([place, *main]))
             self._warn_of_replies(entry)
             return
         self._recent.append(entry)
@@ -80,7 +82,9 @@ class ProgressDisplay:
             steps, seconds = steps - first.step, seconds - first.walltime
             tokens -= first.values.get("total_tokens") or 0
         left = console.format_duration((self._total - last.step) * seconds / steps)
-        return f"loss {last.values.get('loss', math.nan):.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        name = "reward" if "reward" in last.values else "loss"
+        value = math.nan if last.values.get(name) is None else last.values[name]
+        return f"{name} {value:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
 
     def close(self, error: BaseException | None) -> None:
         self._open.close()

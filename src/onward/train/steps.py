@@ -1,21 +1,24 @@
 """A step of `onward train`: its rows, what the task prepares from them, its divisors and its micro-batches."""
 
-import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.dataloader import Cursor, LoadedMicroBatch, PlannedMicroBatch, remaining_micro_batches
 from onward.engine.examples import Example, TokenizedDataset, count_targets
+from onward.engine.metrics import Metric, as_metric, as_numbers
 from onward.engine.microbatch import BatchSplitter, MicroBatchPlan
 from onward.engine.sampler import Sampler
 from onward.models.collate import Batch
+from onward.models.initial_weights import InitialWeights
 from onward.tasks.objective import Objective, add_counts
+from onward.train.completions import CompletionLog
+from onward.train.generation import Generation, Interrupted
+from onward.train.preparation import PreparedStep, StepPreparation
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Batcher:
     split: BatchSplitter
     device: torch.device
     world: World
+    generation: Generation | None = None
+    initial_weights: InitialWeights | None = None
 
     def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
         """Rows that need no preparing, of which a rank loads only its own."""
@@ -53,14 +58,16 @@ class Batcher:
             own = groups[self.world.rank]
             yield share.collate(own or groups[0][:1]).to(self.device), own
 
-    def prepared(self, rows: Sequence[Example], step: int | None) -> Sequence[Example]:
-        was_training = self.objective.training
+    def prepared(self, rows: Sequence[Example], step: int | None) -> PreparedStep:
+        was_training, preparation = self.objective.training, StepPreparation(self, step)
         self.objective.train(False)
         try:
             with torch.no_grad(), rng.preserved():
-                return self.objective.task.prepare(rows, _Preparation(self, step))
+                examples = self.objective.task.prepare(rows, preparation)
         finally:
             self.objective.train(was_training)
+        metrics = {name: as_numbers(metric) for name, metric in preparation.metrics.items()}
+        return PreparedStep(step or 0, examples, metrics, preparation.samples)
 
 
 @dataclass(frozen=True)
@@ -85,47 +92,6 @@ def first_of(divisors: dict[str, float]) -> float:
     return next(iter(divisors.values()), 0.0)
 
 
-@dataclass(frozen=True)
-class _Preparation:
-    _batcher: Batcher
-    step: int | None
-
-    @property
-    def model(self) -> Any:
-        return self._batcher.objective.model
-
-    def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
-        batcher = self._batcher
-        found: dict[int, np.ndarray] = {}
-        plan = batcher.split([len(example.input_ids) for example in examples], batcher.world.size)
-        for groups in plan:
-            own = groups[batcher.world.rank]
-            batch = batcher.objective.scorer.collate([examples[place] for place in own or groups[0][:1]])
-            scores = batcher.objective(
-                batch.to(batcher.device), ask=lambda scorer, batch: scorer.score(batch, temperature=temperature)
-            )
-            if own:
-                ends = list(itertools.accumulate(count_targets(examples[place]) for place in own))
-                found.update(zip(own, np.split(scores.logprobs.cpu().numpy(), ends[:-1]), strict=True))
-        every = {place: values for one in batcher.world.gather(found) for place, values in one.items()}
-        return [every[place] for place in range(len(examples))]
-
-
-@dataclass
-class PreparedStep:
-    """What the task made of the rows of the step in progress. A resume within the step does not make it again."""
-
-    step: int = 0
-    examples: Sequence[Example] = ()
-
-    def state_dict(self) -> dict[str, Any]:
-        examples = [{**vars(example), "extras": dict(example.extras)} for example in self.examples]
-        return {"step": self.step, "examples": examples}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.examples = state["step"], [Example(**example) for example in state["examples"]]
-
-
 class MicroBatchWork(NamedTuple):
     """A micro-batch of one rank."""
 
@@ -133,6 +99,7 @@ class MicroBatchWork(NamedTuple):
     divisor: float  # the task's first, over the whole step
     weight: float  # this micro-batch's part of that
     is_idle: bool  # it only keeps this rank in step with the others, and counts for nothing
+    metrics: Mapping[str, Metric]  # of the step's preparation, once a step
 
 
 @dataclass(frozen=True)
@@ -143,13 +110,24 @@ class TaskStream:
     order: Sampler
     batch_size: int
     batcher: Batcher
+    completions: CompletionLog | None = None
+    stop: Callable[[], None] = lambda: None  # saves and raises `Stopped`, for a stop that has cut a preparation short
     prepared: PreparedStep = field(default_factory=PreparedStep)
+
+    def repeats_rows_after(self, step: int) -> bool:
+        uses = self.batcher.objective.task.steps_per_preparation
+        return 0 < self.prepared.step <= step < self.prepared.step + uses - 1
 
     def micro_batches(self, cursor: Cursor, steps: range, world: World) -> Generator[LoadedMicroBatch, None, None]:
         for step in steps:
             span = cursor.position, self.order.step_end(cursor.position, self.batch_size)
             epochs, indices = (numbers.tolist() for numbers in self.order.draws(*span))
-            share = self.share_of(step, indices)
+            try:
+                share = self.share_of(step, indices)
+            except Interrupted:
+                self.stop()
+                raise
+            span = (cursor.position, cursor.position) if self.repeats_rows_after(step) else span
             cursor.targets = first_of(share.divisors)
             count = sum(len(group) for groups in share.plan for group in groups)
             draws = [(epochs[0], place) for place in range(count)]
@@ -157,26 +135,38 @@ class TaskStream:
             for planned in remaining or [PlannedMicroBatch(((epochs[0], 0),), True, (), True, *span)]:
                 places = [place for _, place in planned.draws]
                 weight = 0.0 if planned.idle else share.weight(places)
+                metrics = self._close(step) if planned.last else {}
                 if planned.last:
-                    self.prepared.step, self.prepared.examples = 0, ()
                     weight += first_of(share.uncomputed) * world.is_first
                 work = MicroBatchWork(
-                    share.collate(places) if remaining else None, cursor.targets, weight, planned.idle
+                    share.collate(places) if remaining else None, cursor.targets, weight, planned.idle, metrics
                 )
                 yield LoadedMicroBatch(planned, work, weight)
+
+    def _close(self, step: int) -> dict[str, Metric]:
+        """No save comes between this and the step's update. Gives the preparation's figures to the first rank."""
+        metrics = {name: as_metric(stored) for name, stored in self.prepared.metrics.items()}
+        if self.completions:
+            self.completions.append(self.prepared.samples)
+        self.prepared.samples = ()
+        if not self.repeats_rows_after(step):
+            self.prepared.become(PreparedStep())
+        return metrics if self.batcher.world.is_first else {}
 
     def probe(self) -> Batch | None:
         """One example, as the task would learn from it now."""
         examples: Sequence[Example] = [self.source[0]]
-        if self.batcher.objective.task.prepares:
-            examples = self.batcher.prepared(examples, None)
+        task = self.batcher.objective.task
+        if task.takes_prompts:  # sampling would call the rewards once more
+            examples = task.made_up([8], supervised=0.5)
+        elif task.prepares:
+            examples = self.batcher.prepared(examples, None).examples
         learnt = [example for example in examples if count_targets(example)]
         return self.batcher.objective.collate(learnt[:1]) if learnt else None
 
     def share_of(self, step: int, indices: Sequence[int]) -> RankShare:
         if not self.batcher.objective.task.prepares:
             return self.batcher.of_rows(self.source, indices)
-        if self.prepared.step != step:
-            self.prepared.examples = self.batcher.prepared([self.source[index] for index in indices], step)
-            self.prepared.step = step
+        if self.prepared.step != step and not self.repeats_rows_after(step - 1):
+            self.prepared.become(self.batcher.prepared([self.source[index] for index in indices], step))
         return self.batcher.of_examples(self.prepared.examples)

@@ -98,7 +98,7 @@ class Trainer:
                 self.scaler.see(loss.summed)
                 metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}
                 self.loop.log({"tokens": work.batch.tokens, "supervised_tokens": work.batch.target_count})
-        self.loop.log_metrics(metrics)
+        self.loop.log_metrics({**metrics, **work.metrics})
 
     def update(self, step: int) -> None:
         scale, learning_rate = self.scaler.scale, self.schedule.rate(step - 1)

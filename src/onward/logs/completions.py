@@ -1,0 +1,3 @@
+"""The samples of an on-policy run, one JSON object a line."""
+
+COMPLETIONS = "completions.jsonl"

@@ -1,0 +1,119 @@
+"""A job's way to replies, for its evaluations, its callbacks and its task."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from onward import signals
+from onward.data.encoder import Encoder
+from onward.data.questions import Question, QuestionMaker, question_to
+from onward.engine import rng
+from onward.engine.loop import Loop
+from onward.engine.seeds import derive_seed
+from onward.errors import InputError
+from onward.generation.decoder import ModelDecoder
+from onward.generation.interface import Completion, Request, Sampling
+from onward.generation.ranks import RankDecoder
+from onward.generation.scoring import Reply, ReplyScorer, Scores, TrainerState, reply_to
+from onward.planner.plan import Plan
+from onward.recipe.generation import stop_tokens
+from onward.recipe.inputs import Inputs
+from onward.settings.inference import DecodingSettings
+from onward.tasks.objective import Objective
+from onward.usercode.deadline import Overdue
+
+_TRIED_ROWS = 4
+
+
+class Interrupted(Exception):
+    """A stop came while replies were being written or scored. All ranks raise it, and nothing has changed yet."""
+
+
+def try_task_on_rows(inputs: Inputs) -> None:
+    """With each row's own answer for a reply, so that a faulty reward shows before the model loads."""
+    maker, source = QuestionMaker(Encoder(inputs.tokenizer)), inputs.data.source
+    places = sorted({len(source) * part // _TRIED_ROWS for part in range(_TRIED_ROWS)})
+    replies = []
+    for question in filter(None, (maker.of_example(source[place]) for place in places)):
+        text = question.answer or "A first try."
+        tokens = [*maker.encoder.encode([text])[0], maker.encoder.end_token]
+        replies.append(Reply(question, Completion(tokens, [0.0] * len(tokens), finished=True), text))
+    with contextlib.suppress(Overdue), rng.preserved():
+        inputs.task.check_rows(replies)
+    signals.leave_if_stopped()
+
+
+@dataclass(frozen=True)
+class Generation:
+    inputs: Inputs
+    plan: Plan
+    objective: Objective
+    loop: Loop
+
+    @cached_property
+    def questions(self) -> QuestionMaker:
+        if self.inputs.tokenizer is None or not self.inputs.model_spec.kind.generates:
+            raise InputError("Only a language model with a tokenizer can write replies.", "Leave that call out.")
+        return QuestionMaker(Encoder(self.inputs.tokenizer))
+
+    @cached_property
+    def greedy(self) -> Sampling:
+        stops = stop_tokens(self.inputs, self.inputs.settings, pretokenized=self.inputs.data.pretokenized)
+        return Sampling(self.inputs.settings.completion_limit, stop_tokens=stops)
+
+    @property
+    def state(self) -> TrainerState:
+        return TrainerState(self.loop.boundary().step, self.loop.boundary().total_steps, self.loop.epoch)
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        return self.plan.decoding.weights != "whole"
+
+    @property
+    def _decoder(self) -> RankDecoder:
+        def within_root(work: Callable[[], Any]) -> Any:
+            return self.objective(None, ask=lambda *_: work())
+
+        own = ModelDecoder(self.objective.model, self.plan.decoding.room, self.plan.choices.fast_path)
+        return RankDecoder(own, self.loop.world, self.plan.decoding.weights, within_root)
+
+    def replies(self, questions: Sequence[Question], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+        """All ranks ask together, and get the same."""
+        requests = [Request(question.prompt_ids, seed) for question, seed in zip(questions, seeds, strict=True)]
+        completions = self._decoder.generate(requests, sampling, should_stop=self.loop.should_stop)
+        if completions is None:
+            raise Interrupted
+        return [reply_to(*pair, self.inputs.tokenizer) for pair in zip(questions, completions, strict=True)]
+
+    def scores(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> Scores:
+        """Each rank scores some whole groups of that size, and all get every score."""
+        world = self.loop.world
+        first, last = (len(replies) // group * rank // world.size * group for rank in (world.rank, world.rank + 1))
+
+        def score_own() -> Scores | None:
+            with contextlib.suppress(Overdue):
+                return scorer(replies[first:last], self.state) if first < last else Scores()
+            return None
+
+        parts = world.gather_from_all(score_own)
+        if None in parts:
+            raise Interrupted
+        return Scores.joined([part for part in parts if part])
+
+    def texts(self, prompts: Sequence[Any], given: Mapping[str, Any]) -> list[str]:
+        """For a callback. Where each rank has the whole model, any of them may ask alone."""
+        inputs, step = self.inputs, self.loop.boundary().step
+        options = DecodingSettings(**{"max_completion_length": inputs.settings.completion_limit, **given})
+        questions = [
+            question_to(prompt, inputs.settings, self.questions.encoder, inputs.data.forms) for prompt in prompts
+        ]
+        requests = [
+            Request(question.prompt_ids, derive_seed(options.seed, "callback", step, number))
+            for number, question in enumerate(questions)
+        ]
+        sampling = replace(self.greedy, **options.model_dump(exclude={"seed"}))
+        decoder = self._decoder if self.needs_all_ranks else self._decoder.decoder
+        completions = decoder.generate(requests, sampling) or []
+        return [reply_to(*pair, inputs.tokenizer).text for pair in zip(questions, completions, strict=True)]
