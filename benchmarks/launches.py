@@ -21,9 +21,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from transformers import AutoConfig
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from onward import console
+from onward.generation.decoder import ModelDecoder
+from onward.generation.interface import Request, Sampling
 from onward.models.loading import ModelSpec
 from onward.settings.load import load_settings
 from onward.train.job import open_job
@@ -103,13 +106,42 @@ def measure(settings: dict[str, Any], steps: int) -> dict[str, float]:
     return {name: round(statistics.median(column), 3) for name, column in zip(Step._fields, columns, strict=True)}
 
 
+def per_decoded_token() -> dict[str, float]:
+    """Greedy, for 16 prompts: the difference between replies of 4 tokens and of 12, in which the prompts cancel."""
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **QWEN), dtype=torch.bfloat16).eval()
+    prompts = np.random.default_rng(0).integers(5, 30000, (EXAMPLES, 80))
+    ids = torch.tensor(prompts, device="cuda")
+    decoders = {
+        "onward": lambda most: ModelDecoder(model).generate(list(map(Request, prompts)), Sampling(most)),
+        # Every read from the null GPU gives 0, which `generate` would take for the end.
+        "generate": lambda most: generate_exactly(model, ids, most),
+    }
+    figures = {}
+    for name, decode in decoders.items():
+        counts = []
+        for most in (4, 4, 12):
+            before = count("launches")
+            decode(most)
+            counts.append(count("launches") - before)
+        figures[name] = (counts[2] - counts[1]) / 8
+    return figures
+
+
+def generate_exactly(model: Any, ids: torch.Tensor, tokens: int) -> None:
+    goes_on = mock.patch.object(type(model), "_has_unfinished_sequences", side_effect=[True] * tokens + [False])
+    with goes_on, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
+    parser.add_argument("jobs", nargs="+", choices=[*JOBS, "decode"])
     parser.add_argument("--steps", type=int, default=3, help="of which each figure is the median")
     options = parser.parse_args()
     for name in options.jobs:
-        print(json.dumps({"job": name, **measure(JOBS[name], options.steps)}), flush=True)
+        figures = per_decoded_token() if name == "decode" else measure(JOBS[name], options.steps)
+        print(json.dumps({"job": name, **figures}), flush=True)
 
 
 if __name__ == "__main__":
