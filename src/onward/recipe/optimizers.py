@@ -1,6 +1,6 @@
 """The optimizer that the settings name, over a model's weights."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -44,15 +44,14 @@ def _is_norm_or_bias(name: str) -> bool:
 def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings, compiled: bool) -> torch.optim.Optimizer:
     options = kind.options(settings)
     groups = _groups(parameters, settings, is_adam="betas" in options)
-    make: Callable[..., torch.optim.Optimizer]
     if settings.updates_blockwise:
         names = {parameter: name for name, parameter in parameters.items()}
-        make = getattr(blockwise, str(kind.blockwise_name))
-        return make(groups, options, names, settings.seed, compiled=compiled)
+        own: type[blockwise.BlockwiseOptimizer] = getattr(blockwise, str(kind.blockwise_name))
+        return own(groups, options, names, settings.seed, compiled=compiled)
     if kind.fused != "never":
         options["fused"] = kind.fused == "always" or not any(map(is_sharded, parameters.values()))
-    make = getattr(torch.optim, str(kind.torch_name))
-    return make(groups, **options)
+    optimizer: torch.optim.Optimizer = getattr(torch.optim, str(kind.torch_name))(groups, **options)
+    return optimizer
 
 
 class Optimizers:
