@@ -45,7 +45,7 @@ def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings, compi
     options = kind.options(settings)
     groups = _groups(parameters, settings, is_adam="betas" in options)
     if settings.updates_blockwise:
-        names = {parameter: name for name, parameter in parameters.items()}
+        names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
         own: type[blockwise.BlockwiseOptimizer] = getattr(blockwise, str(kind.blockwise_name))
         return own(groups, options, names, settings.seed, compiled=compiled)
     if kind.fused != "never":
