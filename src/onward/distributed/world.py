@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -83,26 +83,37 @@ class World:
         """In buckets that depend only on the tensors' order and sizes, so the sums repeat after a restart."""
         if self.size == 1:
             return
-        bucket: list[torch.Tensor] = []
-        held = 0
-        for tensor in tensors:
-            if bucket and (held + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
-                _sum_bucket(bucket)
-                bucket, held = [], 0
-            bucket.append(tensor)
-            held += tensor.nbytes
-        if bucket:
-            _sum_bucket(bucket)
+        for bucket in buckets_of(tensors):
+            finish = start_sum(bucket)
+            finish()
 
 
-def _sum_bucket(bucket: list[torch.Tensor]) -> None:
-    if len(bucket) == 1 and bucket[0].is_contiguous():
-        dist.all_reduce(bucket[0])
-        return
-    flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-    dist.all_reduce(flat)
-    for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-        tensor.copy_(summed.view(tensor.shape))
+def buckets_of(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
+    held = 0
+    for tensor in tensors:
+        if bucket and (held + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, held = [], 0
+        bucket.append(tensor)
+        held += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def start_sum(bucket: list[torch.Tensor]) -> Callable[[], None]:
+    """The bucket holds its sum over the ranks once the result has been called."""
+    is_in_place = len(bucket) == 1 and bucket[0].is_contiguous()
+    flat = bucket[0] if is_in_place else torch.cat([tensor.reshape(-1) for tensor in bucket])
+    work: Any = dist.all_reduce(flat, async_op=True)
+
+    def finish() -> None:
+        work.wait()
+        if not is_in_place:
+            for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(summed.view(tensor.shape))
+
+    return finish
 
 
 def join_ranks(use_cuda: bool) -> bool:

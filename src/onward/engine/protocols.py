@@ -38,6 +38,12 @@ class Weights(Protocol):
     def open_gradients(self) -> None:
         """Make ready for a backward pass."""
 
+    def gradient_sums(self) -> Mapping[torch.Tensor, torch.Tensor]:
+        """The masters' open gradients, by the weight that the model computes with."""
+
+    def settle_gradients(self) -> None:
+        """Within a backward pass, add the terms that wait for their sums."""
+
     def drop_gradients(self) -> None: ...
 
     def fill_gradients(self) -> None:
@@ -61,6 +67,9 @@ class Method(Protocol):
 
     def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         """Add the gradient of `scale` times the batch's summed loss."""
+
+    def expect_reduce(self) -> None:
+        """On every rank: at most one more micro-batch comes before `reduce`, whose sums may begin within it."""
 
     def reduce(self, step: int) -> float:
         """Sum over the ranks, and return the norm of the step's gradient."""

@@ -1,24 +1,27 @@
 """Gradients by the backward pass."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
+from onward.distributed.overlapped_sum import OverlappedSum
 from onward.distributed.world import World
 from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch, Weights
 
 _NORM_BLOCK = 2**16  # one fp32 sum over a large embedding would lose the norm's fourth digit
 
 
-@dataclass(frozen=True)
+@dataclass
 class Backprop:
     objective: LossFunction
     weights: Weights
     world: World
+    _sum: OverlappedSum | None = field(default=None, init=False)  # from `expect_reduce` to `reduce`
 
     @property
     def pending(self) -> Mapping[str, Any]:
@@ -27,15 +30,25 @@ class Backprop:
     def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         self.weights.open_gradients()
         loss = self.objective(batch, scale)
-        loss.scaled.backward()
+        with self._sum.during_backward() if self._sum else contextlib.nullcontext():
+            loss.scaled.backward()
         return loss
+
+    def expect_reduce(self) -> None:
+        if self.world.size > 1 and not any(map(is_sharded, self.weights.masters.values())):
+            self.weights.open_gradients()
+            self._sum = OverlappedSum(self.weights.gradient_sums(), self.weights.settle_gradients)
 
     def reduce(self, step: int) -> float:
         self.weights.fill_gradients()
         gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
         if any(map(is_sharded, gradients)):  # FSDP has summed them at every micro-batch
             return float(sum(self.world.gather(_squared_norm_at_once([local_part(g)[0] for g in gradients]))) ** 0.5)
-        self.world.sum_in_place(gradients)
+        if self._sum:
+            self._sum.finish()
+            self._sum = None
+        else:
+            self.world.sum_in_place(gradients)
         return float(_squared_norm_at_once(gradients) ** 0.5)
 
     def gradient_is_zero(self, step: int) -> bool:
@@ -47,6 +60,7 @@ class Backprop:
         self.weights.refresh()
 
     def clear(self) -> None:
+        self._sum = None
         self.weights.drop_gradients()
 
 

@@ -80,6 +80,9 @@ class ForwardOnly(ABC):
             estimate.add_(self.directions.part(step, number, name).mul_(factor))
         return estimate
 
+    def expect_reduce(self) -> None:  # noqa: B027
+        """A few numbers are all that the ranks exchange."""
+
     def reduce(self, step: int) -> float:
         names = self.directions.weights
         if len(self._groups) > 1:

@@ -25,14 +25,14 @@ class GradientBatch:
 
     def add(self, total: torch.Tensor, term: torch.Tensor) -> None:
         if not self._terms:
-            compat.call_after_backward(self._flush)
+            compat.call_after_backward(self.flush)
         self._totals.append(total)
         self._terms.append(term)
         self._elements += term.numel()
         if self._elements >= _BATCH_ELEMENTS:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         totals, terms = self._totals, self._terms
         self.clear()
         if not terms:

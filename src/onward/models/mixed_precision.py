@@ -84,6 +84,13 @@ class TrainedWeights:
             if master.grad is None:  # FSDP makes a shard's gradient only in a backward pass
                 master.grad = torch.zeros_like(master)
 
+    def gradient_sums(self) -> dict[torch.Tensor, torch.Tensor]:
+        working = {master: weight for weight, master in self._copies}
+        return {working.get(master, master): master.grad for master in self.masters.values() if master.grad is not None}
+
+    def settle_gradients(self) -> None:
+        self._batch.flush()
+
     def drop_gradients(self) -> None:
         self._open = False
         self._batch.clear()  # a backward pass that raised has left its terms there

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,9 @@ class MicroBatchShape:
 
 
 class BatchShapes:
-    def __init__(self, inputs: Inputs, ranks: int) -> None:
+    def __init__(self, inputs: Inputs, ranks: int, with_padding: Callable[[list[int]], int] = sum) -> None:
+        """`with_padding` gives the tokens that documents of these lengths take in one micro-batch."""
+        self._with_padding = with_padding
         self._inputs, self._ranks = inputs, ranks
         phases, self._pads = inputs.task.phases(inputs.data.source), not inputs.model_spec.kind.generates
         learning = max((phase for phase in phases if phase.learns), key=lambda phase: phase.examples.lengths.max())
@@ -127,7 +130,8 @@ class BatchShapes:
         return fullest
 
     def _tokens_of(self, group: list[int]) -> int:
-        return int(self._lengths[group].max() * len(group) if self._pads else self._lengths[group].sum())
+        lengths: list[int] = self._lengths[group].tolist()
+        return max(lengths) * len(lengths) if self._pads else self._with_padding(lengths)
 
     def _shape_of(self, group: list[int]) -> MicroBatchShape:
         examples = [self._source[index] for index in group]

@@ -18,6 +18,7 @@ from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner.batch_shapes import MicroBatchShape
+from onward.planner.fake_kernels import size_as_compiled
 from onward.recipe.build import adapt, frozen_dtype, make_train_state
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
@@ -76,10 +77,11 @@ def stands_for(model: Any) -> list[int]:
 
 
 class FakeModel:
-    """Uncompiled, unsharded, unquantized and with nothing recomputed: the estimator adds those by arithmetic."""
+    """Unsharded, unquantized and with nothing recomputed: the estimator adds those by arithmetic."""
 
     def __init__(self, inputs: Inputs, choices: RuntimeConfig) -> None:
         settings = inputs.settings.model_copy(update={"load_in_4bit": False, "directions": 1})
+        is_compiled_on_cuda = choices.compile and choices.device == "cuda"
         choices = dataclasses.replace(choices, compile=False, parallel="single", recomputed_blocks=0)
         # Fake CUDA tensors abort a build without CUDA. On the meta device, code takes its branches for "not a CPU".
         self.device = torch.device("cpu" if choices.device == "cpu" else "meta")
@@ -104,6 +106,8 @@ class FakeModel:
                     earlier=earlier,
                     token_rows=inputs.model_spec.token_rows,
                 )
+            if is_compiled_on_cuda and isinstance(objective.scorer, FastLanguageModel):
+                size_as_compiled(objective.scorer)
             with self.running():
                 _make_fake(self.model, self.device)
                 self.train_state = make_train_state(named, objective, [], choices, _Alone())

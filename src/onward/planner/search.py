@@ -89,12 +89,13 @@ class Search:
         self._estimator, self._traits, settings = estimator, traits_of(base.device), estimator.inputs.settings
         sizes = [tokens for tokens in _MICRO_BATCH_TOKENS if tokens <= base.micro_batch_tokens]
         chunks = [tokens for tokens in _CHUNK_TOKENS if tokens <= base.loss_chunk_tokens]
+        compiler_takes_room = base.compile and settings.compile == "auto" and base.device == "cpu"
         # Each from the fastest to the leanest.
         self._options: dict[str, list[Any]] = {
             "micro_batch_tokens": sizes if settings.micro_batch_tokens == "auto" else [base.micro_batch_tokens],
             "loss_chunk_tokens": chunks if base.fast_path else chunks[:1],
             "parallel": self._modes(settings, base),
-            "compile": [True, False] if base.compile and settings.compile == "auto" else [base.compile],
+            "compile": [True, False] if compiler_takes_room else [base.compile],
             "recomputed_blocks": self._recomputed_counts(settings),
             "offload_activations": offload_options(estimator, base),
             "tiled_mlp": tiling_options(estimator, base),

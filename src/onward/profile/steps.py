@@ -75,6 +75,9 @@ class _Phased:
         with self.tracer.phase("forward"):
             return self.method.accumulate(batch, scale, step)
 
+    def expect_reduce(self) -> None:
+        self.method.expect_reduce()
+
     def reduce(self, step: int) -> float:
         with self.tracer.phase("reduce"):
             return self.method.reduce(step)

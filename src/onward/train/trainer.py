@@ -90,6 +90,8 @@ class Trainer:
     def accumulate(self, micro: MicroBatch) -> None:
         work: MicroBatchWork = micro.batch
         metrics: dict[str, Metric] = {"loss": Mean(0.0, work.weight)}
+        if micro.last:
+            self.method.expect_reduce()
         if work.batch is not None:
             scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
             loss = self.method.accumulate(work.batch.to(self.device), scale, micro.step)
