@@ -165,7 +165,7 @@ def test_the_logs_have_the_keys_of_the_reference_records(job, tmp_path):
         json.loads((folder / "trainer_state.json").read_text()) for folder in (tmp_path / "run", SHARED / "reference")
     )
     assert ours.keys() == theirs.keys()
-    assert ours["log_history"][0].keys() == {*theirs["log_history"][0], "supervised_tokens"}
+    assert ours["log_history"][0].keys() == {*theirs["log_history"][0], "supervised_tokens", "computed_tokens"}
     headers = (
         path.read_text().splitlines()[0]
         for path in (tmp_path / "run/training_log.csv", SHARED / "reference/pretraining_log.csv")

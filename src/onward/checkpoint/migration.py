@@ -42,7 +42,13 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "system_prompt": None,
 }
 # The same for the fields of a plan's `RuntimeConfig`.
-_ADDED_CHOICES: dict[str, Any] = {"offload_activations": False, "tiled_mlp": False, "compile_update": False}
+_ADDED_CHOICES: dict[str, Any] = {
+    "share_prefixes": False,
+    "carried_prefix_tokens": 0,
+    "offload_activations": False,
+    "tiled_mlp": False,
+    "compile_update": False,
+}
 
 # Format 1 did not say which settings the user gave, so one that has its default of that time counts as left out.
 # fmt: off

@@ -165,7 +165,7 @@ class Loop:
 
     def _finish_restoring(self, restorer: Restorer, point: ResumePoint) -> None:
         restorer.refuse_untracked(self._outdated)
-        if self.cursor.done and point.changes_the_step:
+        if self.cursor.done and point.restarts_the_step:
             console.note(f"Step {self.clock.step + 1} was half done, and starts again with the changes.")
             self.cursor.done = []  # the clock's micro-batches count on, so that later checkpoints sort after this one
             self.metrics_logger.abandon_step()

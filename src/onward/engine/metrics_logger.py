@@ -13,12 +13,14 @@ from onward.engine.metrics import Mean, Metric, StoredMetric, accumulate, as_num
 from onward.errors import InputError
 from onward.logs.entry import LogEntry
 
-# Any other value is averaged over the targets.
-_COUNTS = {"tokens": "total_tokens", "supervised_tokens": "supervised_tokens"}  # summed over ranks and over the run
+SPARED = "spared by prefixes"  # shown as `computed_tokens`, which is then right for a run that began without it too
+# Summed over ranks and over the run.
+_COUNTS = {"tokens": "total_tokens", "supervised_tokens": "supervised_tokens", SPARED: SPARED}
 _EVENTS = ("skipped_steps", "loss_scale_backoffs")  # the same on every rank; summed over an entry's steps
 _LATEST = ("learning_rate", "grad_norm", "loss_scale")
+# Any other value is averaged over the targets.
 _RESERVED = ("step", "epoch", "total_tokens")
-OWN_NAMES = (*_COUNTS, *_EVENTS, *_LATEST, *_RESERVED, "loss", "tokens_per_second_per_gpu")
+OWN_NAMES = (*_COUNTS, *_EVENTS, *_LATEST, *_RESERVED, "loss", "tokens_per_second_per_gpu", "computed_tokens")
 
 
 class _Weighted(NamedTuple):
@@ -183,7 +185,10 @@ def _values_of(window: Mapping[str, StoredMetric], totals: Mapping[str, int]) ->
             values[key] = total
         elif key not in _COUNTS:
             values[key] = value_of([total, weight])
-    return values | dict(sorted(totals.items()))
+    values |= dict(sorted(totals.items()))
+    if SPARED in values:
+        values["computed_tokens"] = values["total_tokens"] - values.pop(SPARED)
+    return values
 
 
 def stored_entries(history: Mapping[str, Any]) -> list[LogEntry]:

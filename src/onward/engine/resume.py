@@ -27,11 +27,16 @@ class ResumePoint:
     replaced: "ResumePoint | None" = None  # the run of other settings that has to make way
     changes: Mapping[str, Change] = field(default_factory=dict)  # those that allow_changes accepted
     corrections: tuple[str, ...] = ()  # what this version of onward does differently from the one that saved
+    splits_anew: bool = False  # this launch cannot go on with the stored micro-batches of a half-done step
 
     @property
     def changes_the_step(self) -> bool:
         """Whether anything that was accepted reaches past the update, to the examples or the gradient of a step."""
         return bool(self.corrections or set(self.changes) - keys_tagged("update"))
+
+    @property
+    def restarts_the_step(self) -> bool:
+        return self.changes_the_step or self.splits_anew
 
     @property
     def run_ids(self) -> set[str]:

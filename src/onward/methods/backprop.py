@@ -13,6 +13,8 @@ from onward.distributed.overlapped_sum import OverlappedSum
 from onward.distributed.world import World
 from onward.engine.protocols import Loss, LossFunction, Optimizer, SupportsBatch, Weights
 
+PREFIX = "prefix"  # in a checkpoint
+
 _NORM_BLOCK = 2**16  # one fp32 sum over a large embedding would lose the norm's fourth digit
 
 
@@ -21,11 +23,12 @@ class Backprop:
     objective: LossFunction
     weights: Weights
     world: World
+    prefix_gradients: dict[str, torch.Tensor] | None = None  # what a carried prefix has gathered, for its backward pass
     _sum: OverlappedSum | None = field(default=None, init=False)  # from `expect_reduce` to `reduce`
 
     @property
     def pending(self) -> Mapping[str, Any]:
-        return {}
+        return {} if self.prefix_gradients is None else {PREFIX: self.prefix_gradients}
 
     def accumulate(self, batch: SupportsBatch, scale: float, step: int) -> Loss:
         self.weights.open_gradients()
@@ -40,6 +43,8 @@ class Backprop:
             self._sum = OverlappedSum(self.weights.gradient_sums(), self.weights.settle_gradients)
 
     def reduce(self, step: int) -> float:
+        if self.prefix_gradients:
+            raise RuntimeError("A step has ended without the backward pass of a prefix that it carried.")
         self.weights.fill_gradients()
         gradients = [master.grad for master in self.weights.masters.values() if master.grad is not None]
         if any(map(is_sharded, gradients)):  # FSDP has summed them at every micro-batch
@@ -62,6 +67,8 @@ class Backprop:
     def clear(self) -> None:
         self._sum = None
         self.weights.drop_gradients()
+        if self.prefix_gradients:
+            self.prefix_gradients.clear()
 
 
 def all_zero(tensors: Iterable[torch.Tensor]) -> bool:

@@ -138,7 +138,9 @@ def _scorer(model: Any, task: Task, choices: RuntimeConfig) -> Scorer:
         return Classifier(model)
     if not choices.fast_path:
         return StockLanguageModel(model)
-    return FastLanguageModel(model, choices.loss_chunk_tokens, compiled=choices.compile)
+    return FastLanguageModel(
+        model, choices.loss_chunk_tokens, compiled=choices.compile, by_prefixes=choices.by_prefixes
+    )
 
 
 def make_train_state(
@@ -158,4 +160,9 @@ def make_train_state(
     in_blocks = {parameter for block in blocks for parameter in block.parameters()}
     hidden = {name for name, parameter in named.named_parameters() if parameter in in_blocks and parameter.dim() == 2}
     optimizers = Optimizers(weights.masters, hidden, settings, compiled=choices.compile or choices.compile_update)
-    return TrainState(objective, weights, optimizers, make_method(objective, weights, settings, world), new_weights)
+    scorer = objective.scorer
+    carried = (
+        scorer.prefix_gradients if isinstance(scorer, FastLanguageModel) and choices.carried_prefix_tokens else None
+    )
+    method = make_method(objective, weights, settings, world, carried)
+    return TrainState(objective, weights, optimizers, method, new_weights)

@@ -9,13 +9,16 @@ from onward.methods.directions import Directions, padding_rows
 from onward.methods.forward_mode import ForwardMode
 from onward.methods.forward_only import holds_values
 from onward.methods.zeroth_order import ZerothOrder
+from onward.models.sharing.carried import PrefixGradients
 from onward.settings.schema import Settings
 
 
-def make_method(objective: Any, weights: Weights, settings: Settings, world: World) -> Method:
+def make_method(
+    objective: Any, weights: Weights, settings: Settings, world: World, prefix_gradients: PrefixGradients | None = None
+) -> Method:
     """`objective` is a module that is an Objective."""
     if settings.gradient_method == "bp":
-        return Backprop(objective, weights, world)
+        return Backprop(objective, weights, world, prefix_gradients)
     directions = Directions(
         settings.seed, settings.directions, weights.masters, padding_rows(objective, weights.masters)
     )

@@ -7,6 +7,7 @@ import torch
 
 from onward.memory.allocator import Allocator
 from onward.models.mixed_precision import DTYPES
+from onward.models.sharing.split import ByPrefixes
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class RuntimeConfig:
     offload_activations: bool = False
     tiled_mlp: bool = False
     compile_update: bool = False  # a blockwise optimizer's, even where the model is not compiled
+    share_prefixes: bool = False
+    carried_prefix_tokens: int = 0  # the most of a prefix that several micro-batches compute only once
+
+    @property
+    def by_prefixes(self) -> ByPrefixes | None:
+        return ByPrefixes(self.micro_batch_tokens, self.carried_prefix_tokens) if self.share_prefixes else None
 
     @property
     def dtype(self) -> torch.dtype:

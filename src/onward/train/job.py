@@ -20,6 +20,7 @@ from onward.logs.replies import remove_replies
 from onward.logs.trackers import make_trackers
 from onward.memory.allocator import bound_kernel_caches, trim, using_allocator
 from onward.memory.watchdog import guarding
+from onward.methods.backprop import PREFIX
 from onward.models.initial_weights import InitialWeights
 from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
@@ -128,6 +129,7 @@ def open_job(
             inputs, plan = with_token_rows(inputs, token_rows), None
         plan = plan or _plan(inputs, point, world)
         choices = plan.choices
+        point = resume_checks.under_plan(point, plan.to_json(), world.size)
         world.gather_from_all(signals.leave_if_stopped)
         held.enter_context(leaving_report(loop))
         held.enter_context(loop)
@@ -263,8 +265,9 @@ def _track(loop: Loop, point: ResumePoint, train_state: TrainState, scaler: Loss
     }
     state |= {"prepared": stream.prepared} if task.prepares else {}
     state |= {"completions": stream.completions} if stream.completions else {}
+    outdated |= {PREFIX} if point.restarts_the_step else set()
     loop.track(state | dict(task.state), outdated | ({"prepared"} if point.changes_the_step else set()))
-    if point.changes_the_step:  # a half-done step then starts again
+    if point.restarts_the_step:  # a half-done step then starts again
         train_state.method.clear()
         scaler.forget_step()
     train_state.weights.refresh()

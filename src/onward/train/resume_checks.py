@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onward import console
+from onward import __version__, console
 from onward.checkpoint.changes import describe, differences
 from onward.checkpoint.manifest import read_manifest
 from onward.checkpoint.migration import restated_fingerprints, restated_metric
@@ -277,3 +277,15 @@ def _named(values: Mapping[str, Any], key: str, checksum: str | None) -> str | N
     entries = place if isinstance(place, list) else [place]
     name = ", ".join(entry["path"] if isinstance(entry, dict) else entry for entry in entries)
     return checksum and f"{name} (content {checksum[:10]})"
+
+
+def under_plan(point: ResumePoint, plan: dict[str, Any], ranks: int) -> ResumePoint:
+    """A carried prefix ties a step's micro-batches together, so no other split can finish the step."""
+    if not (point.stored and point.checkpoint):
+        return point
+    before, now = point.stored.plan["rounding"], plan["rounding"]
+    if not (before["carried_prefix_tokens"] or now["carried_prefix_tokens"]):
+        return point
+    version = point.stored.starts[-1].environment.get("onward")
+    is_same = (before, point.checkpoint.manifest()["ranks"], version) == (now, ranks, __version__)
+    return replace(point, splits_anew=not is_same)

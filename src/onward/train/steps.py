@@ -1,7 +1,7 @@
 """A step of `onward train`: its rows, what the task prepares from them, its divisors and its micro-batches."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,11 +10,15 @@ from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.dataloader import Cursor, LoadedMicroBatch, PlannedMicroBatch, remaining_micro_batches
 from onward.engine.examples import Example, TokenizedDataset, count_targets
+from onward.engine.hooks import current_hooks
 from onward.engine.metrics import Metric, as_metric, as_numbers
 from onward.engine.microbatch import BatchSplitter, MicroBatchPlan
 from onward.engine.sampler import Sampler
-from onward.models.collate import Batch
+from onward.models.collate import Batch, PackedBatch
+from onward.models.fast.scorer import FastLanguageModel
 from onward.models.initial_weights import InitialWeights
+from onward.models.sharing.batch import SharedStep
+from onward.models.sharing.trie import ExampleTrie
 from onward.tasks.objective import Objective, add_counts
 from onward.train.completions import CompletionLog
 from onward.train.generation import Generation, Interrupted
@@ -33,14 +37,22 @@ class Batcher:
     initial_weights: InitialWeights | None = None
 
     def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
-        """Rows that need no preparing, of which a rank loads only its own."""
+        """Rows that need no preparing, of which a rank loads only its own, unless their prefixes decide the split."""
+        if getattr(self.objective.scorer, "by_prefixes", None):
+            return self.of_examples([source[index] for index in indices])
         plan = self.split(source.lengths[list(indices)].tolist(), self.world.size)
         return self._share(plan, lambda place: source[indices[place]], [])
 
     def of_examples(self, examples: Sequence[Example]) -> "RankShare":
         learnt = [example for example in examples if count_targets(example)]
-        plan = self.split([len(example.input_ids) for example in learnt], self.world.size) if learnt else []
-        return self._share(plan, learnt.__getitem__, [example for example in examples if not count_targets(example)])
+        uncomputed = [example for example in examples if not count_targets(example)]
+        scorer, lengths = self.objective.scorer, [len(example.input_ids) for example in learnt]
+        if not (learnt and isinstance(scorer, FastLanguageModel) and scorer.by_prefixes):
+            return self._share(self.split(lengths, self.world.size) if learnt else [], learnt.__getitem__, uncomputed)
+        trie = ExampleTrie(learnt)
+        step = SharedStep(trie, scorer.by_prefixes(trie, self.world.size), self.world.rank, scorer.prefix_gradients)
+        plan = current_hooks().split(lambda lengths, ranks: step.plan)(lengths, self.world.size)
+        return replace(self._share(plan, learnt.__getitem__, uncomputed), prefixes=step)
 
     def _share(
         self, plan: MicroBatchPlan, load: Callable[[int], Example], uncomputed: Sequence[Example]
@@ -79,9 +91,11 @@ class RankShare:
     load: Callable[[int], Example]  # an example by its place
     divisors: dict[str, float]  # over all ranks
     uncomputed: dict[str, float]  # what examples without targets have added to them
+    prefixes: SharedStep | None = None
 
     def collate(self, places: Sequence[int]) -> Batch:
-        return self.objective.collate([self.load(place) for place in places], self.divisors)
+        batch = self.objective.collate([self.load(place) for place in places], self.divisors)
+        return self.prefixes.shared(batch, places) if self.prefixes and isinstance(batch, PackedBatch) else batch
 
     def weight(self, places: Sequence[int]) -> float:
         """What these examples add to the first divisor."""

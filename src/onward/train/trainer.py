@@ -10,7 +10,9 @@ from onward import console
 from onward.engine.dataloader import MicroBatch
 from onward.engine.loop import Loop
 from onward.engine.metrics import Mean, Metric
+from onward.engine.metrics_logger import SPARED
 from onward.engine.protocols import Method, Optimizer, SupportsBatch
+from onward.models.sharing.batch import spared_tokens
 from onward.schedules import Schedule
 from onward.stages import stage
 from onward.tasks import Task
@@ -100,6 +102,7 @@ class Trainer:
                 self.scaler.see(loss.summed)
                 metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}
                 self.loop.log({"tokens": work.batch.tokens, "supervised_tokens": work.batch.target_count})
+                self.loop.log({SPARED: spared_tokens(work.batch)})
         self.loop.log_metrics({**metrics, **work.metrics})
 
     def update(self, step: int) -> None:
