@@ -1,6 +1,7 @@
 """One trainer's trial for check_gpu.py: the same random model and the same short rows, in a process of its own."""
 
 import argparse
+import contextlib
 import gc
 import importlib.util
 import itertools
@@ -17,6 +18,7 @@ if sys.argv[1:2] == ["unsloth"]:
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer, TrainerCallback, TrainingArguments
 
 from speed_jobs import LEARNING_RATE
@@ -35,6 +37,7 @@ WARM_STEPS = 4
 # Like GSM8K's rows: the median length, the spread of its logarithm, and the share that is the prompt.
 MEDIAN_TOKENS, SPREAD, PROMPT_SHARE = 180, 0.35, 0.45
 LONGEST = 2048
+BESIDE_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def report(choice: str, **figures: object) -> None:
@@ -241,14 +244,14 @@ def train_peer(options: argparse.Namespace, micro_batches: int, checkpointing: b
 
     trainer.data_collator = counted
     trainer.add_callback(stopwatch)
-    trainer.train()
+    # cuDNN builds a plan for each new length, and these all differ. Unsloth makes its own choices.
+    with contextlib.nullcontext() if options.trainer == "unsloth" else sdpa_kernel(BESIDE_CUDNN):
+        trainer.train()
     return stopwatch.figures()
 
 
 def tune_peer(options: argparse.Namespace) -> None:
     """Ever smaller micro-batches, until one is slower than the one before. Recomputation only if nothing else fits."""
-    if options.trainer != "unsloth":  # which makes its own choices
-        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new length, and these all differ
     best = 0.0
     for checkpointing, micro_batches in itertools.product((False, True), (1, 2, 4, 8)):
         if best and checkpointing and micro_batches == 1:

@@ -180,6 +180,17 @@ def detach_from_model_config(generation_config: Any) -> None:
 
 
 @contextlib.contextmanager
+def taking_rows_as_unpacked() -> Iterator[None]:
+    """Without a mask, every call of a model would wait for the device to learn whether a row holds two documents."""
+    masks = pkgutil.resolve_name("transformers.masking_utils:")
+    stock, masks.find_packed_sequence_indices = masks.find_packed_sequence_indices, lambda position_ids: None
+    try:
+        yield
+    finally:
+        masks.find_packed_sequence_indices = stock
+
+
+@contextlib.contextmanager
 def opening_safetensors_with(open_file: Callable[..., Any]) -> Iterator[None]:
     """`from_pretrained` has no argument for how it opens its files."""
     loader = pkgutil.resolve_name("transformers.modeling_utils:")

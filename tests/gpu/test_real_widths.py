@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import onward
 from onward.models.fast import attention
 from onward.models.fast.layout import Layout
+from onward.optim.blockwise import AdamW8bit
 from onward.settings.load import load_settings
 from onward.train.job import open_job
 from support import null_gpu, tiny
@@ -154,6 +155,25 @@ def test_a_run_learns_and_resumes_bit_for_bit(wide_job, tmp_path, settings):
     assert tiny.history(whole) == tiny.history(job["output_dir"])
     assert tiny.losses(whole)[-1] < tiny.losses(whole)[0] or null_gpu.is_loaded()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_compiled_8_bit_update_follows_torchs_adamw(dtype, capsys):
+    """No check admits this kernel to a job. The step is large, so that rounding to bf16 is a small part of it."""
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the compiler needs compute capability 8.0 for bf16")
+    torch.manual_seed(0)
+    start = (0.02 * torch.randn(4864, 896, device="cuda")).to(dtype)
+    lean, exact = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float().clone())
+    options = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+    optimizers = AdamW8bit([lean], options, {lean: "weight"}, 0, compiled=True), torch.optim.AdamW([exact], **options)
+    for _ in range(5):
+        lean.grad = torch.randn_like(lean)
+        exact.grad = lean.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert excess((lean - exact).norm().detach(), 0.05 * (exact - start).norm().detach()) == 0
+    assert "uncompiled" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("window", [None, 40])

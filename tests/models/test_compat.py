@@ -76,6 +76,14 @@ def test_what_is_asked_of_models(tiny_model):
     assert compat.fp32_patterns(transformers.T5PreTrainedModel, in_fp16=False) == []
 
 
+def test_rows_are_taken_as_unpacked_only_for_a_while(tiny_model):
+    model, ids = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[5, 6, 7, 8]])
+    packed = {"input_ids": ids, "position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}
+    with compat.taking_rows_as_unpacked():
+        plain, whole = model(ids, use_cache=False).logits, model(**packed).logits
+    assert torch.equal(plain, model(ids, use_cache=False).logits) and not torch.allclose(whole, model(**packed).logits)
+
+
 def test_a_renamed_tracing_class_costs_a_job_only_its_exact_plan(cli, job, tmp_path, monkeypatch):
     monkeypatch.setitem(compat.NAMES, "FakeTensorMode", "torch._subclasses.renamed:FakeTensorMode")
     monkeypatch.delitem(vars(compat), "FakeTensorMode", raising=False)

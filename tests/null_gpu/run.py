@@ -74,8 +74,7 @@ def main():
     }
     # Caches of its own, since what Triton and Inductor learn here must never serve a real GPU.
     caches = {"TRITON_CACHE_DIR": f"{folder}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-    lacks = {"HF_HUB_OFFLINE": "1", "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}  # a network, and cuDNN
-    variables = os.environ | card | libraries | caches | lacks
+    variables = os.environ | card | libraries | caches | {"HF_HUB_OFFLINE": "1"}
     os.execvpe(options.program, [options.program, *options.arguments], variables)
 
 

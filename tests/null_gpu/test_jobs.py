@@ -21,6 +21,7 @@ JOBS = {
     "stock path": {"fast_path": False},
     "from scratch": {"from_scratch": True},
     "not deterministic": {"deterministic": False},
+    "not deterministic, on the stock path": {"deterministic": False, "fast_path": False},
     "lora": {"lora_rank": 8, "lora_dropout": 0.1},
     "qlora": {"lora_rank": 8, "load_in_4bit": True, "config": {"hidden_size": 64, "intermediate_size": 128}},
     "classify": {"task": "classify", "rows": CLASSES},

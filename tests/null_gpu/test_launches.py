@@ -7,6 +7,8 @@ import torch
 from onward.models.fast import parity_check
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec
+from onward.planner.plan import propose
+from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 from onward.train.job import open_job
 from support import null_gpu, tiny
@@ -69,17 +71,17 @@ def test_a_gpu_without_a_working_compiler_trains_uncompiled_and_says_so(gpu_job,
 
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, fullgraph=True, backend=failing))
-    within, _, plan = third_step(gpu_job(compile="auto"))
+    within, _, plan = third_step(settings := gpu_job(compile="auto"))
     assert plan.choices.fast_path and not plan.choices.compile and not any(counts.triton for counts in within)
     assert "Training uncompiled, because the rotary embedding did not compile" in capsys.readouterr().err
+    assert plan.predicted == propose(load_inputs(load_settings(None, settings | {"compile": False})), 1).plan.predicted
 
 
 def test_the_stock_path_calls_the_model_a_few_times_for_16_documents(full_size_job):
     (alone,), _, _ = third_step(full_size_job("qwen2", tiny.SIZES, [180] * 3, fast_path=False, batch_size=1))
     settings = full_size_job("qwen2", tiny.SIZES, LIKE_GSM8K, fast_path=False, overwrite_output_dir=True)
     (within,), _, _ = third_step(settings)
-    assert within.launches < 4 * alone.launches
-    assert all(place.startswith("masking_utils.py") for place in within.waits)  # transformers' own, once a call
+    assert within.launches < 4 * alone.launches and not within.waits
 
 
 def test_the_check_of_the_fast_path_runs_on_the_device_and_reads_one_number(monkeypatch):

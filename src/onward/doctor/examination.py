@@ -81,7 +81,10 @@ def _check_kernels(job: SmallJob, settings: dict[str, Any], scratch: Path) -> Ch
             inputs = load_inputs(load_settings(None, of_family))
             plan = propose(inputs, 1).plan
             verdict = check_on_device(inputs, plan.choices)
-        findings[family] = "; ".join([plan.reasons["fast_path"], *verdict.reasons.values()])
+        found = [plan.reasons["fast_path"], *verdict.reasons.values()]
+        if plan.choices.device == "cuda" and not plan.choices.compile:
+            found.append(f"uncompiled, because {plan.reasons['compile']}")
+        findings[family] = "; ".join(found)
         figures = {"precision": plan.choices.precision, "compile": plan.choices.compile, "findings": findings}
         if not plan.choices.fast_path or verdict.choices != plan.choices:
             return Check("kernels", "fault", f"{family}: {findings[family]}", figures)

@@ -24,6 +24,7 @@ from onward.inference.output import json_line, writing_output
 from onward.inference.rows import Data, Rows, find_rows
 from onward.inference.source import open_source
 from onward.inference.weights import Weights, load_weights
+from onward.models.accelerator import without_cudnn_attention
 from onward.settings.inference import InferenceSettings
 from onward.settings.load import validated
 from onward.settings.values import Codes
@@ -68,7 +69,7 @@ class LoadedModel:
 
     def _results(self, rows: Rows) -> Iterator[Result]:
         source, options = self._source, self._options
-        with threads_within_quota():
+        with threads_within_quota(), without_cudnn_attention():
             if source.generates:
                 asked = replies.questions_in(rows, source, options.max_samples)
                 yield from map(replies.as_row, replies.replies_to(asked, source, self._weights, options))
@@ -83,7 +84,7 @@ class LoadedModel:
         examples = self._first(read_examples(rows, source))
         asked = replies.questions_in(rows, source, options.max_samples) if scorer.names else []
         scorer.check_answers([one.answer for one in asked if not isinstance(one, str)])
-        with threads_within_quota():
+        with threads_within_quota(), without_cudnn_attention():
             figures = measure_loss(source, self._weights, examples)
             if not asked:
                 return figures

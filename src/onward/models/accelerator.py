@@ -39,6 +39,17 @@ def _described(device: torch.device) -> Accelerator:
 
 
 @contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """torch prefers it on an H100, but it builds a plan for each new shape, and here the lengths always change."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+@contextlib.contextmanager
 def meta_standing_for(accelerator: Accelerator) -> Iterator[None]:
     token = _planned.set(accelerator)
     try:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from onward import compat
 from onward.engine.examples import IGNORED, Example, paths_of, starts_of
 from onward.models import padding
 from onward.models.collate import PackedBatch, PaddedBatch, joined, pad, send
@@ -92,15 +93,19 @@ class StockLanguageModel(Scorer):
     def _score_with_router_loss(self, targets: torch.Tensor, call: _Call, request: Request) -> Scores:
         """Of one document. Only the model's own loss holds the router's, so the cross-entropy is taken out again."""
         labels = torch.full_like(call.input_ids, IGNORED).index_copy_(1, call.predictors + 1, targets[None])
-        output = self.model(input_ids=call.input_ids, labels=labels, use_cache=False)
+        output = self._output_of(call, labels=labels)
         logits = output.logits[0, call.predictors].float()
         router_loss = output.loss.float() - torch.nn.functional.cross_entropy(logits, targets)
         scores = scores_from_logits(logits, targets, call.places, request)
         return scores._replace(router_loss=router_loss * len(targets))
 
+    def _output_of(self, call: _Call, **options: Any) -> Any:
+        with compat.taking_rows_as_unpacked() if call.input_ids.is_cuda else contextlib.nullcontext():
+            return self.model(input_ids=call.input_ids, use_cache=False, **options)
+
     def _logits_of(self, call: _Call) -> Any:
         with self._output_layer_on_predictors(call) as selections:
-            logits = self.model(input_ids=call.input_ids, use_cache=False).logits.flatten(0, 1)
+            logits = self._output_of(call).logits.flatten(0, 1)
         return logits if selections else logits[call.predictors]
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from onward import console
 from onward.errors import InputError
 from onward.memory.allocator import trim
+from onward.models.accelerator import without_cudnn_attention
 from onward.models.fast import parity_check
 from onward.models.loading import quiet_transformers
 from onward.planner.failures import in_one_line
@@ -73,7 +74,7 @@ def _with_job_kernels(choices: RuntimeConfig) -> Iterator[None]:
     """CUDA has other kernels for a deterministic job."""
     strict = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    with contextlib.ExitStack() as exits:
+    with without_cudnn_attention(), contextlib.ExitStack() as exits:
         if choices.device == "cuda":
             exits.callback(torch.use_deterministic_algorithms, strict, warn_only=only_warns)
             torch.use_deterministic_algorithms(choices.deterministic)

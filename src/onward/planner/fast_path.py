@@ -14,7 +14,7 @@ from onward.models.fast.attention import NotImplementedAttention
 from onward.models.loading import quiet_transformers
 from onward.models.padding import padding_obstacle
 from onward.planner.failures import in_one_line, is_own_bug
-from onward.planner.hardware import is_present
+from onward.planner.hardware import has_bf16, is_present
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, total_steps
 from onward.settings.compatibility import conflict_in
@@ -80,7 +80,7 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
     if settings.compile is False:
         return False, "as set"
     conflict = conflict_in({**dict(settings), "compile": True, "fast_path": fast_path})
-    obstacle = conflict.reason if conflict else missing_compiler(device)
+    obstacle = conflict.reason if conflict else compiler_obstacle(device, in_bf16=precision in ("bf16", "pure_bf16"))
     if obstacle and settings.compile is True:
         raise InputError(f"compile: true is not possible, because {obstacle}.", "Use compile: auto.")
     if obstacle or settings.compile is True:
@@ -96,6 +96,12 @@ def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool)
     if tokens * config.num_hidden_layers * config.hidden_size < _BREAK_EVEN_ACTIVATIONS:
         return False, "this run is too short to win back the compiler's time"
     return True, "this run is long enough to win back the compiler's time, which the first step takes"
+
+
+def compiler_obstacle(device: str, *, in_bf16: bool) -> str | None:
+    if in_bf16 and device == "cuda" and not has_bf16("cuda"):
+        return "this GPU has no bf16, which the compiler does not emulate"
+    return missing_compiler(device)
 
 
 def missing_compiler(device: str) -> str | None:

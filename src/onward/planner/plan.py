@@ -82,8 +82,12 @@ def make_plan(
     found = verdict.reasons.get("fast_path")
     if verdict.choices.fast_path != plan.choices.fast_path:
         return _accepted(propose(inputs, ranks, shortage, fault_on_device=found))
+    choices = verdict.choices
+    if choices.device == "cuda" and choices.compile != plan.choices.compile:  # uncompiled kernels keep more tensors
+        plan = _accepted(propose(inputs, ranks, shortage, may_compile=False))
+        choices = plan.choices
     both = {"fast_path": f"{plan.reasons['fast_path']}, and {found}"} if found else {}
-    plan = dataclasses.replace(plan, choices=verdict.choices, reasons=plan.reasons | verdict.reasons | both)
+    plan = dataclasses.replace(plan, choices=choices, reasons=plan.reasons | verdict.reasons | both)
     return _with_decoding(plan, inputs, ranks)  # again, so that it is what a resume derives from the stored plan
 
 
@@ -125,7 +129,12 @@ def _grounds(inputs: Inputs, ranks: int, shortage: Shortage | None) -> dict[str,
 
 @bound_kernel_caches()  # the parity check computes the first products
 def propose(
-    inputs: Inputs, ranks: int, shortage: Shortage | None = None, *, fault_on_device: str | None = None
+    inputs: Inputs,
+    ranks: int,
+    shortage: Shortage | None = None,
+    *,
+    fault_on_device: str | None = None,
+    may_compile: bool = True,
 ) -> Proposal:
     """It computes nothing on the job's device, which may be another machine's."""
     settings, reasons, made_for = inputs.settings, {}, _grounds(inputs, ranks, shortage)
@@ -139,7 +148,7 @@ def propose(
     fast_path, reasons["fast_path"] = choose_fast_path(inputs, fault_on_device)
     compiled, reasons["compile"] = choose_compile(inputs, device, precision, fast_path)
     budget, reasons["memory_budget"] = _budget(inputs, ranks)
-    base = first_choices(settings, device, precision, fast_path, compiled)
+    base = first_choices(settings, device, precision, fast_path, compiled and may_compile)
     search = Search(estimator := MemoryEstimator(inputs, base, ranks), base)
     ceiling = min(budget, search.below(RuntimeConfig(**made_for[_RAN_OUT]))) if _RAN_OUT in made_for else budget
     fit = search.best(ceiling)

@@ -10,6 +10,7 @@ from typing import Any
 from onward.memory import watchdog
 from onward.memory.allocator import is_adjustable
 from onward.planner.activations import ActivationMemory
+from onward.planner.fast_path import compiler_obstacle
 from onward.planner.long_examples import host_room, offload_options, tiling_options
 from onward.planner.peak_memory import MemoryEstimate, MemoryEstimator
 from onward.recipe.runtime_config import RuntimeConfig
@@ -63,6 +64,7 @@ class Fit:
 def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bool, compiled: bool) -> RuntimeConfig:
     """The choices with memory to spare, on one rank and with no block recomputed. The search starts from them."""
     traits = traits_of(device)
+    wants_compiled_update = device == "cuda" and settings.updates_blockwise and settings.compile is not False
     return RuntimeConfig(
         device=device,
         precision=precision,
@@ -76,7 +78,7 @@ def first_choices(settings: Settings, device: Any, precision: Any, fast_path: bo
         recomputed_blocks=0,
         allocator="keep" if device == "cpu" and is_adjustable() else "system",
         deterministic=settings.deterministic,
-        compile_update=device == "cuda" and settings.updates_blockwise and settings.compile is not False,
+        compile_update=wants_compiled_update and not compiler_obstacle(device, in_bf16=precision == "pure_bf16"),
     )
 
 

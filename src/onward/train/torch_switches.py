@@ -9,6 +9,7 @@ import torch.utils.deterministic
 
 from onward import console
 from onward.engine import rng
+from onward.models.accelerator import without_cudnn_attention
 from onward.planner.hardware import usable_threads
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.variables import with_default_variables
@@ -45,7 +46,7 @@ def torch_switches(choices: RuntimeConfig) -> Iterator[None]:
         torch.use_deterministic_algorithms(choices.deterministic)
         settings.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False  # type: ignore[attr-defined]
     try:
-        with rng.preserved(), torch.enable_grad():
+        with rng.preserved(), torch.enable_grad(), without_cudnn_attention():
             yield
     finally:
         if on_cuda:
