@@ -172,6 +172,9 @@ def test_added_tokens_train_and_the_merged_model_is_the_adapted_one(cli, lora_jo
     job = lora_job(base={"vocab_size": size, "tied": tied}, added_tokens="<sum>")
     if ranks > 1:
         on_ranks(ranks, scenarios.train, job | {"parallel": "fsdp"}).expect(0)
+        train(cli, job | {"output_dir": tmp_path / "alone"})
+        sharded, alone = tiny.final_weights(job["output_dir"]), tiny.final_weights(tmp_path / "alone")
+        torch.testing.assert_close(sharded, alone, rtol=1e-4, atol=1e-4)
     else:
         assert ("grows to 259" if size == 258 else "spare rows") in train(cli, job)
     final = job["output_dir"] / "final"
@@ -241,6 +244,9 @@ def test_training_goes_on_from_an_adapter_with_rows_and_can_add_more(cli, lora_j
     train(cli, job)
     final = job["output_dir"] / "final"
     loss = mean_loss(peft.AutoPeftModelForCausalLM.from_pretrained(final), AutoTokenizer.from_pretrained(final))
+    evaluated = cli("eval", job["output_dir"], "--data", job["data"], "--precision", "bf16", "--json")
+    assert "stock path" not in evaluated.stderr
+    assert json.loads(evaluated.stdout)["loss"] == pytest.approx(loss.item(), rel=3e-2)
     later = job | {"model": final, "output_dir": tmp_path / "later", "lora_trainable_tokens": "k"}
     assert "Fast path: on" in train(cli, later)
     assert tiny.losses(tmp_path / "later") == pytest.approx([loss.item()], rel=1e-5)

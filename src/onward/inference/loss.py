@@ -19,6 +19,7 @@ from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import position_limit, quiet_transformers
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
+from onward.models.token_rows import has_trained_rows
 from onward.planner.failures import in_one_line, is_own_bug
 from onward.tasks import TASKS
 from onward.tasks.objective import Objective
@@ -76,7 +77,8 @@ def _fast_path_obstacle(source: Source, weights: Weights, longest: int) -> str |
     model_spec = source.inputs.model_spec
     if obstacle := architectures.obstacle(model_spec.config, longest):
         return obstacle
-    if type(weights.model.get_output_embeddings()) is not torch.nn.Linear:
+    head = weights.model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear and not has_trained_rows(head):
         return "the output layer has an adapter"
     try:
         with quiet_transformers(), torch.enable_grad():  # the check compares gradients too

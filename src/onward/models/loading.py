@@ -16,6 +16,7 @@ from transformers import AutoConfig
 from transformers.utils.logging import set_tqdm_hook
 
 from onward import compat
+from onward.engine import rng
 from onward.errors import InputError, import_extra
 from onward.models import prequantized
 from onward.models.adapter import Adapter, merge
@@ -218,7 +219,8 @@ class ModelSpec:
         discarded = [name for name in self.discarded_weights() if name not in new]
         _initialise(model, discarded)
         if self.is_resized:
-            model.resize_token_embeddings(self.config.get_text_config().vocab_size, mean_resizing=False)
+            with rng.preserved(host_only=True):  # so that adapters start as on a streamed model
+                model.resize_token_embeddings(self.config.get_text_config().vocab_size, mean_resizing=False)
         if self.new_rows:
             self.new_rows.write_into(model)
         return model, self.still_new([*new, *discarded])

@@ -250,7 +250,9 @@ class MemoryEstimator:
         loaded = (
             state["weights"] if self._settings.lora_rank else choices.master_dtype.itemsize * self.model_states.count
         )
-        return loaded + self._converting
+        # The embedding is copied to make it larger, and the old one's file may still be mapped.
+        resizing = 2 * _FP32 * self.model_states.largest(trained=False) * self.inputs.model_spec.is_resized
+        return loaded + max(self._converting, resizing)
 
     @functools.cached_property
     def _converting(self) -> int:
