@@ -1,4 +1,7 @@
-"""Trains, stops half way, resumes, and shows a held-out reply before and after: demo.py chat, or demo.py offline."""
+"""Trains, stops half way, resumes, and shows a held-out reply before and after: demo.py chat, or demo.py offline.
+
+The chat demo then goes on with DPO.
+"""
 
 import json
 import shutil
@@ -12,8 +15,8 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 
-def train(config: Path, stop_at_step: int, expected_exit: int) -> None:
-    arguments = ["train", str(config), "--stop-at-step", str(stop_at_step)]
+def train(config: Path, *flags: str, expected_exit: int = 0) -> None:
+    arguments = ["train", str(config), *flags]
     print(f"\n$ onward {' '.join(arguments)}", flush=True)
     code = subprocess.run([sys.executable, "-m", "onward", *arguments]).returncode
     if code != expected_exit:
@@ -26,13 +29,20 @@ def reply(model, tokenizer, request: dict[str, str]) -> str:
     return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 
-def main(name: str) -> None:
-    config = Path("examples", f"{name}.yaml")
-    settings = yaml.safe_load(config.read_text())
-    run = Path(settings["output_dir"])
+def fresh_run(config: Path) -> Path:
+    run = Path(yaml.safe_load(config.read_text())["output_dir"])
     shutil.rmtree(run, ignore_errors=True)  # the demo's own folder, from an earlier showing
-    train(config, settings["max_steps"] // 2, expected_exit=75)
-    train(config, settings["max_steps"] // 2, expected_exit=0)
+    return run
+
+
+def main(name: str) -> None:
+    config, dpo_config = Path("examples", f"{name}.yaml"), Path("examples", "dpo.yaml")
+    settings, run = yaml.safe_load(config.read_text()), fresh_run(config)
+    half_way = ("--stop-at-step", str(settings["max_steps"] // 2))
+    train(config, *half_way, expected_exit=75)
+    train(config, *half_way)
+    if dpo_run := fresh_run(dpo_config) if name == "chat" else None:
+        train(dpo_config)
 
     transformers.logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(run / "final")
@@ -45,7 +55,12 @@ def main(name: str) -> None:
     print(f"\nHeld out: {request['content']}")
     print(f"Before:   {reply(before, tokenizer, request)!r}")
     print(f"After:    {reply(after, tokenizer, request)!r}")
-    print(f"Wanted:   {wanted['content']!r}\n\nThe report is {run / 'report.html'}.")
+    print(f"Wanted:   {wanted['content']!r}")
+    if dpo_run:
+        tuned = AutoModelForCausalLM.from_pretrained(dpo_run / "final", dtype=torch.float32)
+        print(f"Then DPO: {reply(tuned, tokenizer, request)!r}, from pairs that prefer the table first")
+    for folder in filter(None, (run, dpo_run)):
+        print(f"The report is {folder / 'report.html'}.")
 
 
 if __name__ == "__main__":

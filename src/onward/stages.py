@@ -19,6 +19,7 @@ _QUIET_SECONDS = 1.0  # a stage that is over sooner leaves no line in a log
 _FIRST_PAUSE_SECONDS = 10.0  # between lines. It doubles, so that an hour's download does not fill the log.
 _LONGEST_PAUSE_SECONDS = 60.0
 _TICK_SECONDS = 0.25
+_BAR_WIDTH = 16
 
 _open: list["Stage"] = []  # only the innermost shows
 _status_lines: list[Callable[[str], None]] = []
@@ -64,6 +65,22 @@ def stage(label: str, *, at_once: bool = False, has_own_bars: bool = False) -> I
             # Time spent in the inner stage does not make the outer one slow.
             outer.next_line += current.seconds
             _show(outer)
+
+
+@contextlib.contextmanager
+def counted_stage(label: str, rows: int) -> Iterator[Callable[[int], None]]:
+    """With a bar and the time left. Gives a function that is told of each further number of rows that are done."""
+    done = 0
+    with stage(label) as current:
+
+        def advance(more: int) -> None:
+            nonlocal done
+            done += more
+            bar = ("#" * (_BAR_WIDTH * done // rows)).ljust(_BAR_WIDTH, "-")
+            left = console.format_duration(current.seconds * (rows - done) / done)
+            current.progress = f"[{bar}] {done:,} of {console.counted(rows, 'row')}, {left} left"
+
+        yield advance
 
 
 def importing(libraries: str = "PyTorch and transformers") -> contextlib.AbstractContextManager[Stage]:

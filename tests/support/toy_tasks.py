@@ -11,8 +11,6 @@ from transformers import AutoModelForCausalLM
 from onward.engine.examples import IGNORED, Example, count_targets
 from onward.engine.metrics import Extreme, Mean
 from onward.models.files import find_files
-from onward.models.kinds import CAUSAL_LM
-from onward.models.loading import ModelSpec, load_config
 from onward.models.stock import StockLanguageModel
 from onward.tasks import TASKS
 from onward.tasks.base import Phase, Sums, Task
@@ -84,10 +82,8 @@ class SigmoidDpo(Task):
         return Sums({"pairs": -logsigmoid(margins).sum()}, {"margin": Mean(margins.detach().sum(), len(margins))})
 
     def phases(self, rows):
-        config = load_config(self.reference_folder, CAUSAL_LM, trust_remote_code=False)
-        reference = (ModelSpec(self.reference_folder, config, CAUSAL_LM),)
         pairs = Mapped(rows, pair_of)
-        return [Phase(pairs, learns=False, other_models=reference), Phase(pairs, learns=True, other_models=reference)]
+        return [Phase(pairs, learns=False), Phase(pairs, learns=True)]
 
     def made_up(self, lengths, supervised):
         thirds = [np.array_split(np.zeros(max(3, length), dtype=np.int64), 3) for length in lengths]

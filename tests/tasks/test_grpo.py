@@ -99,7 +99,10 @@ def advantages_of(samples):
 
 def by_the_formula(job, samples):
     """The weights after the same steps of SGD, one sample at a time."""
-    model, reference = (AutoModelForCausalLM.from_pretrained(job["model"]) for _ in range(2))
+    model, reference = (
+        AutoModelForCausalLM.from_pretrained(job.get(key, job["model"])) for key in ("model", "ref_model")
+    )
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
     optimizer, kind = torch.optim.SGD(model.parameters(), job["learning_rate"]), job.get("loss_type", "dapo")
     for step in range(1, job["max_steps"] + 1):
         if new := [sample for sample in samples if sample["step"] == step]:
@@ -120,7 +123,7 @@ def by_the_formula(job, samples):
             continue
         (total / {"dapo": tokens, "grpo": len(own), "dr_grpo": len(own) * LIMIT}[kind]).backward()
         optimizer.step()
-    return model.state_dict(), reference.state_dict()
+    return model.state_dict(), start
 
 
 def assert_follows_the_formula(job, run):
@@ -152,6 +155,13 @@ def test_the_updates_follow_the_formula(grpo, tmp_path, no_report, changes):
     if not changes.get("beta"):
         learnt = [sample for sample in first if sample["advantage"] and sample["finished"]]
         assert log[0]["supervised_tokens"] == sum(len(sample["completion_ids"]) for sample in learnt)
+
+
+def test_another_reference_follows_the_formula(grpo, other_model, tmp_path, no_report):
+    job = grpo | {"beta": 0.3, "ref_model": other_model, "max_steps": 1}
+    onward.train(**job, output_dir=tmp_path)
+    assert_follows_the_formula(job, tmp_path)
+    assert tiny.losses(tmp_path, "kl")[0] > 0.01
 
 
 def test_sharded_ranks_follow_the_formula_across_a_stop(grpo, tmp_path):

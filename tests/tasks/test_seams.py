@@ -112,5 +112,5 @@ def test_it_is_planned_from_its_own_loss(toy_job, monkeypatch, cli, task):
     planned = plan()
     weights = supervised["breakdown"]["weights"]
     assert planned["fits"] and not any("cautious" in str(value) for value in planned.values())
-    assert planned["breakdown"]["weights"] == pytest.approx(weights * (2 if task is toy_tasks.SigmoidDpo else 1), 0.01)
+    assert planned["breakdown"]["weights"] == pytest.approx(weights, 0.01)
     assert planned["breakdown"]["activations"] != supervised["breakdown"]["activations"]

@@ -20,9 +20,10 @@ from onward.logs.replies import remove_replies
 from onward.logs.writers import TRAINER_STATE, TRAINING_LOG, read_log_history
 
 REPORT = "report.html"
+REFERENCE_SCORES = "reference_scores.jsonl"  # written before run.json, and kept while it is of the same reference
 LOGS = (TRAINER_STATE, TRAINING_LOG)
 
-_HARMLESS = ("profile", "compare", "lost+found")
+_HARMLESS = ("profile", "compare", "lost+found", REFERENCE_SCORES)
 _PROBE = ".onward-probe"
 _PROBE_BYTES = 4 * 2**20
 

@@ -11,8 +11,10 @@ from onward import stages
 from onward.cli.options import json_option, print_json, settings_command
 from onward.console import printable
 from onward.settings.load import load_settings
+from onward.settings.tasks import TASK_SETTINGS
 
 if TYPE_CHECKING:
+    from onward.engine.examples import Example
     from onward.recipe.inputs import Inputs
 
 _BAR_WIDTH = 40
@@ -60,6 +62,7 @@ def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
                     "tokens": len(example.input_ids),
                     "document_spans": [len(one) for one in spans],  # how many of the spans each has
                     "label": data.label_names[example.labels[0]] if data.label_names else None,
+                    "judgements": _judgements(inputs, example),  # of its documents, where the rows judge replies
                     "spans": [span._asdict() for one in spans for span in one],
                 }
             )
@@ -72,6 +75,13 @@ def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
         "lengths": [one._asdict() for one in histogram(data.source.lengths)],
         "shown": shown,
     }
+
+
+def _judgements(inputs: "Inputs", example: "Example") -> list[str]:
+    feedback = TASK_SETTINGS[inputs.settings.task].feedback
+    if feedback == "labels":
+        return ["Desirable" if example.extras["label"] else "Undesirable"]
+    return ["Chosen", "Rejected"] if feedback else []
 
 
 def _print_counts(summary: dict[str, Any]) -> None:
@@ -97,12 +107,14 @@ def _print_examples(examples: list[dict[str, Any]]) -> None:
             target = f"class {example['label']}"
         size = f"{example['tokens']:,} tokens"
         count = len(example["document_spans"])
-        if count > 1:
+        if count > 1 and not example["judgements"]:
             size += f" in {count:,} documents that do not attend to each other"
         click.secho(printable(f"\nFrom {example['source']}: {size}, {target}"), bold=True)
         spans = iter(example["spans"])
         for number, span_count in enumerate(example["document_spans"], 1):
-            if count > 1:
+            if example["judgements"]:
+                click.secho(example["judgements"][number - 1], bold=True)
+            elif count > 1:
                 click.secho(f"Document {number}", bold=True)
             for span in itertools.islice(spans, span_count):
                 text = printable(_shortened(span["text"]))

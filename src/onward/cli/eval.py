@@ -15,10 +15,13 @@ from onward.cli.options import json_option, print_json
     multiple=True,
     help="Generate replies, and score them: exact_match, contains, number, json, or file.py:name.",
 )
+@click.option("--ref-model", metavar="MODEL", help="Read the rows as preferences, and measure them against this model.")
 @json_option
-def command(model: str, data: str, eval_metrics: tuple[str, ...], as_json: bool, flags: dict[str, Any]) -> None:
+def command(
+    model: str, data: str, eval_metrics: tuple[str, ...], ref_model: str | None, as_json: bool, flags: dict[str, Any]
+) -> None:
     """Score a model on held-out rows: its loss, its accuracy, and any metrics of its replies."""
-    figures = open_model(model, flags).evaluate(data, eval_metrics)
+    figures = open_model(model, flags).evaluate(data, eval_metrics, ref_model)
     if as_json:
         print_json(figures)
         return

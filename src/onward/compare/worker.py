@@ -9,7 +9,7 @@ from onward.compare.measuring import Measuring
 from onward.errors import InputError
 from onward.planner.plan import make_plan
 from onward.recipe.build import build
-from onward.recipe.inputs import load_inputs
+from onward.recipe.inputs import give_frozen_model, load_inputs
 from onward.settings.schema import Settings
 from onward.train.job import open_job
 from onward.train.ranks import joined_world
@@ -46,6 +46,7 @@ def _planned_micro_batch_tokens(settings: Settings) -> int:
         except InputError as error:
             raise InputError(f"{settings.run_name}: {error.cause}", error.remedy) from None
         if settings.gradient_method == "fmad":  # building it tries the model's forward-mode rules
+            give_frozen_model(inputs, choices)
             build(inputs.model_spec, inputs.task, choices, world)
     return choices.micro_batch_tokens
 

@@ -34,8 +34,12 @@ class CachedDataset:
         self.fingerprint = combined(cached.fingerprint, *settings)
 
     @cached_property
-    def lengths(self) -> NDArray[np.int64]:
+    def token_counts(self) -> NDArray[np.int64]:
         return np.diff(self.ends, prepend=0)
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.token_counts
 
     def __len__(self) -> int:
         return len(self.ends)

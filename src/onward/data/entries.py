@@ -12,10 +12,12 @@ from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, CachedDataset, ClassifiedDocuments, Documents, PackedText, combined
 from onward.data.encoder import Encoder
 from onward.data.entry_spec import EntrySpec
+from onward.data.formats.feedback import NO_LABEL, NO_REJECTED
 from onward.data.formats.layout import Named
 from onward.data.formats.recognise import named_fields
 from onward.data.formats.records import DatasetFormat, FormatKind
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
+from onward.data.pairs import PaddedPairs
 from onward.data.readers import READERS
 from onward.data.readers.plain import read_plain_text
 from onward.data.records import RecordReader
@@ -50,7 +52,7 @@ class Entry:
         if self.kind == "classes":
             return ClassifiedDocuments(self.cached, class_numbers)
         if self.kind == "supervised":
-            return Documents(self.cached)
+            return PaddedPairs(self.cached) if self.spec.feedback == "margins" else Documents(self.cached)
         return PackedText(self.cached, self.window, self.spec.max_rows if self.has_text_files else None)
 
     @property
@@ -77,7 +79,7 @@ class Entry:
             examples=len(source),
             skipped=sum(issue.count for issue in tally.skipped.values()),
             truncated=sum(issue.count for issue in tally.truncated.values()),
-            tokens=int(source.lengths.sum()),
+            tokens=int(source.token_counts.sum()),
             supervised_tokens=source.count_targets() if isinstance(source, PackedText) else tally.targets,
             reasons={reason: issue.count for reason, issue in tally.skipped.items()},
             remarks={what: issue.count for what, issue in tally.remarks.items()},
@@ -263,6 +265,7 @@ def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
         prompting,
         spec.max_rows,
         has_columns and (spec.keep_columns, spec.keep_questions, spec.asks),
+        *filter(None, [spec.feedback]),
         *(["loss_fn"] if settings.loss_fn else []),  # which is given the rows' weights
     ]
     return combined(json.dumps(parts, sort_keys=True))
@@ -271,6 +274,10 @@ def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
 def _remedy(reasons: str) -> str:
     if "max_length" in reasons:
         return "Raise max_length, or shorten the prompts."
+    if NO_REJECTED in reasons:
+        return "This task learns from pairs. Give each row a chosen and a rejected reply, or use task: lm."
+    if NO_LABEL in reasons:
+        return "This task learns from labelled replies. Give each row a field label, true or false."
     if "chat template" in reasons:
         return "Set chat_template to one that writes these chats in full, or mend the rows."
     if "images" in reasons:

@@ -8,6 +8,7 @@ from onward.data.formats.layout import Named
 from onward.data.formats.records import DatasetFormat
 from onward.data.origins import Origin
 from onward.settings.schema import Settings
+from onward.settings.tasks import TASK_SETTINGS, Feedback
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,12 @@ class EntrySpec:
     asks: bool = False  # whether rows are read as prompts, and so need no reply
 
     @property
+    def feedback(self) -> Feedback | None:
+        return None if self.asks else TASK_SETTINGS[self.settings.task].feedback
+
+    @property
     def keeps_extras(self) -> bool:
-        return self.keep_columns or self.keep_questions or self.asks
+        return self.keep_columns or self.keep_questions or self.asks or self.feedback in ("margins", "labels")
 
     @property
     def named_fields(self) -> tuple[str, ...]:

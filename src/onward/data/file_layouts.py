@@ -10,6 +10,7 @@ from onward import signals
 from onward.data.chat.messages import has_words
 from onward.data.entry_spec import EntrySpec
 from onward.data.formats.catalogue import PAIR
+from onward.data.formats.feedback import MARGIN
 from onward.data.formats.layout import Fields, RowLayout
 from onward.data.formats.preferences import holds_its_prompt
 from onward.data.formats.recognise import (
@@ -83,6 +84,7 @@ class FileLayouts:
         self._filled_anywhere: dict[frozenset[str], bool] = {}
         self._marks: set[str] = set()
         self._loss_takes_weights = spec.settings.loss_fn is not None
+        self._takes_margins = spec.feedback == "margins"
         self._answers: dict[str, bool] = {}
         self._false_labels: set[str] = set()
         self._other_labels: dict[str, Any] = {}
@@ -98,7 +100,8 @@ class FileLayouts:
         key = header, tuple([is_empty(row[name]) for name in self._known_names[header]])
         if key not in self._layouts:
             self._layouts[key] = self._recognise(row)
-            self._account.add(self._layouts[key], row)
+            margins = [name for name in row if self._takes_margins and folded(name) == MARGIN]
+            self._account.add(self._layouts[key], row, margins)
         return self._layouts[key]
 
     def _all_rows(self) -> Iterator[Fields]:

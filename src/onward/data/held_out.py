@@ -225,7 +225,7 @@ def _whole_copies(share: Share, copies: Sequence[Range]) -> NDArray[np.bool_]:
     if not copies:
         return np.zeros_like(share.chosen)
     copied = _merged(copies).within(share.source.ends)
-    return copied > 0 if share.entry.cached.tally.pretokenized else copied == share.source.lengths
+    return copied > 0 if share.entry.cached.tally.pretokenized else copied == share.source.token_counts
 
 
 class _Replies(NamedTuple):
@@ -280,7 +280,7 @@ def _drop_examples(share: Share, repeats: NDArray[np.bool_]) -> tuple[TokenizedD
     if not indices:
         return share.selection(), share.counts
     targets = sum(count_targets(source[index]) for index in indices)
-    tokens = int(source.lengths[dropped].sum())
+    tokens = int(source.token_counts[dropped].sum())
     counts = share.counts.without(_REASON, rows=len(indices), examples=len(indices), tokens=tokens, targets=targets)
     return _selection(source, share.chosen & ~dropped), counts
 

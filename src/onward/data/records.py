@@ -19,7 +19,7 @@ from onward.data.formats.layout import Fields, RowLayout
 from onward.data.formats.recognise import (
     USUAL_FIELDS,
 )
-from onward.data.formats.records import Chat, Context, FormatKind, Record
+from onward.data.formats.records import Chat, Context, FormatKind, Judged, Record
 from onward.data.rows import BadRow, Reading, SkipRow, place
 from onward.data.tokenizer import no_tokenizer
 from onward.errors import InputError
@@ -57,7 +57,7 @@ class RecordReader:
 
     def converted_rows(self) -> Iterator[ConvertedRow]:
         spec, tally = self.spec, self.tally
-        context = dataclasses.replace(self._context(), asks=spec.asks)
+        context = dataclasses.replace(self._context(), asks=spec.asks, feedback=spec.feedback)
         template = context.template
         for file, layout, row in self._rows():
             if tally.rows == spec.max_rows:
@@ -67,7 +67,7 @@ class RecordReader:
             signals.leave_if_stopped()
             try:
                 converted = file.convert(layout, row, context)
-                columns = self._extras(file, layout, row, context)
+                columns = self._extras(file, layout, row, context, converted)
             except SkipRow as reason:
                 record(tally.skipped, str(reason), *self._place)
                 continue
@@ -77,8 +77,9 @@ class RecordReader:
                 for remark in context.remarks:
                     record(tally.remarks, remark, *self._place)
                 context.remarks.clear()
-            if template and template.varies and isinstance(converted, Chat):
-                tally.rendered = combined(tally.rendered, *(document.text for document in converted.documents))
+            for side in converted.sides if isinstance(converted, Judged) else [converted]:
+                if template and template.varies and isinstance(side, Chat):
+                    tally.rendered = combined(tally.rendered, *(document.text for document in side.documents))
             yield ConvertedRow(self._place, converted, columns)
 
     def prompts(self) -> Iterator[tuple[RowLocation, Record, Fields]]:
@@ -109,12 +110,15 @@ class RecordReader:
             template_remedy(spec.encoder.tokenizer if spec.encoder else None),
         )
 
-    def _extras(self, file: FileLayouts, layout: RowLayout, row: Fields, context: Context) -> bytes | None:
+    def _extras(
+        self, file: FileLayouts, layout: RowLayout, row: Fields, context: Context, converted: Record
+    ) -> bytes | None:
         """Plain text has none, since its examples span rows."""
         if layout.format.kind == "text" or not self.spec.keeps_extras:
             return None
         others = {name: value for name, value in row.items() if name not in layout.used}
         extras = json.loads(_as_json(others)) if self.spec.keep_columns else {}
+        extras |= dict(converted.extras) if isinstance(converted, Judged) else {}
         has_question = self.spec.keep_questions or self.spec.asks
         where = place(Path(self.spec.origins[self._place.origin].name).name, self._place.position)
         if has_question and layout.format.pretokenized:

@@ -14,10 +14,11 @@ from onward.data.counts import record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
 from onward.data.entry_spec import EntrySpec
-from onward.data.formats.records import Chat, Classified, FormatKind, Marked, Prompt, Record, TokenRow, Tokens
+from onward.data.formats.records import Chat, Classified, FormatKind, Judged, Marked, Prompt, Record, TokenRow, Tokens
+from onward.data.pairs import comparable
 from onward.data.questions import QuestionMaker
 from onward.data.records import ConvertedRow, RecordReader, RowLocation
-from onward.data.rows import BadRow, LongText
+from onward.data.rows import BadRow, LongText, SkipRow
 from onward.data.special_tokens import SpecialTokens, check_for_zeros
 from onward.engine.examples import IGNORED
 
@@ -56,6 +57,8 @@ class RowTokenizer:
             return self._text_chunks()
         if kind == "classes":
             return self._class_chunks()
+        if self._spec.feedback:
+            return self._judged_chunks()
         return self._prompt_chunks() if self._spec.asks else self._supervised_chunks()
 
     @property
@@ -101,6 +104,25 @@ class RowTokenizer:
                 documents = self._unpadded(item, place) if isinstance(item, TokenRow) else next(encoded)
                 if kept := self._within_limit(documents, place):
                     self._count_form(_FORMS[type(item)])
+                    examples.append(_Example(*self._joined(kept), columns))
+            if examples:
+                yield _chunk(examples)
+
+    def _judged_chunks(self) -> Iterator[TokenChunk]:
+        for batch in _batches(self._reader.converted_rows(), _size):
+            rows = [(place, item, columns) for place, item, columns in batch if isinstance(item, Judged)]
+            encoded = self._tokenize_marked([(place, side) for place, item, _ in rows for side in item.sides])
+            examples = []
+            for place, item, columns in rows:
+                try:
+                    documents = comparable([next(encoded) for _ in item.sides], self._spec.max_length)
+                except SkipRow as reason:
+                    record(self.tally.skipped, str(reason), *place)
+                    continue
+                if kept := self._within_limit(documents, place):
+                    self._count_form(_FORMS[type(item.sides[0])])
+                    if "label" in item.extras:
+                        record(self.tally.remarks, f"rows labelled {str(item.extras['label']).lower()}", *place)
                     examples.append(_Example(*self._joined(kept), columns))
             if examples:
                 yield _chunk(examples)
@@ -296,6 +318,8 @@ def _size(row: ConvertedRow) -> int:
 
 
 def _record_size(item: Record) -> int:
+    if isinstance(item, Judged):
+        return sum(map(_record_size, item.sides))
     if isinstance(item, Chat | TokenRow):
         return sum(len(document[0]) for document in item.documents)
     if isinstance(item, Classified):

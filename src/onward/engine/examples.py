@@ -33,6 +33,15 @@ def count_targets(example: Example) -> int:
     return int(np.count_nonzero(example.labels != IGNORED))
 
 
+def targets_by_segment(example: Example) -> list[int]:
+    parts = np.split(example.labels, starts_of(example.segment_lengths)[1:-1])
+    return [int(np.count_nonzero(labels != IGNORED)) for labels in parts]
+
+
+def first_target(labels: NDArray[np.int64]) -> int:
+    return int(np.argmax(labels != IGNORED))
+
+
 def starts_of(lengths: Sequence[int]) -> list[int]:
     """Where each segment starts, and then where the last one ends."""
     return list(itertools.accumulate(lengths, initial=0))

@@ -340,6 +340,14 @@ class Loop:
         self._stop_reason, self._save_requested = _STOP_REASONS[stop], bool(save)
         return bool(stop)
 
+    def leave_if_stopped(self, *, has_worked: bool) -> None:
+        """Before `begin`, for long work that keeps its own results. All ranks call it."""
+        self._has_worked = has_worked
+        is_stopped, self._has_worked = self.should_stop(), False
+        if is_stopped:
+            console.note(f"Stopped by {self._stop_reason} before the next step. Run the same command to resume.")
+            raise Stopped(self._stop_reason)
+
     def stop_if_asked(self) -> None:
         """For a stream that has given up preparing a step. All ranks call it."""
         self.metrics_logger.stop_timing()

@@ -1,6 +1,7 @@
 """`onward.load_model`, `onward.generate` and `onward.evaluate`: the commands that use a model, from Python."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import weakref
@@ -21,10 +22,12 @@ from onward.inference.classes import classify, read_texts
 from onward.inference.conversation import Conversation
 from onward.inference.loss import measure_loss, read_examples
 from onward.inference.output import json_line, writing_output
+from onward.inference.preferences import measure_preferences
 from onward.inference.rows import Data, Rows, find_rows
-from onward.inference.source import open_source
+from onward.inference.source import Source, open_source
 from onward.inference.weights import Weights, load_weights
 from onward.models.accelerator import without_cudnn_attention
+from onward.recipe.frozen_model import refuse_other_tokens
 from onward.settings.inference import InferenceSettings
 from onward.settings.load import validated
 from onward.settings.values import Codes
@@ -39,7 +42,7 @@ class LoadedModel:
 
     def __init__(self, model: str | os.PathLike[str], /, **settings: Any) -> None:
         self._options = validated(InferenceSettings, settings)
-        held = contextlib.ExitStack()
+        self._held = held = contextlib.ExitStack()
         weakref.finalize(self, held.close)
         self._source = open_source(os.fspath(model), self._options, held)
 
@@ -50,7 +53,9 @@ class LoadedModel:
     def reply(self, prompt: PromptOrChat) -> Result:
         """To a text, which is put as the model has learnt to be asked, or to a chat's messages."""
         if not self._source.generates:
-            return self.generate([{"text": prompt}])[0]
+            if self._source.settings.task == "reward" and isinstance(prompt, str):
+                raise InputError("A reward model scores a reply to a prompt.", "Give data, with both in each row.")
+            return self.generate([{"text" if isinstance(prompt, str) else "messages": prompt}])[0]
         question = replies.question_of(prompt, self._source)
         with threads_within_quota():
             [reply] = replies.replies_to([question], self._source, self._weights, self._options)
@@ -77,19 +82,43 @@ class LoadedModel:
                 texts = self._first(read_texts(rows, source))
                 yield from classify(self._weights, texts, source.labels)
 
-    def evaluate(self, data: Data, eval_metrics: Any = ()) -> dict[str, float | None]:
-        """The loss and the accuracy; with `eval_metrics` also each metric's mean, and the share of finished replies."""
+    def evaluate(
+        self, data: Data, eval_metrics: Any = (), ref_model: str | os.PathLike[str] | None = None
+    ) -> dict[str, float | None]:
+        """The loss and the accuracy; with `eval_metrics` also each metric's mean, and the share of finished replies.
+
+        With `ref_model` the rows are preferences, and the figures are those of preference tuning against that model.
+        """
         source, options = self._source, self._options
+        if ref_model is not None:
+            self._require_replies("ref_model")
+            source = dataclasses.replace(source, settings=source.settings.model_copy(update=source.preferences))
+        elif not source.generates and len(source.labels) == 1:
+            source = dataclasses.replace(source, settings=source.settings.model_copy(update={"task": "reward"}))
         rows, scorer = find_rows(data, source, options), self._scorer(eval_metrics)
         examples = self._first(read_examples(rows, source))
         asked = replies.questions_in(rows, source, options.max_samples) if scorer.names else []
         scorer.check_answers([one.answer for one in asked if not isinstance(one, str)])
         with threads_within_quota(), without_cudnn_attention():
-            figures = measure_loss(source, self._weights, examples)
+            if ref_model is None:
+                figures = measure_loss(source, self._weights, examples)
+            else:
+                figures = measure_preferences(source, lambda: self._weights, self._reference(ref_model), examples)
             if not asked:
                 return figures
             written = replies.replies_to(asked, source, self._weights, options)
             return figures | replies.mean_scores([one for one in written if not isinstance(one, str)], scorer)
+
+    def _reference(self, name: str | os.PathLike[str]) -> Source:
+        """With its own tokenizer, which must be the model's, and in the same precision."""
+        settings = self._source.settings
+        shared = {key: getattr(settings, key) for key in ("precision", "device", "memory_budget", "trust_remote_code")}
+        options = InferenceSettings(**shared, load_in_4bit=settings.load_in_4bit)
+        reference = open_source(os.fspath(name), options, self._held)
+        refuse_other_tokens("ref_model", os.fspath(name), self._source.inputs, reference.inputs)
+        if not reference.generates:
+            raise InputError(f"ref_model: {name} is a classifier.", "Name the language model that tuning began from.")
+        return reference
 
     def conversation(self) -> Conversation:
         self._require_replies("A chat")
@@ -141,7 +170,13 @@ def generate(
 
 
 def evaluate(
-    model: str | os.PathLike[str], /, data: Data, eval_metrics: Any = (), **settings: Any
+    model: str | os.PathLike[str],
+    /,
+    data: Data,
+    eval_metrics: Any = (),
+    *,
+    ref_model: str | os.PathLike[str] | None = None,
+    **settings: Any,
 ) -> dict[str, float | None]:
     """As `onward eval`."""
-    return LoadedModel(model, **settings).evaluate(data, eval_metrics)
+    return LoadedModel(model, **settings).evaluate(data, eval_metrics, ref_model)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onward.data.formats.catalogue import WITH_PROMPTS
 from onward.data.formats.classes import CLASS_FORMATS
 from onward.data.formats.records import Context, DatasetFormat, Record
 from onward.engine.examples import TokenizedDataset
@@ -40,7 +41,13 @@ _UNLABELLED_FORMATS = tuple(
 def read_texts(rows: Rows, source: Source) -> TokenizedDataset:
     """One example for each row, whether or not it has a label."""
     rows = Rows(rows.entry.model_copy(update={"label_field": None}), rows.given)
-    entry = tokenized(rows, source, _UNLABELLED_FORMATS)
+    if source.settings.task == "reward":  # which scores a row's last reply, behind its prompt
+        settings = source.settings.model_copy(update={"task": "lm", "train_on": "last_response"})
+        entry = tokenized(rows, dataclasses.replace(source, settings=settings), WITH_PROMPTS)
+    else:
+        entry = tokenized(rows, source, _UNLABELLED_FORMATS)
+    if entry.cached.tally.several_documents:
+        raise InputError("The chat template does not write some row as one text.", "Give replies of one turn each.")
     for reason, issue in entry.cached.tally.skipped.items():
         raise InputError(f"A row cannot be classified: it has {reason} ({entry.first(issue)}).", "Mend or remove it.")
     return entry.source({_NO_LABEL: 0})

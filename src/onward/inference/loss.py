@@ -23,6 +23,7 @@ from onward.models.token_rows import has_trained_rows
 from onward.planner.failures import in_one_line, is_own_bug
 from onward.tasks import TASKS
 from onward.tasks.objective import Objective
+from onward.train.steps import first_of
 
 _EXAMPLES_AT_ONCE = 256  # that are split into micro-batches together
 
@@ -36,7 +37,7 @@ def read_examples(rows: Rows, source: Source) -> TokenizedDataset:
             f"An example has {entry.longest_document} tokens, and the model has {positions} positions.",
             f"Set max_length to {positions} or less.",
         )
-    examples = entry.source({} if source.generates else numbers_in_head([entry], source.labels))
+    examples = entry.source(numbers_in_head([entry], source.labels) if entry.kind == "classes" else {})
     for note in entry.notes(entry.counts(examples)):
         console.note(note)
     if isinstance(examples, ClassifiedDocuments) and (unlabelled := examples.classes == IGNORED).any():
@@ -50,7 +51,7 @@ def read_examples(rows: Rows, source: Source) -> TokenizedDataset:
 @torch.no_grad()
 def measure_loss(source: Source, weights: Weights, examples: TokenizedDataset) -> dict[str, float | None]:
     choices, task = weights.choices, TASKS[source.settings.task](source.settings)
-    objective = Objective(_scorer(source, weights, int(examples.lengths.max())), task).eval()
+    objective = Objective(scorer_for(source, weights, int(examples.lengths.max())), task).eval()
     split = (ByTokens if source.generates else ByPaddedTokens)(choices.micro_batch_tokens)
     partials: dict[str, StoredMetric] = {}
     with progress("Evaluating", len(examples)) as advance:
@@ -58,13 +59,13 @@ def measure_loss(source: Source, weights: Weights, examples: TokenizedDataset) -
             for [places] in split(examples.lengths[start : start + _EXAMPLES_AT_ONCE].tolist(), 1):
                 batch = objective.collate([examples[start + place] for place in places])
                 loss = objective(batch.to(choices.torch_device))
-                for name, metric in {"loss": Mean(loss.summed, batch.target_count), **loss.metrics}.items():
+                for name, metric in {"loss": Mean(loss.summed, first_of(dict(batch.divisors))), **loss.metrics}.items():
                     accumulate(partials, name, as_numbers(metric))
                 advance(len(places), batch.tokens)
     return {name: value_of(partial) for name, partial in partials.items()}
 
 
-def _scorer(source: Source, weights: Weights, longest: int) -> Scorer:
+def scorer_for(source: Source, weights: Weights, longest: int) -> Scorer:
     if not source.generates:
         return Classifier(weights.model)
     if obstacle := _fast_path_obstacle(source, weights, longest):

@@ -19,7 +19,8 @@ from onward.recipe.model_inputs import ModelInputs, load_model_inputs
 from onward.recipe.model_source import ModelSource, find_source
 from onward.settings.inference import InferenceSettings, LoadingSettings, PromptSettings
 from onward.settings.load import validated
-from onward.settings.schema import Settings
+from onward.settings.schema import Settings, keys_tagged
+from onward.settings.tasks import TASK_SETTINGS
 from onward.train.stored_export import export_checkpoint
 
 FIELD_KEYS = ("text_field", "prompt_field", "completion_field", "messages_field", "label_field")
@@ -31,6 +32,7 @@ class Source:
     settings: Settings  # those of a job that would train this model on; its `data` is empty
     forms: tuple[str, ...] = ()  # of the run's examples, as `PreparedData.forms`
     fields: Mapping[str, str] = field(default_factory=dict)  # the run's field keys
+    preferences: Mapping[str, Any] = field(default_factory=dict)  # the settings of an evaluation against a reference
 
     @property
     def generates(self) -> bool:
@@ -57,7 +59,8 @@ def open_source(model: str, options: InferenceSettings, held: contextlib.ExitSta
     record = record or (found.run.record if found.run else None)
 
     update = {key: value for key, value in _of_run(record).items() if key not in given}
-    update |= {"task": "classify" if _is_classifier(found) else "lm"}
+    own = record.settings if record and record.origins else {}
+    update |= {"task": "lm" if not _is_classifier(found) else "reward" if own.get("task") == "reward" else "classify"}
     update |= {"lora_rank": found.adapter.rank} if found.adapter else {}
     update |= {} if options.system_prompt is None else {"system_prompt": options.system_prompt or None}
     settings = settings.model_copy(update=update)
@@ -66,7 +69,9 @@ def open_source(model: str, options: InferenceSettings, held: contextlib.ExitSta
         with stages.stage("Checking the adapter's base"):
             found.check_base(found.files.checksum(with_weights=True))
     origins = record.origins if record else None
-    source = Source(inputs, settings, tuple(origins.forms) if origins else (), _field_keys(record))
+    source = Source(
+        inputs, settings, tuple(origins.forms) if origins else (), _field_keys(record), _preference_settings(own)
+    )
     if not source.generates:
         fit_config(inputs, settings, source.labels, pretokenized=False)
     return source
@@ -107,11 +112,22 @@ def _of_run(record: RunRecord | None) -> dict[str, Any]:
     values = {key: stored[key] for key in ("chat_template_kwargs", "prompt_separator", "train_on", "load_in_4bit")}
     if origins.system_prompt:
         values["system_prompt"] = Verbatim(origins.system_prompt)
-    if origins.labels or "max_length" not in origins.defaulted:  # a language model's default follows the data
+    if (
+        origins.labels or stored["task"] == "reward" or "max_length" not in origins.defaulted
+    ):  # a language model's default follows the data
         values["max_length"] = stored["max_length"]
     if record.plan["rounding"]["precision"] == "fp32":
         values["precision"] = "fp32"
     return values
+
+
+def _preference_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the run, if it tuned preferences, and otherwise DPO's defaults."""
+    task = TASK_SETTINGS.get(stored.get("task", ""))
+    if task is None or task.feedback is None:
+        return {"task": "dpo", **TASK_SETTINGS["dpo"].defaults}
+    named = keys_tagged("path")
+    return {key: stored[key] for key in ("task", *task.keys) if key not in named}
 
 
 def _field_keys(record: RunRecord | None) -> dict[str, str]:

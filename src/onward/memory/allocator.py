@@ -34,6 +34,8 @@ _SETTINGS = {
 CACHED_KERNELS = 96
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": CACHED_KERNELS, "LRU_CACHE_CAPACITY": 1}
 
+_in_force: list[Allocator] = ["system"]  # the innermost last
+
 
 @functools.cache
 def is_adjustable() -> bool:
@@ -72,8 +74,10 @@ def using_allocator(allocator: Allocator) -> Iterator[None]:
     if allocator == "system" or not is_adjustable():
         yield
         return
+    _in_force.append(allocator)
     set_allocator(allocator)
     try:
         yield
     finally:
-        set_allocator("system")
+        _in_force.pop()
+        set_allocator(_in_force[-1])

@@ -168,24 +168,25 @@ def pack(examples: Sequence[Example]) -> PackedBatch:
 
 @dataclass(frozen=True, kw_only=True)
 class PaddedBatch(Batch):
-    """One row an example, padded on the right, with one class each."""
+    """One row a document, padded on the right. A classifier's example is one document, with a class."""
 
     attention_mask: torch.Tensor
     token_type_ids: torch.Tensor | None
 
 
 def pad(examples: Sequence[Example], pad_token_id: int) -> PaddedBatch:
-    lengths = np.array([len(example.input_ids) for example in examples])
+    lengths = np.array([length for example in examples for length in example.segment_lengths])
     mask = np.arange(lengths.max()) < lengths[:, None]
     input_ids = np.full(mask.shape, pad_token_id, dtype=np.int64)
     input_ids[mask] = np.concatenate([example.input_ids for example in examples])
     types = np.zeros_like(input_ids)
-    for row, example in zip(types, examples, strict=True):
-        if example.token_type_ids is not None:
-            row[: len(example.input_ids)] = example.token_type_ids
+    types[mask] = np.concatenate(
+        [np.zeros_like(one.input_ids) if one.token_type_ids is None else one.token_type_ids for one in examples]
+    )
+    labels = np.concatenate([example.labels for example in examples])
     return PaddedBatch(
         input_ids=torch.tensor(input_ids),
-        targets=torch.tensor(np.concatenate([example.labels for example in examples]), dtype=torch.int64),
+        targets=torch.tensor(labels[labels != IGNORED], dtype=torch.int64),
         tokens=int(lengths.sum()),
         extras=tuple(example.extras for example in examples),
         attention_mask=torch.tensor(mask, dtype=torch.int64),

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from onward.engine.examples import Example
+from onward.engine.examples import Example, targets_by_segment
 from onward.models.collate import Batch, pack
 from onward.models.patches import Patches
 from onward.models.token_rows import read_rows_beside_tables
@@ -84,13 +85,21 @@ def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: Plac
     logprobs = _log_softmax(logits, request.temperature)
     divergence = None
     if request.teacher:
-        divergence = _divergence(logprobs, _log_softmax(request.teacher(places), request.temperature), request.beta)
+        teacher = request.teacher(places)
+        words = min(teacher.shape[1], logits.shape[1])  # the rows that only one of them has are padding
+        student = logprobs if words == logits.shape[1] else _log_softmax(logits[:, :words], request.temperature)
+        divergence = _divergence(student, _log_softmax(teacher[:, :words], request.temperature), request.beta)
     return Scores(
         logprobs=-torch.nn.functional.nll_loss(logprobs, targets, reduction="none"),
         correct=logits.argmax(-1) == targets if request.accuracy else None,
         entropy=-(logprobs.exp() * logprobs).sum(-1) if request.entropy else None,
         divergence=divergence,
     )
+
+
+def logprob_sums(example: Example, logprobs: np.ndarray) -> list[float]:
+    """Of each segment's targets, added up by torch as a loss adds them."""
+    return [float(part.sum()) for part in torch.tensor(logprobs).split(targets_by_segment(example))]
 
 
 def concatenated(parts: Sequence[Scores]) -> Scores:

@@ -40,7 +40,6 @@ class BatchShapes:
         learning = max((phase for phase in phases if phase.learns), key=lambda phase: phase.examples.lengths.max())
         self._source, self._is_foreseen = learning.examples, learning.examples is inputs.data.source
         self._scored = [*inputs.data.evaluation.values(), *(phase.examples for phase in phases if not phase.learns)]
-        self.other_models = max((phase.other_models for phase in phases), key=len)
         self._order, self._batch = sampling.example_sampler(inputs), sampling.step_examples(inputs.settings)
         self._lengths = self._source.lengths
         self.mean_length = float(self._lengths.mean())

@@ -16,10 +16,12 @@ from onward.engine import rng
 from onward.models.accelerator import accelerator_of, meta_standing_for
 from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.loading import quiet_transformers, transformer_blocks
+from onward.models.loading import ModelSpec, quiet_transformers, transformer_blocks
+from onward.models.scores import Scorer
 from onward.planner.batch_shapes import MicroBatchShape
 from onward.planner.fake_kernels import size_as_compiled
 from onward.recipe.build import adapt, frozen_dtype, make_train_state
+from onward.recipe.frozen_model import frozen_scorer
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 
@@ -91,6 +93,9 @@ class FakeModel:
             self.model = inputs.model_spec.skeleton(frozen_dtype(settings, choices))
         logits = sum(weight.numel() for weight in self.model.parameters()) // _WEIGHTS_PER_LOGIT
         block_words = max(CPU_BLOCK_WORDS, logits // choices.loss_chunk_tokens)
+        task = type(inputs.task)(settings)
+        if inputs.frozen and not task.stores_reference:
+            task.frozen = self._frozen(inputs.frozen.model_spec, choices)
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
@@ -101,7 +106,7 @@ class FakeModel:
                 named, objective = adapt(
                     self.model,
                     [],
-                    type(inputs.task)(settings),
+                    task,
                     choices,
                     earlier=earlier,
                     token_rows=inputs.model_spec.token_rows,
@@ -115,6 +120,16 @@ class FakeModel:
                     self.train_state.weights.open_gradients()
         if isinstance(scorer := objective.scorer, FastLanguageModel):
             scorer.head = dataclasses.replace(scorer.head, cpu_block_words=block_words)
+
+    def _frozen(self, model_spec: ModelSpec, choices: RuntimeConfig) -> Scorer:
+        with quiet_transformers():
+            model = model_spec.skeleton(choices.dtype)
+        every = transformer_blocks(model)
+        with _only(model, every, {place: every[place] for place in sorted(set(stands_for(model)))}):
+            scorer = frozen_scorer(model, choices)
+            with self.running():
+                _make_fake(model, self.device)
+        return scorer
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Whether a job takes the fast path, and whether it is compiled."""
 
+import dataclasses
 import importlib.util
 import os
 import shutil
@@ -29,7 +30,7 @@ def choose_fast_path(inputs: Inputs, fault_on_device: str | None = None) -> tupl
     settings = inputs.settings
     if settings.fast_path is False:
         return False, _on_the_stock_path(inputs, "as set")
-    obstacle = fault_on_device or _obstacle(inputs)
+    obstacle = fault_on_device or _obstacle(inputs) or _obstacle_of_frozen(inputs)
     if obstacle is None:
         agrees, finding = _check_parity(inputs)
         if agrees:
@@ -73,6 +74,22 @@ def _obstacle(inputs: Inputs) -> str | None:
     if {"lm_head", "embed_out"} & {*inputs.settings.lora_target_modules, *(earlier.layers if earlier else ())}:
         return "the output layer has an adapter"
     return architectures.obstacle(inputs.model_spec.config, inputs.longest_example)
+
+
+def _obstacle_of_frozen(inputs: Inputs) -> str | None:
+    """A frozen model takes the same path as the trained one, so that one plan holds for both."""
+    if inputs.frozen is None:
+        return None
+    adapter = inputs.frozen.model_spec.adapter
+    settings = inputs.settings.model_copy(
+        update={"lora_rank": adapter.rank if adapter else 0, "lora_target_modules": ()}
+    )
+    alone = dataclasses.replace(inputs, model_spec=inputs.frozen.model_spec, settings=settings)
+    if not (obstacle := _obstacle(alone)):
+        agrees, obstacle = _check_parity(alone)
+        if agrees:
+            return None
+    return f"in {inputs.frozen.key}, {obstacle}"
 
 
 def choose_compile(inputs: Inputs, device: str, precision: str, fast_path: bool) -> tuple[bool, str]:

@@ -187,14 +187,14 @@ class MemoryEstimator:
             runtime=runtime_bytes(self.inputs, choices),
             transient=transient,
             loss=min(activations.loss_rise, transient),
-            elsewhere=max(self._loading(choices, state), exporting),
+            elsewhere=max(self._loading(choices, state), self._with_frozen_model(state, transient), exporting),
             resuming=one,
             offloaded=activations.inputs(choices.recomputed_blocks) * offloads,
         )
 
     def _state(self, parallel: str) -> dict[str, int]:
         state = self.model_states.sharded(self.ranks) if parallel == "fsdp" else self.model_states.whole()
-        state["weights"] += self._other_models + self._beyond_nf4
+        state["weights"] += self._held_frozen_bytes + self._beyond_nf4
         if self.inputs.task.keeps_initial_weights:
             each = _FP32 / self.ranks if parallel == "fsdp" else self._base.dtype.itemsize
             state["weights"] += round(each * self.model_states.trained_count)
@@ -207,10 +207,27 @@ class MemoryEstimator:
         return bytes_beyond_nf4(self.skeleton, transformer_blocks(self.skeleton), self._base.dtype)
 
     @functools.cached_property
-    def _other_models(self) -> int:
+    def _frozen_bytes(self) -> int:
+        if self.inputs.frozen is None:
+            return 0
         with quiet_transformers():
-            models = [model_spec.skeleton(self._base.dtype) for model_spec in self.batch_shapes.other_models]
-        return sum(parameter.nbytes for model in models for parameter in model.parameters())
+            return sum(
+                weight.nbytes for weight in self.inputs.frozen.model_spec.skeleton(self._base.dtype).parameters()
+            )
+
+    @property
+    def _held_frozen_bytes(self) -> int:
+        return 0 if self.inputs.task.stores_reference else self._frozen_bytes
+
+    def _with_frozen_model(self, state: dict[str, int], transient: int) -> int:
+        """It loads before there are gradients and moments. A reference whose scores are stored has gone by then."""
+        if self.inputs.frozen is None:
+            return 0
+        stored = stored_dtype(dataclasses.replace(self.inputs, model_spec=self.inputs.frozen.model_spec))
+        is_copied = self._base.device == "cpu" and stored != self._base.dtype
+        mapped = self._frozen_bytes // self._base.dtype.itemsize * stored.itemsize * is_copied
+        passing = self._frozen_bytes - self._held_frozen_bytes
+        return state["weights"] + state["masters"] + passing + max(mapped, transient)
 
     @functools.cached_property
     def _update_rise(self) -> int:
@@ -248,7 +265,9 @@ class MemoryEstimator:
         if choices.device != "cpu" or self._settings.from_scratch:
             return state["weights"] + state["masters"]
         loaded = (
-            state["weights"] if self._settings.lora_rank else choices.master_dtype.itemsize * self.model_states.count
+            state["weights"]
+            if self._settings.lora_rank
+            else choices.master_dtype.itemsize * self.model_states.count + self._held_frozen_bytes
         )
         # The embedding is copied to make it larger, and the old one's file may still be mapped.
         resizing = 2 * _FP32 * self.model_states.largest(trained=False) * self.inputs.model_spec.is_resized

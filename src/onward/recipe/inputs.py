@@ -12,12 +12,15 @@ from onward.errors import InputError
 from onward.models.kinds import ModelKind
 from onward.models.loading import position_limit
 from onward.recipe import going_on
+from onward.recipe.frozen_model import FrozenModel, find_frozen_model
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.recipe.token_rows import with_given_rows
 from onward.settings.schema import ResolvedSettings, Settings
 from onward.tasks import Task, task_class
 
 DEFAULT_MAX_LENGTH = 2048
+_SCORE = "score"  # the name of a reward model's one output
 _NO_LIMIT = 2**31 - 1
 # The model types whose positions start after the padding index.
 _POSITIONS_AFTER_PADDING = (
@@ -30,6 +33,7 @@ class Inputs(ModelInputs):
     settings: ResolvedSettings
     data: PreparedData
     task: Task
+    frozen: FrozenModel | None = None
 
     @property
     def longest_example(self) -> int:
@@ -77,7 +81,8 @@ def load_inputs(
     _check_token_types(config, data)
     if data.new_head:
         model = dataclasses.replace(model, model_spec=dataclasses.replace(model.model_spec, new_head=True))
-    if (adapter := model.model_spec.adapter) and (data.new_head or len(data.label_names) != len(head_labels)):
+    outputs = 0 if model.model_spec.kind.generates else len(data.label_names) or 1
+    if (adapter := model.model_spec.adapter) and (data.new_head or outputs != len(head_labels)):
         model_spec = dataclasses.replace(model.model_spec, adapter=dataclasses.replace(adapter, keeps_head=False))
         model = dataclasses.replace(model, model_spec=model_spec)
     notes = fit_config(model, settings, data.label_names, pretokenized=data.pretokenized)
@@ -97,7 +102,13 @@ def load_inputs(
         if not getattr(config.get_text_config(), "rope_parameters", None):
             raise InputError(cause, remedy)
         console.warn(f"{cause} Its rotary embedding goes on past them.")
-    return inputs
+    return dataclasses.replace(inputs, frozen=find_frozen_model(settings, model, commits or {}, inputs.longest_example))
+
+
+def give_frozen_model(inputs: Inputs, choices: RuntimeConfig) -> None:
+    """To a task that calls it in every step. This comes before `build`, where a gradient method may try the loss."""
+    if inputs.frozen and not inputs.task.stores_reference:
+        inputs.task.frozen = inputs.frozen.load(choices)
 
 
 def _positions(config: Any, kind: ModelKind) -> int | None:
@@ -148,7 +159,9 @@ def fit_config(model: ModelInputs, settings: Settings, labels: Sequence[str], *,
             # A padding index gets no gradient, which the end token must.
             text.pad_token_id = tokenizer.pad_token_id if tokenizer.pad_token_id != tokenizer.eos_token_id else None
     if not model.model_spec.kind.generates:
-        config.id2label, config.problem_type = dict(enumerate(labels)), "single_label_classification"
+        labels = labels or [_SCORE]
+        config.id2label = dict(enumerate(labels))
+        config.problem_type = "single_label_classification" if len(labels) > 1 else None
         config.label2id = {label: number for number, label in enumerate(labels)}
         if tokenizer is not None and tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token

@@ -87,7 +87,7 @@ def check_compatible(settings: Settings) -> None:
 def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]:
     """The keys that need another setting, whether that setting is in use, and its name."""
     task = TASK_SETTINGS[settings.task]
-    generates = settings.eval_metrics or settings.callbacks or "max_completion_length" in task.defaults
+    generates = settings.eval_metrics or settings.callbacks or "max_completion_length" in task.defaults_for(settings)
     return [
         (("max_completion_length",), bool(generates), "eval_metrics"),
         (tuple(sorted(keys_tagged("lora"))), settings.lora_rank > 0, "lora_rank"),

@@ -57,7 +57,9 @@ _ADVICE = {
     "Leave it out: tokens are cached by content, in the folder that ONWARD_CACHE names.": "dataset_prepared_path",
     "Write device: cpu.": "use_cpu no_cuda",
     "Write messages_field.": "field_messages",
-    "Leave it out: onward has no preference tuning or RL, and trains by plain fine-tuning.": "rl dpo_beta trl",
+    "Write task: dpo, kto, reward, distill or grpo, with its settings at the top level.": "rl trl",
+    "Write beta.": "dpo_beta rl_beta pref_beta",
+    "Write teacher_model.": "teacher_model_name_or_path",
     "Leave it out, and upload final/ when the run is complete.": "push_to_hub hub_model_id hub_strategy",
     "Leave it out: onward reads its own token cache.": "remove_unused_columns dataloader_num_workers "
     "dataloader_pin_memory dataset_processes dataset_num_proc",

@@ -52,7 +52,20 @@ _TASK_SUMMARIES = " ".join(f"`{name}` {task.summary}." for name, task in TASK_SE
 
 # The last of these words in a metric's name tells its direction.
 _FALLING = ("loss", "perplexity", "ppl", "error", "wer", "cer", "mse", "rmse", "mae", "nll", "bpb", "bpc")
-_RISING = ("accuracy", "acc", "f1", "precision", "recall", "auc", "bleu", "rouge", "rougel", "match", "reward")
+_RISING: tuple[str, ...] = (
+    "accuracy",
+    "acc",
+    "f1",
+    "precision",
+    "recall",
+    "auc",
+    "bleu",
+    "rouge",
+    "rougel",
+    "match",
+    "reward",
+)
+_RISING += ("accuracies", "margin", "margins")
 _RISING_BUILT_INS = ("contains", "number", "json", "finished")
 
 # What a setting affects, beyond what its group says.
@@ -192,8 +205,26 @@ class ResultSettings(_Group):
 
     loss_type: Annotated[Text, Lower] | None = _key(None, "The form of the task's loss. The task's page lists them.")
     beta: NotNegative | None = _key(
-        None, "For `grpo`, the weight of the KL divergence from the reference. Default: 0.", "memory"
+        None,
+        "How closely the model is held to the reference. Default: 0.1, or 0 for `grpo`. For `distill`, 0 is the "
+        "forward KL divergence and 1 the reverse. Default: 0, or 1 with `on_policy`.",
+        "memory",
     )
+    ref_model: ModelName | None = _key(
+        None, "The reference of `dpo`, `kto` and `grpo`. Default: the model as the run began.", "path", "memory"
+    )
+    label_smoothing: Annotated[NotNegative, Field(lt=0.5)] = _key(
+        0.0, "The share of pairs taken to be the wrong way round, for `loss_type` `robust` or `simpo`."
+    )
+    simpo_gamma: NotNegative = _key(0.5, "The margin that `loss_type: simpo` aims for.")
+    sft_weight: NotNegative = _key(
+        0.0, "The weight of the chosen replies' cross-entropy, which `dpo` adds to its loss."
+    )
+    desirable_weight: NotNegative = _key(1.0, "The weight in `kto` of the rows labelled true.")
+    undesirable_weight: NotNegative = _key(1.0, "The weight in `kto` of the rows labelled false.")
+    center_rewards_coefficient: NotNegative = _key(0.0, "The weight of the term that keeps a reward model's mean at 0.")
+    teacher_model: ModelName | None = _key(None, "The model that `distill` imitates.", "path", "memory")
+    on_policy: bool = _key(False, "Distill on the model's own replies to the rows' prompts.", "tokens", "memory")
     max_completion_length: Count | None = _key(
         None,
         "The most tokens in a generated reply. Default: 256, or 512 where the task learns from its replies.",
@@ -372,7 +403,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
 
     @property
     def completion_limit(self) -> int:
-        default: int = TASK_SETTINGS[self.task].defaults.get("max_completion_length", 256)
+        default: int = TASK_SETTINGS[self.task].defaults_for(self).get("max_completion_length", 256)
         return self.max_completion_length or default
 
     @property
@@ -401,7 +432,8 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
         `width` is the model's hidden size.
         """
         update: dict[str, Any] = {"learning_rate": self.peak_rate, "max_length": max_length}
-        update |= {key: value for key, value in TASK_SETTINGS[self.task].defaults.items() if getattr(self, key) is None}
+        defaults = TASK_SETTINGS[self.task].defaults_for(self)
+        update |= {key: value for key, value in defaults.items() if getattr(self, key) is None}
         if not self.batch_tokens:
             update["batch_size"] = self.examples_per_step(max_length)
         if not any(getattr(self, key) for key in LENGTH_KEYS):
@@ -427,6 +459,7 @@ def _in_schema_order(tag: Tag) -> tuple[str, ...]:
     return tuple(key for key in Settings.model_fields if key in keys_tagged(tag))
 
 
+FROZEN_MODEL_KEYS = ("ref_model", "teacher_model")  # no task has both
 LENGTH_KEYS = _in_schema_order("length")
 BATCH_KEYS = _in_schema_order("batch")
 ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, _in_schema_order("held_out"))  # a job gives at most one key of each

@@ -1,12 +1,16 @@
 """What each task adds to the settings. Its loss is in the file of its name in `onward.tasks`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from onward.errors import InputError
 
 if TYPE_CHECKING:
     from onward.settings.schema import Settings
+
+# What a row says of its replies: which of two is better, that with a margin, or whether one is good.
+Feedback = Literal["pairs", "margins", "labels"]
+REFERENCE_FREE = ("simpo", "orpo")
 
 
 class TaskSettings:
@@ -16,6 +20,11 @@ class TaskSettings:
     loss_types: ClassVar[tuple[str, ...]] = ()
     has_dropout: ClassVar[bool] = True
     metric: ClassVar[str] = "eval_loss"  # that picks the best checkpoint
+    feedback: ClassVar[Feedback | None] = None
+
+    @classmethod
+    def defaults_for(cls, settings: "Settings") -> Mapping[str, Any]:
+        return cls.defaults
 
     @classmethod
     def check(cls, settings: "Settings") -> None:
@@ -55,17 +64,10 @@ class ClassificationSettings(TaskSettings):
     keys = ("label_field",)
 
 
-class GrpoSettings(TaskSettings):
-    summary = "learns from the rewards of its own replies"
-    keys = (
-        *("reward_funcs", "reward_weights", "reward_timeout", "scale_rewards", "num_generations", "num_iterations"),
-        *("temperature", "top_p", "top_k", "mask_truncated_completions"),
-        *("loss_type", "beta", "epsilon", "epsilon_high", "eval_metrics"),
-    )
-    defaults: ClassVar = {"loss_type": "dapo", "beta": 0.0, "temperature": 1.0, "max_completion_length": 512}
-    loss_types = ("dapo", "grpo", "dr_grpo")
+class PostTrainingSettings(TaskSettings):
+    """For the tasks that compare the model with itself or with another, and so move it gently."""
+
     has_dropout = False
-    metric = "eval_reward"
 
     @classmethod
     def learning_rate(cls, *, from_scratch: bool, with_lora: bool) -> float:
@@ -76,6 +78,101 @@ class GrpoSettings(TaskSettings):
     @classmethod
     def check(cls, settings: "Settings") -> None:
         super().check(settings)
+        if cls.feedback and settings.train_on == "all":
+            raise InputError(f"task: {settings.task} judges replies, so train_on cannot be all.", "Leave it out.")
+        if cls.feedback and settings.beta == 0:
+            raise InputError(f"With beta 0, task: {settings.task} has no gradient.", "Use a beta such as 0.1.")
+
+
+class DpoSettings(PostTrainingSettings):
+    summary = "learns to prefer a chosen reply to a rejected one"
+    keys = ("loss_type", "beta", "label_smoothing", "simpo_gamma", "sft_weight", "ref_model", "eval_metrics")
+    defaults: ClassVar = {"loss_type": "sigmoid", "beta": 0.1}
+    loss_types = ("sigmoid", "ipo", "hinge", "robust", "sigmoid_norm", *REFERENCE_FREE)
+    feedback = "pairs"
+
+    @classmethod
+    def check(cls, settings: "Settings") -> None:
+        super().check(settings)
+        kind = settings.loss_type or "sigmoid"
+        _require(settings, "label_smoothing", kind in ("robust", "simpo"), "loss_type: robust or simpo")
+        _require(settings, "simpo_gamma", kind == "simpo", "loss_type: simpo")
+        _require(settings, "ref_model", kind not in REFERENCE_FREE, "a loss_type that has a reference")
+
+
+class KtoSettings(PostTrainingSettings):
+    summary = "learns from replies labelled true or false"
+    keys = ("beta", "desirable_weight", "undesirable_weight", "ref_model", "eval_metrics")
+    defaults: ClassVar = {"beta": 0.1}
+    feedback = "labels"
+
+    @classmethod
+    def check(cls, settings: "Settings") -> None:
+        super().check(settings)
+        if settings.batch_size == 1:
+            raise InputError("KTO's KL term needs another row of the same step.", "Use a batch_size of 2 or more.")
+
+
+class RewardSettings(PostTrainingSettings):
+    summary = "learns to score a chosen reply above a rejected one"
+    keys = ("center_rewards_coefficient",)
+    feedback = "margins"
+
+    @classmethod
+    def learning_rate(cls, *, from_scratch: bool, with_lora: bool) -> float:
+        return 1e-3 if from_scratch else 1e-4
+
+    @classmethod
+    def check(cls, settings: "Settings") -> None:
+        super().check(settings)
+        if settings.max_train_tokens:
+            cause = "max_train_tokens cannot give the run's length, since task: reward pads its pairs."
+            raise InputError(cause, "Use max_steps or num_train_epochs.")
+
+
+class DistillationSettings(PostTrainingSettings):
+    summary = "imitates a teacher's probabilities"
+    keys = ("teacher_model", "on_policy", "beta", "temperature", "top_p", "top_k", "batch_tokens", "eval_metrics")
+    defaults: ClassVar = {"beta": 0.0, "temperature": 1.0}
+
+    @classmethod
+    def defaults_for(cls, settings: "Settings") -> Mapping[str, Any]:
+        return {**cls.defaults, "beta": 1.0, "max_completion_length": 512} if settings.on_policy else cls.defaults
+
+    @classmethod
+    def check(cls, settings: "Settings") -> None:
+        super().check(settings)
+        if not settings.teacher_model:
+            raise InputError("task: distill needs a teacher_model.", "Name a model with the same tokenizer.")
+        if (settings.beta or 0) > 1:
+            raise InputError(f"A divergence has no beta of {settings.beta:g}.", "Use a value from 0 to 1.")
+        for key in ("top_p", "top_k"):
+            _require(settings, key, settings.on_policy, "on_policy")
+        if settings.on_policy and (settings.max_train_tokens or settings.batch_tokens):
+            cause = "With on_policy, the replies are not known beforehand, so their tokens cannot be counted."
+            raise InputError(cause, "Use batch_size, and max_steps or num_train_epochs.")
+
+
+def _require(settings: "Settings", key: str, is_met: bool, condition: str) -> None:
+    if not is_met and getattr(settings, key) != type(settings).model_fields[key].default:
+        raise InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
+
+
+class GrpoSettings(PostTrainingSettings):
+    summary = "learns from the rewards of its own replies"
+    keys = (
+        *("reward_funcs", "reward_weights", "reward_timeout", "scale_rewards", "num_generations", "num_iterations"),
+        *("temperature", "top_p", "top_k", "mask_truncated_completions"),
+        *("loss_type", "beta", "epsilon", "epsilon_high", "ref_model", "eval_metrics"),
+    )
+    defaults: ClassVar = {"loss_type": "dapo", "beta": 0.0, "temperature": 1.0, "max_completion_length": 512}
+    loss_types = ("dapo", "grpo", "dr_grpo")
+    metric = "eval_reward"
+
+    @classmethod
+    def check(cls, settings: "Settings") -> None:
+        super().check(settings)
+        _require(settings, "ref_model", bool(settings.beta), "a beta above 0")
         functions, weights = len(settings.reward_funcs), len(settings.reward_weights)
         if not functions:
             raise InputError("task: grpo needs reward_funcs.", "Name a function as file.py:name, or exact_match.")
@@ -91,5 +188,9 @@ class GrpoSettings(TaskSettings):
 TASK_SETTINGS: dict[str, type[TaskSettings]] = {
     "lm": LanguageModellingSettings,
     "classify": ClassificationSettings,
+    "dpo": DpoSettings,
+    "kto": KtoSettings,
+    "reward": RewardSettings,
+    "distill": DistillationSettings,
     "grpo": GrpoSettings,
 }

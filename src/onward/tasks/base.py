@@ -15,8 +15,7 @@ from onward.engine.metrics import Metric
 from onward.generation import scoring
 from onward.generation.scoring import Reply, ReplyScorer
 from onward.models.kinds import CAUSAL_LM, ModelKind
-from onward.models.loading import ModelSpec
-from onward.models.scores import Scores
+from onward.models.scores import Logits, Scorer, Scores
 from onward.settings.schema import Settings
 from onward.usercode import UserCodeError
 
@@ -24,6 +23,9 @@ from onward.usercode import UserCodeError
 class Model(Protocol):
     def score(self, batch: Any, **request: Any) -> Scores:
         """One call of the model. The keywords are the fields of `onward.models.scores.Request`."""
+
+    def logits(self, batch: Any) -> Logits:
+        """For a model with a small head of its own."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Preparation(Protocol):
         """Of each example's targets. The ranks share the work, and all get the whole result."""
 
     def reference_logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
-        """The same, under the model as the run began. The task sets `keeps_initial_weights`."""
+        """The same, under `ref_model`, or else the model as the run began if the task `keeps_initial_weights`."""
+
+    def reference_sums(self, examples: Sequence[Example]) -> list[list[float]]:
+        """The reference's log-probability of each document of each example, for a task that `stores_reference`."""
 
     def sample(self, rows: Sequence[Example], count: int) -> list[Reply]:
         """That many replies to each row of a task that `takes_prompts`, row by row."""
@@ -82,7 +87,6 @@ class Phase:
     examples: TokenizedDataset  # as long as any that it may meet
     learns: bool  # with gradients
     examples_per_row: int = 1
-    other_models: tuple[ModelSpec, ...] = ()  # frozen ones, which are held beside the trained one
 
 
 class Task(ABC):
@@ -92,6 +96,7 @@ class Task(ABC):
     samples_per_row = 1  # of such a task
     steps_per_preparation = 1  # how many steps learn from what `prepare` has made of the same rows
     keeps_initial_weights = False  # for `reference_logprobs`
+    stores_reference = False  # whether `reference_examples` are scored before the run, for `reference_sums`
     evaluates_loss: ClassVar[bool] = True
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
@@ -100,6 +105,7 @@ class Task(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.frozen: Scorer | None = None  # `teacher_model` or `ref_model`, unless its scores are stored
         # A rank must see a micro-batch through, or the others would wait for it. The trainer raises this afterwards.
         self.failure: UserCodeError | None = None
 
@@ -124,6 +130,10 @@ class Task(ABC):
         If the user's code raises here, the run is saved as it stands, so change `state` only after calling that code.
         """
         return rows
+
+    def reference_examples(self, rows: Sequence[Example]) -> list[Sequence[Example]]:
+        """What `prepare` will ask `reference_sums` for, in the groups in which the model itself will score it."""
+        return [rows]
 
     def check_rows(self, replies: Sequence[Reply]) -> None:  # noqa: B027
         """Before the model loads, with made-up replies to a few rows of a task that `takes_prompts`."""

@@ -30,7 +30,7 @@ class Grpo(OnPolicyTask):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.samples_per_row, self.steps_per_preparation = settings.num_generations, settings.num_iterations
-        self.keeps_initial_weights = bool(settings.beta)
+        self.keeps_initial_weights = bool(settings.beta) and not settings.ref_model
         self.rewards = Rewards(settings)
 
     def check_rows(self, replies: Sequence[Reply]) -> None:

@@ -27,6 +27,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         ("Model", f"{model}, {trained:,} trainable parameters{new}"),
         *(("Model", note) for note in going_on.notes(settings, inputs.source)),
         *(("Tokens", note) for note in token_rows.notes(inputs.model_spec, inputs.tokenizer, settings)),
+        *([("Frozen", f"{frozen.key} is {getattr(settings, frozen.key)}")] if (frozen := inputs.frozen) else []),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),

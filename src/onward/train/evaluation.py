@@ -15,6 +15,11 @@ from onward.train.steps import Batcher, RankShare, first_of
 _EXAMPLES_AT_ONCE = 256  # for each rank, split into micro-batches together
 
 
+def parts_of(source: TokenizedDataset, ranks: int) -> list[range]:
+    stride = _EXAMPLES_AT_ONCE * ranks
+    return [range(start, min(start + stride, len(source))) for start in range(0, len(source), stride)]
+
+
 @dataclass(frozen=True)
 class Evaluation:
     sets: Mapping[str, TokenizedDataset]
@@ -61,9 +66,8 @@ class Evaluation:
     ) -> list[tuple[str, StoredMetric]] | None:
         """The figures of every rank."""
         world, partials = self.batcher.world, dict[str, StoredMetric]()
-        stride = _EXAMPLES_AT_ONCE * world.size
-        for start in range(0, len(source), stride):
-            share = self._share(source, range(start, min(start + stride, len(source))), partials)
+        for indices in parts_of(source, world.size):
+            share = self._share(source, indices, partials)
             if self.batcher.objective.task.evaluates_loss:
                 accumulate(partials, "loss", [0.0, first_of(share.uncomputed) * world.is_first])
             for batch, places in self.batcher.batches(share):

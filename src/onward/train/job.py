@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from onward.planner.plan import Plan, make_plan
 from onward.planner.stored_weights import is_read_unmapped
 from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
-from onward.recipe.inputs import Inputs, load_inputs
+from onward.recipe.inputs import Inputs, give_frozen_model, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
 from onward.recipe.untrained_tokens import find_token_rows, with_token_rows
 from onward.settings.code import user_code
@@ -47,6 +47,7 @@ from onward.train.held_out_replies import HeldOutReplies, load_metrics
 from onward.train.oom import earlier_shortage, noting_shortage
 from onward.train.progress import ProgressDisplay
 from onward.train.ranks import check_agreement, joined_world
+from onward.train.reference import score_reference, start_check
 from onward.train.results import is_complete, leaving_report, send_missing_entries, write_final
 from onward.train.steps import Batcher, TaskStream
 from onward.train.torch_switches import torch_switches
@@ -139,6 +140,7 @@ def open_job(
 
         with using_allocator("release" if choices.device == "cpu" else "system"):
             # 4. The model, its optimizer and its gradient method.
+            give_frozen_model(inputs, choices)
             with (
                 loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext(),
                 stage("Loading the model"),
@@ -149,6 +151,8 @@ def open_job(
             generation = Generation(inputs, plan, objective, loop)
             initial = InitialWeights(objective.model) if inputs.task.keeps_initial_weights else None
             batcher = Batcher(objective, split, choices.torch_device, world, generation, initial)
+            if inputs.task.stores_reference:  # while the weights still are those with which the run began
+                batcher = replace(batcher, reference=score_reference(inputs, choices, batcher, loop, fingerprints))
             completions = CompletionLog(directory.path, world) if inputs.task.takes_prompts else None
             stream = TaskStream(
                 inputs.data.source,
@@ -208,6 +212,7 @@ def open_job(
                 device=choices.torch_device,
                 probe=stream.probe,
                 earlier_total_steps=point.stored.total_steps if point.stored else None,
+                check_start=start_check(inputs, choices, world),
             )
         held.enter_context(using_allocator(choices.allocator))
         yield Job(inputs, plan, train_state, stream, trainer)

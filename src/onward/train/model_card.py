@@ -14,7 +14,7 @@ from onward.train.model_card_usage import Usage
 from onward.usercode import Reference
 
 _ALWAYS_SHOWN = ("optimizer", "lr_scheduler_type", "seed")
-_FIGURES = ("loss", "accuracy", "_tokens")
+_FIGURES = ("loss", "accuracy", "accuracies", "_tokens")
 
 
 def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:

@@ -34,7 +34,7 @@ class Usage:
 
     def program(self) -> str:
         loading = self._load_adapter() if self.is_adapter else self._load_model()
-        use = self._generate() if self._generates else self._classify()
+        use = self._generate() if self._generates else self._classify() if self.origins.labels else self._score()
         lines = [
             'folder = "."  # the folder that holds this file; change it to run these lines elsewhere',
             *loading,
@@ -101,7 +101,7 @@ class Usage:
         if not self._generates:
             lines += [
                 f"config = AutoConfig.from_pretrained({', '.join([*source, *self._trust])})",
-                f"config.id2label = dict(enumerate({self.origins.labels!r}))",
+                f"config.id2label = dict(enumerate({list(model_spec.config.id2label.values())!r}))",
                 "config.label2id = {label: number for number, label in config.id2label.items()}",
                 f"config.problem_type = {model_spec.config.problem_type!r}",
                 f"config.get_text_config().pad_token_id = {model_spec.config.get_text_config().pad_token_id!r}",
@@ -185,14 +185,14 @@ class Usage:
             return [*lines, f"ids = tokenizer.encode({text})[: -{len(closing)}]  # the text has not ended yet"]
         return [*lines, f"ids = tokenizer.encode({text})"]
 
-    def _chat(self) -> list[str]:
+    def _chat(self, *, with_reply: bool = False) -> list[str]:
         kwargs = self.settings.chat_template_kwargs or {}
         turns = {"system": repr(self.origins.system_prompt)} if self.origins.system_prompt else {}
         form = "{}" if self._template_reads_text(kwargs) else '[{{"type": "text", "text": {}}}]'
-        turns["user"] = "prompt"
+        turns |= {"user": "prompt", "assistant": "reply"} if with_reply else {"user": "prompt"}
         options = [
             "messages",
-            "add_generation_prompt=True",
+            f"add_generation_prompt={not with_reply}",
             "return_dict=False",
             *([f"**{kwargs!r}"] if kwargs else []),
         ]
@@ -214,6 +214,25 @@ class Usage:
                 return False
 
         return shows(_SAMPLE) or not shows([{"type": "text", "text": _SAMPLE}])
+
+    def _score(self) -> list[str]:
+        """A reward model reads a prompt with its reply."""
+        lines = [f"prompt, reply = {_SAMPLE!r}, 'Hello! How can I help?'"]
+        if "chat" in self.origins.forms:
+            lines += self._chat(with_reply=True)
+        else:
+            separator = "\n" if self.settings.prompt_separator is None else self.settings.prompt_separator
+            lines += [
+                f"ids = {Encoder(self.inputs.tokenizer).opening!r}",
+                f"ids += tokenizer.encode(prompt + {separator!r} + reply, add_special_tokens=False)",
+                "ids += [tokenizer.eos_token_id]",
+            ]
+        return [
+            *lines,
+            "with torch.no_grad():",
+            "    score = model(input_ids=torch.tensor([ids], device=model.device)).logits.item()",
+            "print(score)",
+        ]
 
     def _classify(self) -> list[str]:
         if self.inputs.tokenizer is None:

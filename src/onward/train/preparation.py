@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from onward.engine.examples import Example, count_targets
 from onward.engine.metrics import Metric, StoredMetric
 from onward.engine.seeds import derive_seed
 from onward.generation.scoring import Reply, ReplyScorer, Scores
+from onward.models.scores import Scorer
 from onward.train.generation import Generation
 
 if TYPE_CHECKING:
@@ -47,10 +48,23 @@ class StepPreparation:
             own |= {"prompt": question.prompt, "completion": text, "finished": completion.finished}
             self.samples.append(own | {name: values[place] for name, values in columns.items() if name not in own})
 
-    def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
+    def logprobs(
+        self,
+        examples: Sequence[Example],
+        temperature: float = 1.0,
+        *,
+        scorer: Scorer | None = None,
+        between: Callable[[], None] | None = None,
+    ) -> list[np.ndarray]:
+        """`scorer` is a frozen model, to ask in place of the trained one. `between` follows each micro-batch."""
         batcher, found = self._batcher, dict[int, np.ndarray]()
         for batch, places in batcher.batches(batcher.of_examples(examples)):
-            scores = batcher.objective(batch, ask=lambda scorer, batch: scorer.score(batch, temperature=temperature))
+            if scorer:
+                scores = scorer.score(batch, temperature=temperature)
+            else:
+                scores = batcher.objective(batch, ask=lambda own, batch: own.score(batch, temperature=temperature))
+            if between:
+                between()
             if places:
                 ends = list(itertools.accumulate(count_targets(examples[place]) for place in places))
                 found.update(zip(places, np.split(scores.logprobs.cpu().numpy(), ends[:-1]), strict=True))
@@ -58,9 +72,15 @@ class StepPreparation:
         return [every[place] for place in range(len(examples))]
 
     def reference_logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
+        if frozen := self._batcher.objective.task.frozen:
+            return self.logprobs(examples, temperature, scorer=frozen)
         assert self._batcher.initial_weights is not None, "the task sets keeps_initial_weights"
         with self._batcher.initial_weights.in_place():
             return self.logprobs(examples, temperature)
+
+    def reference_sums(self, examples: Sequence[Example]) -> list[list[float]]:
+        assert self._batcher.reference is not None, "the task sets stores_reference"
+        return self._batcher.reference.of(examples)
 
     def sample(self, rows: Sequence[Example], count: int) -> list[Reply]:
         generation = self._generation

@@ -15,7 +15,15 @@ from onward.logs.entry import LogEntry
 from onward.report.findings.replies import unfinished_replies
 
 _SECONDS_BETWEEN_LINES = 5.0
-_DETAILS = ("eval_completions/", "eval_rewards/", "eval_frac_")  # the log and the report have these
+_DETAILS = (
+    "eval_completions/",
+    "eval_rewards/",
+    "eval_frac_",
+    "eval_logps/",
+    "eval_longer/",
+    "eval_abs_",
+)  # the log and the report have these
+_PREFERENCES = ("eval_rewards/accuracies", "eval_rewards/margins")
 _RECENT_ENTRIES = 20
 
 
@@ -54,7 +62,11 @@ class ProgressDisplay:
             values = {
                 key: value for key, value in entry.values.items() if key.startswith("eval_") and value is not None
             }
-            main = [f"{key} {value:.4f}" for key, value in values.items() if not key.startswith(_DETAILS)]
+            main = [
+                f"{key} {value:.4f}"
+                for key, value in values.items()
+                if key in _PREFERENCES or not key.startswith(_DETAILS)
+            ]
             console.note("  ".join([place, *main]))
             self._warn_of_replies(entry)
             return

@@ -18,7 +18,7 @@ from onward.engine.resume import ResumePoint
 from onward.errors import InputError, OnwardError
 from onward.recipe.inputs import Inputs
 from onward.settings.code import code_fingerprints
-from onward.settings.schema import BATCH_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
+from onward.settings.schema import BATCH_KEYS, FROZEN_MODEL_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
 
 TOKENS = "tokens"  # the fingerprint of the examples, as against those of the files that they are made from
 BRANCH = "resume_from_checkpoint"
@@ -54,7 +54,7 @@ def _is_same(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Whether the settings name the same thing on the Hub. `key` is a setting's, or the path of an `hf:` entry."""
     if key in ("model", "adapter"):
         return all(old[one] == new[one] for one in ("model", "model_revision"))
-    if key in ("tokenizer", "chat_template"):
+    if key in ("tokenizer", "chat_template", *FROZEN_MODEL_KEYS):
         return bool(old[key] == new[key])
     before, after = (
         {entry["revision"] for entry in (*side["data"], *side["eval_data"]) if entry["path"] == key}
@@ -73,7 +73,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
         tokenizer=inputs.tokenizer_files.name if inputs.tokenizer_files else BYTES,
         chat_template=template,
         system_prompt=inputs.data.system_prompt,
-        commits=inputs.commits | inputs.data.commits,
+        commits=_commits(inputs) | inputs.data.commits,
         labels=list(inputs.data.label_names),
         pretokenized=inputs.data.pretokenized,
         forms=list(inputs.data.forms),
@@ -85,9 +85,15 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
     )
 
 
+def _commits(inputs: Inputs) -> dict[str, str]:
+    frozen = inputs.frozen
+    return inputs.commits | ({frozen.key: frozen.commit} if frozen and frozen.commit else {})
+
+
 def fingerprints_of(inputs: Inputs) -> dict[str, str]:
     model = inputs.model_fingerprints(with_weights=not inputs.settings.from_scratch)
     inputs.source.check_base(model["model"])
+    model |= {inputs.frozen.key: inputs.frozen.checksum()} if inputs.frozen else {}
     code = code_fingerprints(inputs.settings)
     return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints, **code}
 
@@ -96,6 +102,7 @@ def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
     """The files and folders that the job reads, by the key of the setting that leads to them."""
     settings = inputs.settings
     paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
+    paths |= {inputs.frozen.key: inputs.frozen.folders} if inputs.frozen else {}
     paths["model"] += paths.pop("adapter", [])
     if settings.chat_template and "chat_template" not in paths:
         paths["chat_template"] = [Path(settings.chat_template).expanduser()]
@@ -109,8 +116,9 @@ def restated(point: ResumePoint, inputs: Inputs, fingerprints: Mapping[str, str]
         return point
     known = restated_fingerprints(stored, fingerprints, inputs.folders, point.folder)
     # A commit on the Hub never changes, though which of its files a cache holds may.
-    for key in ("model", "tokenizer"):
-        if key in inputs.commits and inputs.commits[key] == stored.origins.commits.get(key):
+    commits = _commits(inputs)
+    for key in ("model", "tokenizer", *FROZEN_MODEL_KEYS):
+        if key in commits and commits[key] == stored.origins.commits.get(key):
             known[key] = fingerprints[key]
     if stored.origins.token_rules != TOKEN_RULES and known.get(TOKENS) == fingerprints[TOKENS]:
         known["data"] = fingerprints["data"]  # the rows are read otherwise, and give the same examples

@@ -23,6 +23,7 @@ from onward.tasks.objective import Objective, add_counts
 from onward.train.completions import CompletionLog
 from onward.train.generation import Generation, Interrupted
 from onward.train.preparation import PreparedStep, StepPreparation
+from onward.train.reference_scores import ReferenceScores
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Batcher:
     world: World
     generation: Generation | None = None
     initial_weights: InitialWeights | None = None
+    reference: ReferenceScores | None = None
 
     def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
         """Rows that need no preparing, of which a rank loads only its own, unless their prefixes decide the split."""
@@ -171,7 +173,7 @@ class TaskStream:
         """One example, as the task would learn from it now."""
         examples: Sequence[Example] = [self.source[0]]
         task = self.batcher.objective.task
-        if task.takes_prompts:  # sampling would call the rewards once more
+        if task.takes_prompts or task.stores_reference:  # a real row would need a reward, or a stored score
             examples = task.made_up([8], supervised=0.5)
         elif task.prepares:
             examples = self.batcher.prepared(examples, None).examples

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +43,7 @@ class Trainer:
     device: torch.device
     probe: Callable[[], SupportsBatch | None]  # to try the weights of the last update
     earlier_total_steps: int | None  # of the launch that saved the checkpoint
+    check_start: Callable[[Mapping[str, Metric]], None] | None = None  # for each micro-batch of the first step
     has_updated: bool = False  # whether a step of this launch has changed the weights
 
     def train(self) -> None:
@@ -98,6 +99,8 @@ class Trainer:
             scale = 0.0 if work.is_idle else self.scaler.scale / work.divisor
             loss = self.method.accumulate(work.batch.to(self.device), scale, micro.step)
             self.raise_deferred_failure()
+            if self.check_start and micro.step == 1:
+                self.check_start(loss.metrics)
             if not work.is_idle:
                 self.scaler.see(loss.summed)
                 metrics = {"loss": Mean(loss.summed, work.weight), **loss.metrics}

@@ -8,6 +8,7 @@ from typing import Any
 from onward.data.chat.messages import role_of
 from onward.data.formats.catalogue import ALPACA, CHAT, COMPLETIONS, PAIR, PROMPT, TEXT, WITH_PROMPTS
 from onward.data.formats.exchanges import CHAT_ROLES
+from onward.data.formats.feedback import MARGIN, NO_LABEL, both_sides, with_label
 from onward.data.formats.preferences import ONLY_CHOSEN
 from onward.data.formats.records import Context, DatasetFormat, Record
 from onward.data.rows import BadRow, SkipRow, folded
@@ -159,9 +160,15 @@ class RowLayout:
             if self.format in (PROMPT, ALPACA, PAIR):
                 raise SkipRow("an empty completion")
             raise SkipRow("no tokens" if self.format.pretokenized else "no text")
+        feedback = None if context.asks else context.feedback
         for name, verdict in verdicts.items():
+            if feedback == "labels" and folded(name) in _LABELS:
+                continue
             if not verdict and folded(name) in _LABELS:
-                raise SkipRow(f"a {name} that is false, since only the replies labelled true are learnt")
+                raise SkipRow(
+                    f"a {name} that is false, since only the replies labelled true are learnt; "
+                    "task: kto learns from both kinds"
+                )
             if not verdict:
                 raise SkipRow(f"a {name} of 0 on the row")
         for name in self._media:
@@ -178,12 +185,34 @@ class RowLayout:
             values["judged"] = True  # so only its last reply is known to be good
         if among_chats:
             values["among_chats"] = True
-        record = self.format.convert(values, context)
-        if rejected:
+        record: Record
+        if feedback == "labels":
+            label = self._label(row, verdicts)
+            record = with_label(self.format.convert(values, context), label)
+        elif feedback:
+            margin = next((value for name, value in row.items() if folded(name) == MARGIN), None)
+            record = both_sides(self.format, values, context, margin)
+        else:
+            record = self.format.convert(values, context)
+        if rejected and feedback in (None, "labels"):
             context.remark(ONLY_CHOSEN)
         for name, role in self._left_out.items():
             context.remark(f"{name} fields left out, since {role}_field is set and does not name them")
         return record
+
+    def _label(self, row: Fields, verdicts: Mapping[str, bool]) -> bool:
+        if self.format is PAIR:
+            raise BadRow(
+                "the row is a preference pair, and this task takes single replies with labels", "Use task: dpo."
+            )
+        names = [name for name in self.marks if folded(name) in _LABELS]
+        labels = {verdicts[name] for name in names if name in verdicts}
+        if not names:
+            raise SkipRow(NO_LABEL)
+        if len(labels) != 1:
+            given = " and ".join(f"the {name} {reprlib.repr(row[name])}" for name in names)
+            raise BadRow(f"the row has {given}", "Give it one label: true or false, 1 or 0, or a word such as good.")
+        return labels.pop()
 
     def _values(self, row: Fields) -> dict[str, Any]:
         values: dict[str, Any] = dict(self._absent)

@@ -20,7 +20,10 @@ from onward.data.formats.records import Context, Record, Values
 from onward.data.rows import BadRow, SkipRow, folded
 from onward.data.values import as_list, as_number, json_in_cell
 
-ONLY_CHOSEN = "preference pairs, of which only the chosen reply is learnt and the rejected one is skipped"
+ONLY_CHOSEN = (
+    "preference pairs, of which only the chosen reply is learnt and the rejected one is skipped; "
+    "task: dpo learns from both"
+)
 
 _TRANSCRIPT_REPLY = "\n\nAssistant:"  # in Anthropic's HH-RLHF
 
@@ -30,19 +33,26 @@ class Pair(NamedTuple):
     chosen: Side
     rejected: Side
     implicit: bool = False
+    rejected_exchange: Exchange | None = None  # where the rejected reply has a prompt of its own
 
     def exchange(self, reply: Side) -> Exchange:
         return Exchange(self.prompt, reply, self.implicit)
 
 
 def learn_chosen(values: Values, context: Context) -> Record:
+    pair, values = pair_in(values)
+    record = written(pair.exchange(pair.chosen), values, context)
+    context.remark(ONLY_CHOSEN)
+    return record
+
+
+def pair_in(values: Values) -> tuple[Pair, Values]:
+    """With the values under which its sides are written."""
     values = _unnested(values)
     pair = read_pair(values)
     if values.get("prompt") is None and values.get("instruction") is not None:
         values = {**values, "as_chat": True}  # as Alpaca's rows are
-    record = written(pair.exchange(pair.chosen), {**values, "judged": values.get("history") is not None}, context)
-    context.remark(ONLY_CHOSEN)
-    return record
+    return pair, {**values, "judged": values.get("history") is not None}
 
 
 def holds_its_prompt(chosen: Any) -> bool:
@@ -98,6 +108,8 @@ def _split_chats(chosen: list[Turn], rejected: list[Turn]) -> Pair:
     cut = min(shared_length(chosen, rejected), replies[-1]) or len(at_last_reply(chosen).prompt)
     if not cut:
         raise _no_prompt()
+    if chosen[:cut] != rejected[:cut] and len(rejected) > 1:
+        return Pair(chosen[:cut], chosen[cut:], rejected, rejected_exchange=at_last_reply(rejected))
     return Pair(chosen[:cut], chosen[cut:], rejected[cut:])
 
 

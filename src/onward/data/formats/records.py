@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onward.data.chat.template import ChatTemplate
 from onward.data.encoder import Span
 from onward.data.rows import LongText
+from onward.settings.tasks import Feedback
 
 FormatKind = Literal["text", "supervised", "classes"]
 Values = Mapping[str, Any]  # a row's values by role; "text" is a list, since several fields may be joined
@@ -26,6 +27,13 @@ class Chat(NamedTuple):
     """What a template wrote, with its own start and end tokens. It is one example, of one document or of several."""
 
     documents: Sequence[Marked]
+
+
+class Judged(NamedTuple):
+    """A chosen and a rejected reply, each behind its prompt, or one reply with a label among its `extras`."""
+
+    sides: Sequence[Marked | Chat]
+    extras: Mapping[str, float]
 
 
 class Prompt(NamedTuple):
@@ -56,7 +64,7 @@ class Classified(NamedTuple):
     token_types: NDArray[np.int64] | None = None  # of ready-made ids
 
 
-Record = str | LongText | Marked | Chat | Prompt | TokenRow | Classified
+Record = str | LongText | Marked | Chat | Judged | Prompt | TokenRow | Classified
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Context:
     prompt_separator: str | None = None
     template_remedy: str = "Set chat_template"  # for a row that needs a template where there is none
     asks: bool = False  # gives a `Prompt` in place of text to learn
+    feedback: Feedback | None = None  # gives a `Judged` in place of the good reply alone
     remarks: list[str] = field(default_factory=list)  # about the current row, until its reader has counted them
 
     def remark(self, what: str) -> None:

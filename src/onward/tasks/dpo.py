@@ -1,0 +1,108 @@
+"""`task: dpo`. The chosen reply becomes likelier than the rejected one, each against the reference model.
+
+A pair's loss is  -log sigmoid(beta (r_chosen - r_rejected)),  where r is a reply's log-probability less that under the
+reference. `loss_type` picks another function of the same figures.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from onward.data.formats.catalogue import WITH_PROMPTS
+from onward.engine.examples import IGNORED, Example, targets_by_segment
+from onward.engine.metrics import Mean, Metric
+from onward.models.collate import PackedBatch
+from onward.settings.schema import Settings
+from onward.settings.tasks import REFERENCE_FREE
+from onward.tasks.base import Model, Preparation, Sums, Task
+from onward.tasks.preference import LOG_RATIO, length_metrics, made_up_pair, with_extras
+
+_ALMOST_CERTAIN = -1e-6  # a log-probability of 0 has infinite odds
+
+
+class Dpo(Task):
+    formats = WITH_PROMPTS
+    evaluation_metrics = ("rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected")
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.beta, self.loss_type = settings.beta or 0.0, settings.loss_type
+        self.stores_reference = self.loss_type not in REFERENCE_FREE
+
+    def prepare(self, rows: Sequence[Example], preparation: Preparation) -> Sequence[Example]:
+        references = preparation.reference_sums(rows) if self.stores_reference else [(0.0, 0.0)] * len(rows)
+        return [self._example(row, reference) for row, reference in zip(rows, references, strict=True)]
+
+    def _example(self, pair: Example, reference: Sequence[float]) -> Example:
+        pair = with_extras(pair, lengths=targets_by_segment(pair), reference=reference)
+        if self.loss_type != "orpo":
+            return pair
+        labels, chosen = pair.labels.copy(), slice(1, pair.segment_lengths[0])
+        labels[chosen] = pair.input_ids[chosen]  # ORPO's cross-entropy covers the prompt too
+        return with_extras(replace(pair, labels=labels), in_reply=(pair.labels != IGNORED)[labels != IGNORED])
+
+    def count(self, example: Example) -> dict[str, float]:
+        targets = targets_by_segment(example)
+        return {"pairs": 1, "chosen": example.extras.get("lengths", targets)[0], "with_prompt": targets[0]}
+
+    def loss(self, model: Model, batch: PackedBatch) -> Sums:
+        logprobs, lengths = model.score(batch).logprobs, batch.column("lengths")
+        is_orpo, pairs = self.loss_type == "orpo", len(lengths)
+        logps = _by_side(logprobs * batch.per_target("in_reply") if is_orpo else logprobs, batch)
+        ratios = logps - batch.column("reference")
+        terms = {"pairs": self._losses(ratios, ratios / lengths).sum()}
+        if self.settings.sft_weight:
+            terms["chosen"] = -self.settings.sft_weight * logps[:, 0].sum()
+        if is_orpo:
+            terms["with_prompt"] = -_by_side(logprobs, batch)[:, 0].sum()
+
+        logps, ratios = logps.detach(), ratios.detach()
+        rewards = self.beta * (ratios if self.stores_reference else ratios / lengths)
+        margins = _difference(rewards)
+        metrics: dict[str, Metric] = {
+            "rewards/accuracies": Mean((margins > 0).sum(), pairs),
+            "rewards/margins": Mean(margins.sum(), pairs),
+            **length_metrics(lengths, margins),
+        }
+        for side, name in enumerate(("chosen", "rejected")):
+            metrics[f"rewards/{name}"] = Mean(rewards[:, side].sum(), pairs)
+            metrics[f"logps/{name}"] = Mean(logps[:, side].sum(), pairs)
+        if self.stores_reference:
+            metrics[LOG_RATIO] = Mean(ratios.abs().sum(), batch.target_count)
+        return Sums(terms, metrics)
+
+    def _losses(self, ratios: torch.Tensor, per_token: torch.Tensor) -> torch.Tensor:
+        """Of each pair. Without a reference, the ratios are the log-probabilities themselves."""
+        beta, smoothing = self.beta, self.settings.label_smoothing
+        z = beta * _difference(ratios)
+        match self.loss_type:
+            case "hinge":
+                return (1 - z).relu()
+            case "robust":
+                return (-(1 - smoothing) * logsigmoid(z) + smoothing * logsigmoid(-z)) / (1 - 2 * smoothing)
+            case "ipo":
+                return (_difference(per_token) - 1 / (2 * beta)).square()
+            case "sigmoid_norm":
+                return -logsigmoid(beta * _difference(per_token))
+            case "simpo":
+                z = beta * _difference(per_token) - self.settings.simpo_gamma
+                return -(1 - smoothing) * logsigmoid(z) - smoothing * logsigmoid(-z)
+            case "orpo":
+                log_odds = per_token - (-per_token.clamp(max=_ALMOST_CERTAIN).expm1()).log()
+                return -beta * logsigmoid(_difference(log_odds))
+        return -logsigmoid(z)
+
+    def made_up(self, lengths: Sequence[int], supervised: float) -> list[Example]:
+        documents = super().made_up(lengths, 1.0 if self.loss_type == "orpo" else supervised)
+        return [self._example(made_up_pair(one, 2), (0.0, 0.0)) for one in documents]
+
+
+def _by_side(values: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
+    """From a value for each target to a row for each pair, with the sums of its chosen and its rejected side."""
+    return batch.sum_by_segment(values).view(-1, 2)
+
+
+def _difference(sides: torch.Tensor) -> torch.Tensor:
+    return sides[:, 0] - sides[:, 1]
