@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from onward import usercode
 from onward.data.questions import Question
 from onward.errors import InputError
+from onward.generation.deadline import Overdue, deadline
 from onward.generation.interface import Completion
 from onward.generation.metrics import BUILT_IN
 from onward.usercode import Reference, UserCode, UserCodeError
-from onward.usercode.deadline import Overdue, deadline
 from onward.usercode.failures import describe, is_library
 
 _TAKEN = ("loss", "mean_token_accuracy", "finished")  # every evaluation has these figures already

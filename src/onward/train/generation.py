@@ -13,6 +13,7 @@ from onward.engine import rng
 from onward.engine.loop import Loop
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
+from onward.generation.deadline import Overdue
 from onward.generation.decoder import ModelDecoder
 from onward.generation.interface import Completion, Request, Sampling
 from onward.generation.ranks import RankDecoder
@@ -22,7 +23,6 @@ from onward.recipe.generation import stop_tokens
 from onward.recipe.inputs import Inputs
 from onward.settings.inference import DecodingSettings
 from onward.tasks.objective import Objective
-from onward.usercode.deadline import Overdue
 
 _TRIED_ROWS = 4
 
