@@ -60,7 +60,7 @@ def timing(owner: object, name: str, seconds: list[float]):
     setattr(owner, name, function)
 
 
-def run_onward(pairs: list[dict], precision: str, folder: str) -> dict:
+def run_onward(model: str, pairs: list[dict], precision: str, folder: str) -> dict:
     import onward
     from onward.train import job
 
@@ -68,7 +68,7 @@ def run_onward(pairs: list[dict], precision: str, folder: str) -> dict:
     with timing(job, "score_reference", scoring):
         onward.train(
             task="dpo",
-            model=MODEL,
+            model=model,
             data=pairs,
             batch_size=PAIRS_A_STEP,
             learning_rate=LEARNING_RATE,
@@ -82,7 +82,7 @@ def run_onward(pairs: list[dict], precision: str, folder: str) -> dict:
     return {"seconds": sum(scoring) + float(last[header.index("walltime")]), "loss": [entry["loss"] for entry in log]}
 
 
-def run_trl(pairs: list[dict], precision: str, folder: str, contestant: str) -> dict:
+def run_trl(model: str, pairs: list[dict], precision: str, folder: str, contestant: str) -> dict:
     import torch
     from datasets import Dataset, disable_caching
     from trl import DPOConfig, DPOTrainer
@@ -108,7 +108,7 @@ def run_trl(pairs: list[dict], precision: str, folder: str, contestant: str) -> 
         report_to=[],
     )
     with timing(DPOTrainer, "_precompute_ref_logps", seconds), timing(DPOTrainer, "train", seconds):
-        trainer = DPOTrainer(MODEL, args=config, train_dataset=Dataset.from_list(pairs))
+        trainer = DPOTrainer(model, args=config, train_dataset=Dataset.from_list(pairs))
         trainer.train()
     return {"seconds": sum(seconds), "loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]}
 
@@ -119,9 +119,9 @@ def work(options: argparse.Namespace) -> None:
     pairs = read_pairs(options.data, options.steps * PAIRS_A_STEP)
     folder = str(options.folder / "run")
     if options.worker == "onward":
-        result = run_onward(pairs, options.precision, folder)
+        result = run_onward(options.model, pairs, options.precision, folder)
     else:
-        result = run_trl(pairs, options.precision, folder, options.worker)
+        result = run_trl(options.model, pairs, options.precision, folder, options.worker)
     result["reserved"] = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0
     (options.folder / "result.json").write_text(json.dumps(result))
 
@@ -140,6 +140,7 @@ def take_trial(contestant: str) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--turns", type=int, default=1, help="the contestants take turns, and so share the noise")
     parser.add_argument("--trl", default="2,4,4p,8", help="TRL's contestants, separated by commas")
