@@ -92,6 +92,39 @@ def test_several_ranks_write_the_stock_replies(asking, tmp_path, parallel, locks
     assert found == tokenizer.batch_decode(replies, skip_special_tokens=True)
 
 
+def test_a_logged_metric_cannot_pass_for_the_loss(asking, tmp_path, no_report):
+    def noisy(completions, log_metric, **_):
+        log_metric("loss", 100.0)
+        return [0.0] * len(completions)
+
+    with pytest.raises(onward.OnwardError, match="gave log_metric loss, which onward logs already"):
+        onward.train(**asking | {"eval_metrics": noisy}, output_dir=tmp_path / "run")
+
+
+def test_a_metric_cannot_take_the_name_of_the_tasks_own_figure(asking, tmp_path):
+    def reward(completions, **_):
+        return [0.0] * len(completions)
+
+    job = asking | {"task": "grpo", "data": asking["eval_data"], "eval_data": None, "eval_fraction": 0.2}
+    with pytest.raises(onward.InputError, match="two figures would be named reward"):
+        onward.train(**job | {"eval_metrics": reward}, reward_funcs=reward, output_dir=tmp_path / "run")
+
+
+def test_a_prompt_past_the_last_position_is_left_out(tmp_path, cli, no_report):
+    def chat(*turns):
+        return {"messages": [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]}
+
+    job = {
+        "model": tiny.write_model(tmp_path / "model", "gpt2", max_position_embeddings=128),
+        "data": tiny.write_rows(tmp_path / "chats.jsonl", [chat("a", "b"), chat("c", "d")]),
+        "eval_data": tiny.write_rows(tmp_path / "held.jsonl", [chat("e", "f"), chat("g", "h", "i" * 60, "j")]),
+        "chat_template": "chatml",
+        "eval_metrics": "exact_match",
+    }
+    done = cli("train", *tiny.flags(**job, max_steps=1, max_completion_length=2, output_dir=tmp_path / "run"))
+    assert done.returncode == 0 and "leaves out 1 row" in done.stderr, done.stderr
+
+
 def test_the_plan_counts_the_cache_and_refuses_one_that_cannot_fit(asking, cli):
     def plan(length):
         return cli("plan", *tiny.flags(**asking | {"max_completion_length": length}, memory_budget="1GiB"), "--json")

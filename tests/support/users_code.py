@@ -1,5 +1,6 @@
 """What a user might write. FAULT, as `place:step`, makes it raise there, or with `stop` ask for a stop."""
 
+import json
 import os
 import random
 import signal
@@ -7,6 +8,7 @@ import signal
 import torch
 
 SCORES = {0: 9.0, 1: 1.0, 2: 3.0, 3: 3.0, 4: 2.0, 5: 4.0, 6: 0.0, 7: 0.0, 8: 0.0}
+PROMPTS = ["1+2=", "13+4=", "7+7="]
 progress = {"step": 0}
 
 
@@ -45,3 +47,13 @@ class Watcher:
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class Asker:
+    """Keeps what it is told in the run's folder. With ASKING set, only that rank asks."""
+
+    def on_step_end(self, view):
+        if int(os.environ.get("ASKING", view.rank)) == view.rank:
+            replies = view.generate(PROMPTS, max_completion_length=4)
+            drawn = view.generate(PROMPTS[0], max_completion_length=4, temperature=1.0)
+            (view.output_dir / f"said-{view.step}-{view.rank}.json").write_text(json.dumps([replies, drawn]))

@@ -79,7 +79,7 @@ def test_a_fault_or_a_stop_loses_no_step_and_the_run_ends_the_same(
     monkeypatch.setenv("FAULT", fault)
     ended = cli("train", *flags)
     assert ended.returncode == (75 if "stop" in fault else 1)
-    assert "stop" in fault or "users_code.py, line 16: raise RuntimeError" in ended.stderr
+    assert "stop" in fault or "users_code.py, line 18: raise RuntimeError" in ended.stderr
     assert tiny.checkpoint_names(tmp_path)[-1] == f"step-{saved:08d}"
     monkeypatch.delenv("FAULT")
     assert "bit for bit" in cli("train", *flags).stderr
@@ -95,7 +95,7 @@ def test_a_fault_on_one_rank_is_saved_by_all(coded_job, tmp_path):
 
     launch("a").expect(0)
     for fault, saved in (("loss:2", 1), ("step:3", 3)):
-        assert launch("b", fault).expect(1).output.count("line 16: raise RuntimeError") == 1
+        assert launch("b", fault).expect(1).output.count("line 18: raise RuntimeError") == 1
         assert tiny.checkpoint_names(tmp_path / "b")[-1] == f"step-{saved:08d}"
     launch("b").expect(0)
     assert tiny.last_state(tmp_path / "b") == tiny.last_state(tmp_path / "a")

@@ -30,6 +30,11 @@ class _Interrupted(Exception):
     pass
 
 
+def last_position(config: Any) -> int | None:
+    """A table of positions has an end, where a rotary embedding goes on."""
+    return None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
+
+
 def footprint_of(config: Any, dtype: torch.dtype, longest: int, *, fast_path: bool = True) -> Footprint:
     """`longest` counts a prompt with its reply."""
     is_fast = fast_path and packed_cache.serves(config, longest)
@@ -86,9 +91,7 @@ class ModelDecoder:
 
     @property
     def _positions(self) -> int | None:
-        """A table of positions has an end, where a rotary embedding goes on."""
-        config = self.model.config
-        return None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
+        return last_position(self.model.config)
 
     def _limit(self, prompt: int, sampling: Sampling) -> int:
         most = sampling.max_completion_length

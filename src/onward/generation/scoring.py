@@ -9,7 +9,7 @@ import math
 import reprlib
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,15 +63,24 @@ class Scores:
 
 
 class ReplyScorer:
-    """`key` is the setting that names the functions. With a `limit` in seconds, a stop raises `Overdue`."""
+    """`key` is the setting that names the functions, and `taken` the names of the figures that stand beside theirs.
+
+    With a `limit` in seconds, a stop raises `Overdue`.
+    """
 
     def __init__(
-        self, references: Sequence[Reference], key: str, *, decides_result: bool = False, limit: float | None = None
+        self,
+        references: Sequence[Reference],
+        key: str,
+        *,
+        decides_result: bool = False,
+        limit: float | None = None,
+        taken: Collection[str] = (),
     ) -> None:
-        self._key, self._limit = key, limit
+        self._key, self._limit, self._taken = key, limit, {*_TAKEN, *taken}
         self._code: dict[str, UserCode | None] = {}
         for reference in references:
-            if reference.name in self._code or reference.name in _TAKEN:
+            if reference.name in self._code or reference.name in self._taken:
                 raise InputError(f"{key}: two figures would be named {reference.name}.", "Rename one of the functions.")
             if reference.is_bare_name and reference.name not in BUILT_IN:
                 remedy = f"Use one of {', '.join(BUILT_IN)}, or name a function as file.py:name."
@@ -103,6 +112,8 @@ class ReplyScorer:
                 ]
             else:
                 scores.by_name[name] = _checked(code, self._result_of(code, replies, state, scores), replies)
+                if clashes := sorted(self._taken.intersection(scores.logged)):
+                    raise code.fault(f"gave log_metric {clashes[0]}, which onward logs already", "Use another name.")
         return scores
 
     def _result_of(self, code: UserCode, replies: Sequence[Reply], state: TrainerState, scores: Scores) -> Any:

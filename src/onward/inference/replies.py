@@ -113,7 +113,7 @@ def mean_scores(replies: Sequence[Reply], scorer: ReplyScorer) -> dict[str, floa
     """A row that a metric gives None counts for nothing in it."""
     with stages.stage("Scoring the replies"):
         scores = scorer(replies, TrainerState())
-    columns: dict[str, Sequence[float | None]] = {**scores.by_name, **scores.logged}
+    columns: dict[str, Sequence[float | None]] = {**scores.logged, **scores.by_name}
     columns["finished"] = [reply.completion.finished for reply in replies]
     given = {name: [value for value in column if value is not None] for name, column in columns.items()}
     return {name: sum(values) / len(values) if values else None for name, values in given.items()}

@@ -17,6 +17,7 @@ from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.units import format_size
 
 KIND = "generation"  # in a plan's prediction: what generating takes beyond a micro-batch
+LOCKSTEP = "the whole weights do not fit, so the ranks gather each block for every token, which is slow"
 _TRANSIENT = ("activations", "loss")
 _FRAGMENTATION = 1.15
 _ROWS_WORTH_GATHERING = 8  # with room for fewer, a whole batch in lockstep is likely to be quicker
@@ -28,6 +29,7 @@ class DecodingPlan:
     weights: Weights = "whole"
     beyond_training: int = 0  # bytes
     reason: str = ""
+    spare: int = 0  # all that the budget leaves, which a callback's single row may take
     least_budget: int = 0  # for a single row
     refusal: InputError | None = None
 
@@ -38,10 +40,12 @@ def plan_decoding(
     """A pure function of the plan and the data, so a resume decodes the same batches."""
     transient = sum(predicted[kind] for kind in _TRANSIENT)
     need = decoding_need(inputs)
-    if need is None:
+    if need is None and not inputs.settings.callbacks:
         return DecodingPlan(transient, "lockstep" if choices.parallel == "fsdp" else "whole")
     held = sum(size for kind, size in predicted.items() if kind not in (*_TRANSIENT, "runtime", KIND))
     held += runtime_bytes(inputs, choices) + watchdog.MARGIN
+    if need is None:
+        return _for_callbacks(inputs, choices, transient, budget - held)
     rows = min(math.ceil(need.rows / ranks), MOST_ROWS.get(choices.device, MOST_ROWS["cpu"]))
     footprint = footprint_of(
         inputs.model_spec.config, choices.dtype, need.prompt + need.completion, fast_path=choices.fast_path
@@ -64,9 +68,19 @@ def plan_decoding(
     if weights == "gathered":
         reason += f", on {format_bytes(gathered)} of weights that are gathered once"
     elif weights == "lockstep":
-        reason += "; the whole weights do not fit, so the ranks gather each block for every token, which is slow"
+        reason += f"; {LOCKSTEP}"
     room = footprint.bytes_for(fitting[-1], need.prompt, need.completion)
-    return DecodingPlan(room, weights, max(0, gathered + room - transient), reason)
+    return DecodingPlan(room, weights, max(0, gathered + room - transient), reason, budget - held - gathered)
+
+
+def _for_callbacks(inputs: Inputs, choices: RuntimeConfig, room: int, spare: int) -> DecodingPlan:
+    """What they will ask for is not known, so their batches take the place of a micro-batch."""
+    if choices.parallel != "fsdp":
+        return DecodingPlan(room, "whole", spare=spare)
+    beside_blocks = spare - _block_bytes(inputs, choices)
+    if beside_blocks < _FRAGMENTATION * room:
+        return DecodingPlan(room, "lockstep", spare=spare)
+    return DecodingPlan(room, "gathered", spare=beside_blocks)
 
 
 def _block_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:

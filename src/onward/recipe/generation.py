@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from onward.data.chat.template import end_of_turn_tokens
+from onward.generation.decoder import last_position
 from onward.models import companions
 from onward.recipe.inputs import Inputs
 from onward.recipe.model_inputs import ModelInputs
@@ -27,7 +28,9 @@ def decoding_need(inputs: Inputs) -> DecodingNeed | None:
     if not (settings.eval_metrics and sets):
         return None
     longest = min(inputs.longest_example, max(int(source.lengths.max()) for source in sets))
-    return DecodingNeed(max(map(len, sets)), longest + _PROMPT_MARGIN, settings.completion_limit)
+    prompt = longest + _PROMPT_MARGIN
+    prompt = min(prompt, last_position(inputs.model_spec.config) or prompt)
+    return DecodingNeed(max(map(len, sets)), prompt, settings.completion_limit)
 
 
 def generation_settings(model: ModelInputs, settings: Settings, *, pretokenized: bool) -> Any:

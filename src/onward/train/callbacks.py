@@ -3,7 +3,7 @@
 import copy
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -68,10 +68,14 @@ class View:
         The options are `max_completion_length`, `temperature`, `top_p`, `top_k` and `seed`.
         """
         generation = self._callbacks.generation
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+            remedy = "Give a text, a list of messages, or a list of those."
+            raise InputError(f"view.generate cannot take a {type(prompts).__name__}.", remedy)
+        prompts = prompts if isinstance(prompts, str) else list(prompts)
         is_one = isinstance(prompts, str) or (bool(prompts) and isinstance(prompts[0], Mapping))
         if generation.needs_all_ranks:
             self._callbacks.meet(f"view.generate({new_checksum(ascii((prompts, options)).encode()).hexdigest()[:8]})")
-        texts = generation.texts([prompts] if is_one else list(prompts), options)
+        texts = generation.texts([prompts] if is_one else prompts, options)
         return texts[0] if is_one else texts
 
     def save(self) -> None:

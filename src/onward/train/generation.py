@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from onward import signals
+from onward import console, signals
 from onward.data.encoder import Encoder
 from onward.data.questions import Question, QuestionMaker, question_to
 from onward.engine import rng
@@ -14,14 +14,16 @@ from onward.engine.loop import Loop
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 from onward.generation.deadline import Overdue
-from onward.generation.decoder import ModelDecoder
+from onward.generation.decoder import ModelDecoder, footprint_of
 from onward.generation.interface import Completion, Request, Sampling
 from onward.generation.ranks import RankDecoder
 from onward.generation.scoring import Reply, ReplyScorer, Scores, TrainerState, reply_to
+from onward.planner.decoding import LOCKSTEP
 from onward.planner.plan import Plan
 from onward.recipe.generation import stop_tokens
 from onward.recipe.inputs import Inputs
 from onward.settings.inference import DecodingSettings
+from onward.settings.load import validated
 from onward.tasks.objective import Objective
 
 _TRIED_ROWS = 4
@@ -45,12 +47,13 @@ def try_task_on_rows(inputs: Inputs) -> None:
     signals.leave_if_stopped()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Generation:
     inputs: Inputs
     plan: Plan
     objective: Objective
     loop: Loop
+    has_served_callback: bool = False
 
     @cached_property
     def questions(self) -> QuestionMaker:
@@ -105,7 +108,7 @@ class Generation:
     def texts(self, prompts: Sequence[Any], given: Mapping[str, Any]) -> list[str]:
         """For a callback. Where each rank has the whole model, any of them may ask alone."""
         inputs, step = self.inputs, self.loop.boundary().step
-        options = DecodingSettings(**{"max_completion_length": inputs.settings.completion_limit, **given})
+        options = self._options(given)
         questions = [
             question_to(prompt, inputs.settings, self.questions.encoder, inputs.data.forms) for prompt in prompts
         ]
@@ -114,6 +117,32 @@ class Generation:
             for number, question in enumerate(questions)
         ]
         sampling = replace(self.greedy, **options.model_dump(exclude={"seed"}))
+        self._check_room(max((len(request.prompt) for request in requests), default=0), sampling.max_completion_length)
+        if self.plan.decoding.weights == "lockstep" and not self.has_served_callback:
+            console.note(f"view.generate: {LOCKSTEP}.")
+        self.has_served_callback = True
         decoder = self._decoder if self.needs_all_ranks else self._decoder.decoder
         completions = decoder.generate(requests, sampling) or []
         return [reply_to(*pair, inputs.tokenizer).text for pair in zip(questions, completions, strict=True)]
+
+    def _options(self, given: Mapping[str, Any]) -> DecodingSettings:
+        settings, known = self.inputs.settings, DecodingSettings.model_fields
+        if unknown := [key for key in given if key not in known]:
+            raise InputError(f"view.generate does not take {unknown[0]}.", f"Use: {', '.join(known)}.")
+        defaults = {"max_completion_length": settings.completion_limit, "seed": settings.seed}
+        options = validated(DecodingSettings, defaults | {key: one for key, one in given.items() if one is not None})
+        if not options.temperature and (options.top_p < 1 or options.top_k):
+            cause = "view.generate: top_p and top_k have no effect at a temperature of 0."
+            raise InputError(cause, "Give a temperature too.")
+        return options
+
+    def _check_room(self, prompt: int, completion: int) -> None:
+        choices, decoding = self.plan.choices, self.plan.decoding
+        config, most = self.inputs.model_spec.config, max(decoding.room, decoding.spare)
+        footprint = footprint_of(config, choices.dtype, prompt + completion, fast_path=choices.fast_path)
+        if (needed := footprint.bytes_for(1, prompt, completion)) > most:
+            raise InputError(
+                f"view.generate: a reply of {completion:,} tokens after a prompt of {prompt:,} needs "
+                f"{console.format_bytes(needed)}, and memory_budget leaves {console.format_bytes(most)}.",
+                "Lower max_completion_length, or shorten the prompt.",
+            )

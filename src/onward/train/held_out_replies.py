@@ -76,7 +76,8 @@ def load_metrics(inputs: Inputs) -> ReplyScorer | None:
     """Refuses, before the model loads, metrics that no held-out row could give."""
     if not inputs.settings.eval_metrics:
         return None
-    scorer = ReplyScorer(inputs.settings.eval_metrics, "eval_metrics", limit=math.inf)
+    taken = inputs.task.evaluation_metrics
+    scorer = ReplyScorer(inputs.settings.eval_metrics, "eval_metrics", limit=math.inf, taken=taken)
     if not inputs.data.evaluation:
         cause = "eval_metrics scores replies to held-out rows, and there are none."
         raise InputError(cause, "Give eval_data or eval_fraction.")
