@@ -26,6 +26,7 @@ def test_alarms_are_raised_on_the_runs_that_went_wrong_and_on_no_others(report):
         "hf_state_diverged.json": {"divergence", "spike"},
         "hf_state_dpo_nan_rewards.json": {"non_finite"},
         "hf_state_eval_loss_nan.json": {"non_finite"},
+        "hf_state_grpo_loss_zero.json": {"truncated_replies"},
         "nanogpt_stdout.log": {"spike", "overfitting"},
         "fmad": {"no_learning"},
         "zo": {"no_learning"},

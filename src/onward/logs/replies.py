@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from onward import atomic_io
 from onward.ledger import Ledger
@@ -22,6 +23,14 @@ class Reply:
     completion: str
     finished: bool  # whether it ended with a stop token
     scores: Mapping[str, float | None] = field(default_factory=dict)  # by the metric's name, without `eval_`
+
+
+def prompt_as_text(prompt: str | list[dict[str, Any]]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1:
+        return str(prompt[0]["content"])
+    return "\n".join(f"{turn['role']}: {turn['content'] or json.dumps(turn.get('tool_calls'))}" for turn in prompt)
 
 
 def replies_file(run_dir: Path, step: int) -> Path:

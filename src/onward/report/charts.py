@@ -10,6 +10,7 @@ from onward.report.facts import metric_label
 from onward.report.html.parts import AreaChart, Line, LineChart, Mark, Rules
 from onward.report.parse.formats import run_folder
 from onward.report.parse.run_log import SHARES, Curve, RunLog, family
+from onward.report.parse.task_figures import learns_from_rewards, learns_preferences
 from onward.report.series import against, current_loss, evaluation_losses, reply_curves, throughput
 from onward.report.summary import Summary
 
@@ -39,8 +40,8 @@ class Charts:
                 | ({"before a restart": stale} if len(stale) else {})
             )
 
-        for chart in self._by_step("Loss by step", "loss", curves, allow_log=True):
-            marks = [] if self._several else list(_marks(summaries[0]))
+        for chart in self.by_step("Loss by step", "loss", curves, allow_log=True):
+            marks = [] if self._several or learns_from_rewards(summaries[0].run) else list(_marks(summaries[0]))
             yield replace(chart, marks=marks, rules=list(self._resumes()))
 
     def _resumes(self) -> Iterator[Rules]:
@@ -53,36 +54,37 @@ class Charts:
 
     def loss_by_tokens(self) -> Iterator[LineChart]:
         lines = [
-            Line(name, *against(run.curve("tokens"), current_loss(run)), colour) for colour, name, run in self._runs
+            Line(name, *against(run.curve("tokens"), current_loss(run)), colour)
+            for colour, name, run in self._runs
+            if not learns_from_rewards(run)
         ]
         yield from _if_any(LineChart("Training loss by tokens", "tokens", "loss", lines, allow_log=True))
 
     def evaluation_loss(self) -> Iterator[LineChart]:
         """Only where it tells runs or sets apart, since the chart of the loss has it too."""
         if self._several or any(len(evaluation_losses(run)) > 1 for _, _, run in self._runs):
-            yield from self._by_step("Evaluation loss", "loss", _by_set(evaluation_losses), allow_log=True)
+            yield from self.by_step("Evaluation loss", "loss", _by_set(evaluation_losses), allow_log=True)
 
     def reply_metric(self, metric: str) -> Iterator[LineChart]:
         curves = _by_set(lambda run: reply_curves(run, metric) if metric in run.reply_metrics else {})
         if metric in SHARES:
-            return self._by_step(metric_label(metric), "per cent", curves, scale=100, from_zero=True)
-        return self._by_step(metric, "mean score", curves)
+            return self.by_step(metric_label(metric), "per cent", curves, scale=100, from_zero=True)
+        return self.by_step(metric, "mean score", curves)
 
     def accuracy(self) -> Iterator[LineChart]:
-        return self._by_step("Accuracy", "per cent", _keys(evaluation="eval_accuracy", training="accuracy"), scale=100)
-
-    def reward(self) -> Iterator[LineChart]:
-        return self._by_step("Reward", "mean reward", _keys(reward="reward"))
+        """That of preferences has a chart of its own."""
+        curves = _keys(evaluation="eval_accuracy", training="accuracy")
+        return self.by_step("Accuracy", "per cent", lambda run: {} if learns_preferences(run) else curves(run), 100)
 
     def learning_rate(self) -> Iterator[LineChart]:
-        return self._by_step("Learning rate", "rate", _keys(rate="learning_rate"), from_zero=True)
+        return self.by_step("Learning rate", "rate", _keys(rate="learning_rate"), from_zero=True)
 
     def gradient_norm(self) -> Iterator[LineChart]:
-        return self._by_step("Gradient norm", "L2 norm", _keys(norm="grad_norm"), allow_log=True)
+        return self.by_step("Gradient norm", "L2 norm", _keys(norm="grad_norm"), allow_log=True)
 
     def as_logged(self, key: str) -> Iterator[LineChart]:
         """A metric that onward does not know. A ring marks where it first was not finite."""
-        for chart in self._by_step(key, "as logged", _keys(metric=key)):
+        for chart in self.by_step(key, "as logged", _keys(metric=key)):
             yield replace(chart, marks=[mark for line in chart.lines for mark in _first_gap(line)])
 
     def throughput(self) -> Iterator[LineChart]:
@@ -103,7 +105,7 @@ class Charts:
             allocated, reserved = run.curve("memory"), run.curve("reserved_memory")
             return {"reserved": reserved} if allocated is reserved else {"allocated": allocated, "reserved": reserved}
 
-        return self._by_step("Memory", unit, curves, scale=1 / size, from_zero=True)
+        return self.by_step("Memory", unit, curves, scale=1 / size, from_zero=True)
 
     def accuracy_for_cost(self) -> Iterator[LineChart]:
         costs: list[tuple[str, str, Callable[[RunLog], Curve]]] = [
@@ -132,7 +134,7 @@ class Charts:
                 title = f"Live memory: {name}" if self._several else "Live memory"
                 yield AreaChart(title, "sample", unit, total.steps, layers, _peak(total))
 
-    def _by_step(
+    def by_step(
         self, title: str, unit: str, curves: Curves, scale: float = 1, from_zero: bool = False, allow_log: bool = False
     ) -> Iterator[LineChart]:
         lines = []

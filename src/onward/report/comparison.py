@@ -7,6 +7,7 @@ from onward.report.facts import facts_of, reply_results
 from onward.report.parse.run_log import RunLog
 from onward.report.settings import differing_settings
 from onward.report.summary import Summary
+from onward.report.task_results import results_in_words
 from onward.report.wording import ABSENT
 
 _RESULTS = ("Last loss", "Last evaluation loss", "Last accuracy")
@@ -29,6 +30,7 @@ def comparison(summaries: Sequence[Summary]) -> Grid:
     groups = [
         differing_settings(runs),
         _only(facts, () if is_complete else ("Status", "Steps")),
+        [results_in_words(run, with_first=False) for run in runs],
         _only(facts, _RESULTS),
         [reply_results(run) for run in runs],
         _only(facts, _COSTS),

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from onward.console import counted, format_bytes, format_duration
 from onward.report.lr_schedule import RecoveredSchedule
 from onward.report.parse.run_log import FINISHED, SHARES, RunLog
+from onward.report.parse.task_figures import learns_preferences
 from onward.report.series import reply_curves
 from onward.report.summary import Summary
+from onward.report.task_results import results_in_words
 from onward.report.wording import compact, figure, per_cent
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -39,9 +41,11 @@ def facts_of(summary: Summary) -> dict[str, str]:
         facts["Points"] = figure(figures["points"])
     elif not run.cases and "samples" not in figures:
         facts["Points"] = "no training loss is logged"
-    facts |= reply_results(run, with_first=True)
+    facts |= results_in_words(run) | reply_results(run, with_first=True)
     facts |= {label: write(figures[key]) for key, (label, write) in _FIGURES.items() if key in figures}
-    if "last_accuracy" in figures and "eval_accuracy" not in run.curves:
+    if learns_preferences(run) and {"preference_accuracy", "eval_preference_accuracy"} & set(figures):
+        facts.pop("Last accuracy", None)
+    elif "last_accuracy" in figures and "eval_accuracy" not in run.curves:
         facts["Last accuracy"] += " (training)"
     if run.restarts:
         exact = sum(restart.exact for restart in run.restarts)

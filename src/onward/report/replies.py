@@ -1,9 +1,11 @@
-"""The held-out replies that a report shows."""
+"""The held-out and the sampled replies that a report shows."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from onward.console import counted
+from onward.logs.completions import StepSamples
 from onward.logs.replies import Reply
 from onward.report.parse.run_log import RunLog
 from onward.report.wording import figure
@@ -41,6 +43,20 @@ def headings(run: RunLog) -> tuple[str, str]:
 
 def _heading(step: int) -> str:
     return f"After step {step:,}" if step else "Before training"
+
+
+def sampled_title(step: int, samples: StepSamples) -> str:
+    count = counted(samples.count, "sample")
+    if samples.worst:
+        return f"Step {step:,}: the best and the worst of {count}"
+    is_scored = any(score is not None for score in samples.best[0].scores.values())
+    return f"Step {step:,}: {count}" + (", all with the same reward" if is_scored else "")
+
+
+def ranked(samples: StepSamples, most: int) -> list[tuple[str, Reply]]:
+    """Up to `most` from each end, by falling reward, with the word for each."""
+    best = [("Best" if samples.worst else "Sample", reply) for reply in samples.best[:most]]
+    return best + [("Worst", reply) for reply in reversed(samples.worst[:most])]
 
 
 def remarks(reply: Reply) -> Iterator[str]:

@@ -11,10 +11,11 @@ from onward.report.comparison import Grid, comparison, distinct_names, transpose
 from onward.report.facts import facts_of
 from onward.report.html.parts import BarChart, Excerpt, Excerpts, Facts, PagePart, Paragraph, Section, Sentences, Table
 from onward.report.parse.run_log import RunLog
-from onward.report.replies import headings, remarks, samples_of
+from onward.report.replies import headings, ranked, remarks, sampled_title, samples_of
 from onward.report.series import reply_curves
 from onward.report.settings import inputs_of, others_of, shared_settings
 from onward.report.summary import Summary
+from onward.report.task_charts import preference_charts, reward_charts, sampling_charts
 from onward.report.wording import ABSENT, PARTLY_CHECKED, shortened, unchecked_figures
 
 _MOST_REPLIES = 6
@@ -36,9 +37,12 @@ def standard_sections(summaries: Sequence[Summary], own: Sequence[Section] = ())
         *own,
         Section("Settings" if len(runs) == 1 else "Settings that the runs share", list(_settings(shared))),
         Section("Summary", [_figures(summaries, names)]),
+        Section("Reward", list(reward_charts(charts))),
+        Section("Sampled replies", [*sampling_charts(charts), *_sampled(runs, names)]),
+        Section("Preferences", list(preference_charts(charts))),
         Section("Loss", [*charts.loss(summaries), *charts.loss_by_tokens()]),
         Section("Held-out replies", list(_replies(runs, names, charts))),
-        Section("Evaluation", [*charts.evaluation_loss(), *charts.accuracy(), *charts.reward()]),
+        Section("Evaluation", [*charts.evaluation_loss(), *charts.accuracy()]),
         Section("Accuracy for the cost", list(charts.accuracy_for_cost()) if len(runs) > 1 else []),
         Section("Optimizer", [*charts.learning_rate(), *charts.gradient_norm()]),
         Section("Throughput and memory", [*charts.throughput(), *charts.memory(), *_peaks(summaries, names)]),
@@ -131,14 +135,22 @@ def _replies(runs: Sequence[RunLog], names: list[str], charts: Charts) -> Iterat
         yield Excerpts(list(columns), list(zip(*columns.values(), strict=True)), name if len(runs) > 1 else "")
 
 
+def _sampled(runs: Sequence[RunLog], names: list[str]) -> Iterator[Excerpts]:
+    for run, name in zip(runs, names, strict=True):
+        lead, most = (f"{name}. ", 1) if len(runs) > 1 else ("", 2)
+        for step, samples in run.completions.items():
+            rows = [(_excerpt(reply.prompt), _completion(reply, word)) for word, reply in ranked(samples, most)]
+            yield Excerpts(["Prompt", "Reply"], rows, lead + sampled_title(step, samples))
+
+
 def _excerpt(text: str, remark: str = "") -> Excerpt:
     return Excerpt(shortened(text.replace("\r\n", "\n"), _LONGEST_EXCERPT), remark)
 
 
-def _completion(reply: Reply | None) -> Excerpt:
+def _completion(reply: Reply | None, rank: str = "") -> Excerpt:
     if reply is None:
         return Excerpt(ABSENT)
-    excerpt = _excerpt(reply.completion, ", ".join(remarks(reply)))
+    excerpt = _excerpt(reply.completion, ": ".join(filter(None, [rank, ", ".join(remarks(reply))])))
     return excerpt if reply.finished else replace(excerpt, tone="bad")
 
 

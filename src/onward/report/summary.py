@@ -11,7 +11,9 @@ from onward.report.findings.collect import findings_of, is_unfinished
 from onward.report.findings.finding import Finding
 from onward.report.lr_schedule import RecoveredSchedule, recover_schedule
 from onward.report.parse.run_log import Curve, RunLog
+from onward.report.parse.task_figures import learns_from_rewards
 from onward.report.series import per_step, reply_curves
+from onward.report.task_results import task_results
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,16 @@ def _summary(run: RunLog) -> Summary:
     total_steps = run.total_steps or (schedule.total_steps if schedule else None)
     left = _seconds_left(run, total_steps)
     loss = run.curve("loss")
+    points = np.union1d(loss.steps, run.curve("reward").steps) if learns_from_rewards(run) else loss.steps
     figures = {
-        "points": len(loss),
-        "first_step": loss.steps[0] if len(loss) else None,
-        "last_step": loss.steps[-1] if len(loss) else None,
+        "points": len(points),
+        "first_step": points[0] if len(points) else None,
+        "last_step": points[-1] if len(points) else None,
         "total_steps": total_steps,
         "last_loss": _last(loss),
         "last_eval_loss": _last(run.curve("eval_loss")),
         "last_accuracy": _last(run.curves.get("eval_accuracy", run.curve("accuracy"))),
+        **{result.key: result.last for result in task_results(run)},
         **_cost(run),
         "seconds_left": left,
         "peak_memory_bytes": _peak(run.curve("memory")),

@@ -12,7 +12,8 @@ from onward.logs.replies import Reply
 from onward.report.comparison import Grid, comparison, transposed
 from onward.report.facts import facts_of
 from onward.report.parse.run_log import Curve, RunLog
-from onward.report.replies import headings, remarks, samples_of
+from onward.report.parse.task_figures import in_training, learns_from_rewards
+from onward.report.replies import headings, ranked, remarks, sampled_title, samples_of
 from onward.report.series import current_loss
 from onward.report.settings import inputs_of, others_of
 from onward.report.summary import Summary
@@ -55,7 +56,7 @@ def _lines(summary: Summary, width: int) -> list[str]:
     label_width = max(map(len, facts), default=0) + 2
     for label, text in facts.items():
         lines += _wrapped(f"  {_one_line(label):<{label_width}}", text, width)
-    lines += [*_plot(run, min(_PLOT_COLUMNS, width - 16)), *_replies(run, width), ""]
+    lines += [*_plot(run, min(_PLOT_COLUMNS, width - 16)), *_sampled(run, width), *_replies(run, width), ""]
     for finding in summary.findings:
         lines += _wrapped(f"  {'!' if finding.alarm else '-'} {finding.kind}: ", finding.message, width, indent=4)
     if run.unchecked:
@@ -83,6 +84,16 @@ def _replies(run: RunLog, width: int) -> list[str]:
     return lines
 
 
+def _sampled(run: RunLog, width: int) -> list[str]:
+    lines = []
+    for step, samples in run.completions.items():
+        lines += ["", f"  {sampled_title(step, samples)}"]
+        for word, reply in ranked(samples, 1):
+            texts: dict[str, Reply | str] = {"Prompt": reply.prompt, word: reply}
+            lines += [f"  {label:<8}{_excerpt(text, width - 10)}" for label, text in texts.items()]
+    return lines
+
+
 def _excerpt(text: Reply | str, room: int) -> str:
     if isinstance(text, str):
         return shortened(_one_line(text), room)
@@ -105,7 +116,9 @@ def _wrapped(lead: str, text: str, width: int, indent: int | None = None) -> lis
 def _plot(run: RunLog, columns: int) -> list[str]:
     """Every point is drawn, so that a spike shows."""
     title, curve = "loss", current_loss(run).finite()
-    if run.step_unit == "sample":
+    if learns_from_rewards(run):
+        title, curve = "reward", in_training(run, "reward")
+    elif run.step_unit == "sample":
         title, curve = "memory, MiB", Curve(run.curve("memory").steps, run.curve("memory").values / 2**20).finite()
     if len(curve) < 2:
         return []

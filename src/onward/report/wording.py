@@ -7,6 +7,10 @@ from onward.report.parse.run_log import RunLog
 
 ABSENT = "\N{EN DASH}"
 PARTLY_CHECKED = "The figures that were checked show no fault, but not all were checked."
+NO_SPREAD_REMEDY = (
+    "If the replies are all wrong, fine-tune first or give partial credit. If they are all right, use harder prompts. "
+    "If they are all alike, raise temperature."
+)
 
 
 def figure(value: float) -> str:

@@ -8,9 +8,13 @@ import numpy as np
 from onward.console import counted, format_bytes, format_duration
 from onward.report.findings.finding import Finding
 from onward.report.findings.learning import learning_findings
+from onward.report.findings.preferences import NO_MARGIN, preference_findings
+from onward.report.findings.reinforcement import reinforcement_findings
 from onward.report.findings.replies import reply_findings
+from onward.report.findings.trend import trend_of
 from onward.report.parse.formats import run_folder
 from onward.report.parse.run_log import Mask, Restart, RunLog, family
+from onward.report.parse.task_figures import in_training, learns_from_rewards, samples_replies
 from onward.report.series import current_loss, evaluation_losses, in_blocks, noise_of, throughput
 from onward.report.wording import figure, place
 
@@ -23,6 +27,8 @@ def findings_of(run: RunLog, total_steps: int | None, seconds_left: float | None
     """Alarms first."""
     found = [
         *learning_findings(run),
+        *reinforcement_findings(run),
+        *preference_findings(run),
         *reply_findings(run),
         *_non_finite(run),
         *_skipped_updates(run),
@@ -34,6 +40,8 @@ def findings_of(run: RunLog, total_steps: int | None, seconds_left: float | None
         *_without_steps(run),
         *(Finding("assumed_unit", None, assumption, alarm=False) for assumption in run.assumptions),
     ]
+    if any(finding.kind == NO_MARGIN for finding in found):  # it says the same, with the remedy
+        found = [finding for finding in found if finding.kind != "no_learning"]
     return sorted(_within_reason(found), key=lambda finding: not finding.alarm)
 
 
@@ -113,7 +121,7 @@ def _restart(run: RunLog, restart: Restart) -> Iterator[Finding]:
 def _loss_jump(run: RunLog, restart: Restart) -> Iterator[str]:
     loss = current_loss(run).finite()
     row = int(np.searchsorted(loss.steps, restart.step))
-    if row < 4 or row == len(loss):
+    if row < 4 or row == len(loss) or learns_from_rewards(run):
         return
     earlier = loss.values[max(0, row - 30) : row]
     before, after = np.median(earlier[-3:]), np.median(loss.values[row : row + 3])
@@ -139,7 +147,8 @@ def _rate_jump(run: RunLog, restart: Restart) -> Iterator[str]:
 
 def _slower(run: RunLog) -> Iterator[Finding]:
     speed, unit = throughput(run)
-    if len(speed) < 12:
+    # Where replies are sampled, the speed follows their length and how many of them are learnt from.
+    if len(speed) < 12 or samples_replies(run):
         return
     count = max(4, len(speed) // 10)
     early, late = speed.values[: len(speed) // 3], speed.values[-count:]
@@ -153,7 +162,8 @@ def _slower(run: RunLog) -> Iterator[Finding]:
 
 def _growing_memory(run: RunLog) -> Iterator[Finding]:
     memory = run.curve("memory").finite()
-    if len(memory) < 10:
+    length = trend_of(in_training(run, "completions/max_length", "completion_length"))
+    if len(memory) < 10 or (length and length.late > 1.1 * length.early):  # longer replies need more
         return
     fifths = in_blocks(memory.values, len(memory) // 5)[-5:]
     levels = np.median(fifths, axis=1)

@@ -10,7 +10,9 @@ from onward.console import counted
 from onward.report.findings.evidence import evidence_at
 from onward.report.findings.finding import Finding
 from onward.report.findings.spikes import spikes
+from onward.report.findings.trend import window_of
 from onward.report.parse.run_log import Curve, RunLog
+from onward.report.parse.task_figures import MARGIN, in_training, learns_from_rewards, learns_preferences
 from onward.report.series import current_loss, evaluation_losses, noise_of
 from onward.report.wording import figure, place
 
@@ -18,11 +20,15 @@ _FEWEST_POINTS = 10
 
 
 def learning_findings(run: RunLog) -> Iterator[Finding]:
-    if "reward" in run.curves:
+    if learns_from_rewards(run):
         return  # a policy-gradient loss hovers around zero, however well the run goes
     logged = current_loss(run)
     loss = logged.finite()
     risen = _rise_that_stays(run, loss) or _blow_up(run, loss)
+    # A loss of preferences starts without noise, and its batches differ more and more as the margins grow.
+    start = float(np.median(loss.values[:3])) if learns_preferences(run) and len(loss) else None
+    if start is not None and not _ends_above(loss, start):
+        risen = None
     if divergence := risen or _never_finite_again(run, logged) or _collapse(run, loss):
         yield replace(divergence, message=divergence.message + evidence_at(run, divergence.step or 0))
         loss = loss.where(loss.steps < (divergence.step or 0))
@@ -30,7 +36,14 @@ def learning_findings(run: RunLog) -> Iterator[Finding]:
         yield from list(_dead_gradient(run, loss)) or _no_learning(run, loss)
         for name, evaluated in evaluation_losses(run).items():
             yield from _overfitting(run, loss, evaluated.finite(), name)
-    yield from spikes(run, loss)
+    for spike in spikes(run, loss):
+        if start is None or np.interp(spike.step or 0, loss.steps, loss.values) > 2 * start:
+            yield spike
+
+
+def _ends_above(loss: Curve, level: float) -> bool:
+    late = loss.values[-window_of(loss) :]
+    return bool(np.quantile(late, 0.25) > 1.1 * level)
 
 
 def _never_finite_again(run: RunLog, loss: Curve) -> Finding | None:
@@ -44,6 +57,8 @@ def _never_finite_again(run: RunLog, loss: Curve) -> Finding | None:
 
 def _collapse(run: RunLog, loss: Curve) -> Finding | None:
     """Trainer hides a loss that is not finite, and logs 0 from then on."""
+    if learns_preferences(run) and _has_a_margin_at_the_end(run):
+        return None  # a hinge is exactly 0 once every margin is wide enough, and a sigmoid rounds to it
     real = np.flatnonzero(loss.values)
     if not len(real) or len(loss) - real[-1] <= 3:
         return None
@@ -54,6 +69,11 @@ def _collapse(run: RunLog, loss: Curve) -> Finding | None:
     step = loss.steps[real[-1] + 1]
     message = f"The loss fell from about {figure(before)} to exactly 0 at {place(run, step)}, and stayed there."
     return Finding("divergence", step, f"{message} Some trainers log 0 for a loss that is not finite.")
+
+
+def _has_a_margin_at_the_end(run: RunLog) -> bool:
+    margin, loss = in_training(run, *MARGIN), run.curve("loss")
+    return bool(len(margin) and len(loss) and margin.steps[-1] >= loss.steps[-1] and margin.values[-1] > 0)
 
 
 def _rise_that_stays(run: RunLog, loss: Curve) -> Finding | None:

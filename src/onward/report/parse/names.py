@@ -38,7 +38,8 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "accuracy": (
         "(acc|accuracy)( step)?",
         "(acc|accuracy) epoch|epoch (acc|accuracy)",
-        "(mean token|token|(sparse )?categorical|binary|top ?1) (acc|accuracy)|acc ?1|top ?1|rewards accuracies",
+        "rewards accuracies",
+        "(mean token|token|(sparse )?categorical|binary|top ?1) (acc|accuracy)|acc ?1|top ?1",
     ),
     "reward": ("reward|reward mean|(mean|average) reward",),
     "learning_rate": (

@@ -14,6 +14,7 @@ from onward.report.parse import limits
 from onward.report.parse.formats import audits, events, json_logs, mlflow, printed, run_folder, tables, traces
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
+from onward.report.parse.task_figures import with_task_figures
 
 # Tried in this order, the strictest first. To read another format, add its reader here.
 TEXT_READERS: dict[Callable[[LogFile], list[RunLog] | None], str] = {
@@ -66,7 +67,7 @@ def _read_file(path: Path, name: str, later_events: Sequence[Path] = ()) -> list
         raise limits.PastLimit(path, f"is over {limits.FILE_BYTES >> 30} GiB")
     source = LogFile(path, name)
     if mlflow.is_database(path):
-        return mlflow.read_database(path)
+        return list(map(with_task_figures, mlflow.read_database(path)))
     runs = events.read(source, later_events)
     for reader in TEXT_READERS if not runs and source.is_text() else ():
         source.warnings.clear()
@@ -75,11 +76,12 @@ def _read_file(path: Path, name: str, later_events: Sequence[Path] = ()) -> list
             break
     if not runs:
         raise limits.NotALog(f"{path} {'is not a training log' if path.stat().st_size else 'is empty'}.", _FORMATS)
-    return [replace(run, warnings=tuple(source.warnings)) for run in runs]
+    return [with_task_figures(replace(run, warnings=tuple(source.warnings))) for run in runs]
 
 
 def _read_folder(folder: Path, name: str) -> list[RunLog]:
-    return [run_folder.read(folder, name)] if run_folder.is_run_folder(folder) else mlflow.read_folder(folder)
+    runs = [run_folder.read(folder, name)] if run_folder.is_run_folder(folder) else mlflow.read_folder(folder)
+    return list(map(with_task_figures, runs))
 
 
 def _logs_under(folder: Path) -> Iterator[Path]:

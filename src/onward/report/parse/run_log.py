@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.logs.completions import StepSamples
 from onward.logs.replies import Reply
 
 Floats = NDArray[np.float64]
@@ -81,6 +82,7 @@ class RunLog:
     changed_settings: Mapping[str, Any] = field(default_factory=dict)  # those that differ from onward's defaults
     reply_metrics: tuple[str, ...] = ()  # of generated replies, without `eval_`
     replies: Mapping[int, tuple[Reply, ...]] = field(default_factory=dict)  # by step, of the first and last evaluation
+    completions: Mapping[int, StepSamples] = field(default_factory=dict)  # by step, of the first and the last
 
     def curve(self, key: str) -> Curve:
         """The curve of that key or of that name in the log, empty if it was not logged."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onward.errors import InputError
+from onward.logs.completions import COMPLETIONS, StepSamples, first_and_last_samples
 from onward.logs.replies import REPLIES, Reply, read_replies, replies_file, steps_with_replies
 from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
 from onward.report.parse.formats.json_logs import check_document_size, count_in, parse_json
@@ -63,6 +64,7 @@ def read(folder: Path, name: str) -> RunLog:
     # While the run is live, the log is ahead of run.json.
     step = max([count_in(record, "step") or 0, *(float(curve.steps[-1]) for curve in logged.values())])
     replies, unread = _replies(folder, step)
+    completions, unread_samples = _completions(folder, step)
     metrics = _reply_metrics(settings, replies, logged)
     of_replies = {f"{prefix}{metric}": metric for prefix in _evaluation_prefixes(logged) for metric in metrics}
     for logged_as, curve in logged.items():
@@ -92,12 +94,13 @@ def read(folder: Path, name: str) -> RunLog:
         restarts=tuple(map(_restart, starts, starts[1:])),
         details={**settings, **{key: environment[key] for key in _ENVIRONMENT_DETAILS if key in environment}},
         assumptions=assumptions,
-        warnings=(*state.warnings, *table.warnings, *unread),
+        warnings=(*state.warnings, *table.warnings, *unread, *unread_samples),
         unchecked=tuple(unchecked),
         aliases=aliases,
         changed_settings=changed_settings(settings, left_out),
         reply_metrics=metrics,
         replies=replies,
+        completions=completions,
     )
 
 
@@ -115,6 +118,13 @@ def _replies(folder: Path, reached: float) -> tuple[dict[int, tuple[Reply, ...]]
         except ValueError as error:
             unread.append(f"{REPLIES}/{path.name} is left out, since {error}")
     return replies, unread
+
+
+def _completions(folder: Path, reached: float) -> tuple[dict[int, StepSamples], list[str]]:
+    try:
+        return first_and_last_samples(folder, reached) if (folder / COMPLETIONS).is_file() else {}, []
+    except ValueError as error:
+        return {}, [f"{COMPLETIONS} is left out, since {error}"]
 
 
 def _reply_metrics(
@@ -179,7 +189,7 @@ def _curves(entries: Iterable[Mapping[str, Any]], source: LogFile) -> dict[str, 
             for name, value in entry.items():
                 if value is not None:
                     points[name].append((step, float(value)))
-                elif name == "loss":
+                elif name == "loss" and "completions/mean_length" not in entry:  # a step may learn from no reply
                     points[name].append((step, math.nan))
         except (KeyError, ValueError, TypeError, OverflowError):
             broken.append(place)
