@@ -27,6 +27,9 @@ def wanted(completions, completion_ids, kind, **_):
     letters = {"digits": b"0123456789", "letters": b"abcdefghij"}
     return [sum(token < 256 and token in letters[own] for token in ids) / 8 for ids, own in zip(completion_ids, kind)]
 
+def flat(completions, **_):
+    return [0.5] * len(completions)
+
 def troubled(completions, completion_ids, kind, trainer_state, **_):
     trouble = os.environ.get("TROUBLE") if trainer_state.global_step == 2 else None
     for completion, own in zip(completions, kind):
@@ -153,8 +156,8 @@ def test_the_updates_follow_the_formula(grpo, tmp_path, no_report, changes):
     assert max(tiny.losses(tmp_path, "sampling/sampling_logp_difference/max")) < 1e-4
     assert any(tiny.losses(tmp_path, "clip_ratio/region_mean")) == ("num_iterations" in changes)
     if not changes.get("beta"):
-        learnt = [sample for sample in first if sample["advantage"] and sample["finished"]]
-        assert log[0]["supervised_tokens"] == sum(len(sample["completion_ids"]) for sample in learnt)
+        learnt = [sample for sample in samples if sample["advantage"] and sample["finished"]]
+        assert log[-1]["supervised_tokens"] == sum(len(sample["completion_ids"]) for sample in learnt)
 
 
 def test_another_reference_follows_the_formula(grpo, other_model, tmp_path, no_report):
@@ -217,7 +220,7 @@ def test_stops_and_faults_anywhere_end_on_the_same_bits(grpo, tmp_path, no_repor
     assert [entry["step"] for entry in tiny.history(tmp_path / "a") if "eval_reward" in entry] == [0, 2, 4, 6]
 
 
-def test_a_tiny_model_learns_what_each_prompt_wants(grpo, tmp_path, no_report):
+def test_a_tiny_model_learns_what_each_prompt_wants(grpo, tmp_path, cli, capsys):
     rows = [{"prompt": "count:", "kind": "digits"}, {"prompt": "spell!", "kind": "letters"}]
     onward.train(
         task="grpo",
@@ -234,6 +237,33 @@ def test_a_tiny_model_learns_what_each_prompt_wants(grpo, tmp_path, no_report):
     )
     rewards = tiny.losses(tmp_path / "run", "reward")
     assert rewards[0] < 0.1 and statistics.mean(rewards[-5:]) > 0.9
+
+    reached = statistics.mean(rewards[-6:])
+    assert f"Reward {reached:.4g}, from" in capsys.readouterr().err
+    assert f"Reward: {reached:.4g}, from" in cli("status", tmp_path / "run").stdout
+    assert json.loads(cli("status", tmp_path / "run", "--json").stdout)["reward"] == pytest.approx(reached)
+    card = (tmp_path / "run" / "final" / "README.md").read_text()
+    assert f"reward: {round(rewards[-1], 4)}" in card and "- wanted" in card and " loss:" not in card
+    (run,) = json.loads(cli("report", tmp_path / "run", "--json").stdout)["runs"]
+    assert {found["kind"] for found in run["findings"] if found["alarm"]} == {"truncated_replies"}
+    assert "unchecked" not in run
+
+
+@pytest.mark.parametrize(
+    ("reward", "changes", "message"),
+    [
+        ("flat", {}, "No group ever had a spread of reward"),
+        ("flat", {"beta": 0.1, "weight_decay": 0.1, "logging_steps": 5}, "No group ever had a spread of reward"),
+        ("low", {"mask_truncated_completions": True, "max_completion_length": 2}, "Every reply"),
+    ],
+)
+def test_a_run_that_its_rewards_taught_nothing_is_told_why(grpo, tmp_path, no_report, reward, changes, message):
+    job = with_reward(grpo, reward) | changes | {"max_steps": 2, "output_dir": tmp_path / "run"}
+    if reward == "low":
+        job |= {"model": tiny.write_model(tmp_path / "model"), "top_k": 8}
+    with pytest.raises(onward.OnwardError, match=message):
+        onward.train(**job)
+    assert not (tmp_path / "run" / "final").exists()
 
 
 @pytest.mark.parametrize(

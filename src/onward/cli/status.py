@@ -8,6 +8,9 @@ from onward.checkpoint.manifest import list_checkpoints
 from onward.checkpoint.run_dir import faults_of_results, find_losses, inspect_run, size_of
 from onward.checkpoint.run_record import RunRecord
 from onward.cli.options import json_option, print_json
+from onward.errors import InputError
+
+_JUDGED_TASKS = ("grpo", "dpo", "kto", "reward")
 
 
 @click.command("status")
@@ -27,6 +30,7 @@ def command(folder: Path, as_json: bool) -> None:
         step = whole[-1].step if whole else 0
     weaker = any(launch.promise == "weaker" for launch in record.starts)
     resume_command = None if record.status in ("complete", "running") else _command(record, folder)
+    figures, results = _results(record, folder)
     if as_json:
         listed = [
             {"name": c.name, "step": c.step, "passes": c.passes, "bytes": size_of(c), "damaged": c in damaged}
@@ -42,6 +46,7 @@ def command(folder: Path, as_json: bool) -> None:
                 "promise": "weaker" if weaker else "exact",
                 "command": resume_command,
                 "faults": faults,
+                **figures,
             }
         )
         return
@@ -49,6 +54,7 @@ def command(folder: Path, as_json: bool) -> None:
     lines = [f"{folder}: {record.status}, " + (f"at step {step} of {total}" if total else "before its first step")]
     if record.starts and record.status != "running":
         lines.append(f"Launch {len(record.starts)} ended: {record.starts[-1].outcome or 'killed'}")
+    lines += [f"{label}: {text}" for label, text in results.items()]
     lines.append("Resumes: not bitwise identical" if weaker else "Resumes: bitwise identical")
     lines.append("Checkpoints:" if checkpoints else "Checkpoints: none")
     for checkpoint in checkpoints:
@@ -59,6 +65,20 @@ def command(folder: Path, as_json: bool) -> None:
     if resume_command:
         lines.append(f"To resume: {resume_command}")
     click.echo(console.printable("\n".join(lines)))
+
+
+def _results(record: RunRecord, folder: Path) -> tuple[dict[str, float], dict[str, str]]:
+    """The reward, or the margin and the accuracy, as numbers and in words."""
+    if record.settings.get("task") not in _JUDGED_TASKS:
+        return {}, {}
+    from onward.report.parse.read import read_runs
+    from onward.report.task_results import results_in_words, task_results
+
+    try:
+        (run,) = read_runs(folder)
+    except InputError as error:
+        return {}, {"Results": f"not known. {error.cause}"}
+    return {result.key: result.last for result in task_results(run)}, results_in_words(run)
 
 
 def _command(record: RunRecord, folder: Path) -> str | None:

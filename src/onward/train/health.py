@@ -6,6 +6,7 @@ from pathlib import Path
 from onward.checkpoint.manifest import list_checkpoints
 from onward.errors import OnwardError
 from onward.logs.entry import LogEntry
+from onward.report.wording import NO_SPREAD_REMEDY
 
 
 def made_an_update(entries: Sequence[LogEntry], *, at_any_learning_rate: bool) -> bool:
@@ -18,6 +19,28 @@ def made_an_update(entries: Sequence[LogEntry], *, at_any_learning_rate: bool) -
         if steps > skipped and moved:
             return True
     return False
+
+
+def check_samples(entries: Sequence[LogEntry], step: int, *, masks_truncated: bool) -> None:
+    """Weight decay or a KL term may move the weights of a run whose rewards have taught nothing."""
+    sampled = [entry.values for entry in entries if "frac_reward_zero_std" in entry.values]
+    if not sampled or sampled[-1]["step"] != step:
+        return
+    if all(values["frac_reward_zero_std"] == 1 for values in sampled):
+        if all(values.get("reward") is None for values in sampled):
+            cause, remedy = "the reward functions returned only None", "Return a number for each reply that counts."
+        else:
+            cause, remedy = "the replies to a prompt always got the same reward", NO_SPREAD_REMEDY
+        raise OnwardError(
+            f"No group ever had a spread of reward in the run's {step} steps: {cause}. There is no trained model.",
+            remedy,
+        )
+    if masks_truncated and all(values.get("completions/clipped_ratio") == 1 for values in sampled):
+        raise OnwardError(
+            f"Every reply in the run's {step} steps hit max_completion_length, and mask_truncated_completions left it "
+            "out. There is no trained model.",
+            "Raise max_completion_length, or fine-tune the model until its replies stop.",
+        )
 
 
 def no_update(step: int) -> OnwardError:

@@ -1,7 +1,6 @@
 """`eval_metrics`: the model answers the held-out rows, and its replies are scored."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -114,17 +113,9 @@ def _shown(name: str | None, replies: list[Reply], scores: Scores, row: int) -> 
     question, completion, text = replies[row]
     return reply_log.Reply(
         set=name,
-        prompt=_as_text(question.prompt),
+        prompt=reply_log.prompt_as_text(question.prompt),
         answer=question.answer,
         completion=text,
         finished=completion.finished,
         scores={metric: values[row] for metric, values in scores.by_name.items()},
     )
-
-
-def _as_text(prompt: str | list[dict[str, Any]]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) == 1:
-        return str(prompt[0]["content"])
-    return "\n".join(f"{turn['role']}: {turn['content'] or json.dumps(turn.get('tool_calls'))}" for turn in prompt)

@@ -15,11 +15,13 @@ from onward.usercode import Reference
 
 _ALWAYS_SHOWN = ("optimizer", "lr_scheduler_type", "seed")
 _FIGURES = ("loss", "accuracy", "accuracies", "_tokens")
+_FIGURES_OF_REWARDS = ("reward", "completions/mean_length", "_tokens")  # its loss tells nothing
 
 
 def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
     """It may be published, so it names files without their folders."""
     settings, origins, is_adapter = record.settings, usage.origins, usage.is_adapter
+    rewards = settings.get("reward_funcs")
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": usage.inputs.model_spec.kind.pipeline_tag,
@@ -33,10 +35,12 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
         **({"adapter": "merged into the weights"} if usage.settings.lora_rank and not is_adapter else {}),
         "data": [_public_name(entry["path"]) for entry in settings["data"]],
         **({"loss_fn": Reference(settings["loss_fn"]).name} if settings["loss_fn"] else {}),
+        **({"reward_funcs": [Reference(text).name for text in rewards]} if rewards else {}),
         "steps": checkpoint.step,
     }
+    shown = _FIGURES_OF_REWARDS if rewards else _FIGURES
     for entry in read_history(checkpoint)["entries"]:
-        figures = {key: value for key, value in entry["values"].items() if key.endswith(_FIGURES)}
+        figures = {key: value for key, value in entry["values"].items() if key.endswith(shown)}
         facts |= {key: round(value, 4) if isinstance(value, float) else value for key, value in figures.items()}
     chosen = {
         key: settings[key]

@@ -17,11 +17,27 @@ from onward.engine.resume import ResumePoint
 from onward.errors import OnwardError
 from onward.logs.trackers import catch_up, make_trackers
 from onward.recipe.inputs import Inputs
+from onward.report.findings.preferences import CHOSEN_COLLAPSE, LENGTH_REWARD, NO_MARGIN
+from onward.report.findings.reinforcement import ENTROPY_COLLAPSE, NO_SPREAD, TRUNCATED
 from onward.report.findings.replies import UNFINISHED, WRONG
 from onward.report.html.page import write_report
+from onward.report.task_results import results_in_words
 from onward.settings.schema import Settings
 from onward.train.best_model import final_checkpoint
 from onward.train.export import write_model
+
+# The alarms that nothing else in a launch tells of.
+_WARNED_OF = (
+    "divergence",
+    UNFINISHED,
+    WRONG,
+    NO_SPREAD,
+    TRUNCATED,
+    ENTROPY_COLLAPSE,
+    CHOSEN_COLLAPSE,
+    NO_MARGIN,
+    LENGTH_REWARD,
+)
 
 
 def is_complete(point: ResumePoint, settings: Settings, fingerprints: Mapping[str, Any], world: World) -> bool:
@@ -96,6 +112,10 @@ def _write_report(loop: Loop) -> None:
         cause = str(error) if isinstance(error, OnwardError) else repr(error)
         console.warn(f"{REPORT} was not written: {cause}")
         return
-    for finding in (finding for summary in summaries for finding in summary.findings):
-        if finding.kind in ("divergence", UNFINISHED, WRONG):
-            console.warn(finding.message)
+    for summary in summaries:
+        if results := results_in_words(summary.run):
+            console.note(" ".join(f"{label} {text}." for label, text in results.items()))
+        for finding in summary.findings:
+            is_the_error = finding.kind == NO_SPREAD and summary.run.status == "failed"
+            if finding.alarm and finding.kind in _WARNED_OF and not is_the_error:
+                console.warn(finding.message)

@@ -145,6 +145,7 @@ class Trainer:
             raise health.broken_model(cause, folder, step - faults)
         if not has_ended:
             return
+        health.check_samples(entries, step, masks_truncated=self.task.settings.mask_truncated_completions)
         if not (self.has_updated or health.made_an_update(entries, at_any_learning_rate=self.schedule.peak == 0)):
             raise health.no_update(step)
         if not self.gives_a_gradient(step + 1) or not math.isfinite(entries[-1].values.get("eval_loss") or 0):
