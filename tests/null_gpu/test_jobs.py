@@ -10,6 +10,7 @@ from support import null_gpu, tiny
 pytestmark = pytest.mark.null_gpu
 
 CLASSES = [{"text": row["prompt"], "label": "ab"[number % 2]} for number, row in enumerate(tiny.sum_rows(40))]
+WITH_PREFIX = [row | {"prompt": "Add the numbers up. " * 4 + row["prompt"]} for row in tiny.sum_rows(40)]
 
 # The arguments of the fixture `gpu_job`.
 JOBS = {
@@ -19,6 +20,7 @@ JOBS = {
     "dropout": {"config": {"attention_dropout": 0.1}},
     "recomputed": {"activation_checkpointing": "full"},
     "stock path": {"fast_path": False},
+    "shared prefixes": {"rows": WITH_PREFIX, "activation_checkpointing": 0.5},
     "from scratch": {"from_scratch": True},
     "not deterministic": {"deterministic": False},
     "not deterministic, on the stock path": {"deterministic": False, "fast_path": False},
@@ -48,6 +50,7 @@ def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_jo
         generated = cli("generate", settings["output_dir"], "--prompt", "1 + 2", "--json", *length)
     assert generated.returncode == 0 and counts.products, generated.stderr
     assert ("label" if classifies else "completion") in json.loads(generated.stdout)
+    assert (plan["rounding"]["carried_prefix_tokens"] > 0) == (name == "shared prefixes")
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
         assert plan["rounding"]["fast_path"] and plan["rounding"]["precision"] == ("bf16" if has_bf16 else "fp16")

@@ -7,6 +7,7 @@ from onward.errors import InputError
 from onward.models.fast import architectures, lora_product, parity_check, written_kernels
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec
+from onward.models.sharing.carried import CarriedPrefix
 from onward.planner import fast_path
 from onward.planner.plan import make_plan
 from support import tiny
@@ -42,6 +43,14 @@ def test_a_kernel_that_is_wrong_only_in_16_bits_is_found(inputs_for, monkeypatch
 def test_the_check_of_a_job_with_adapters_goes_through_their_kernel(inputs_for, monkeypatch):
     monkeypatch.setattr(lora_product, "_scaled_product", lambda left, right, scale: left @ right)
     assert not make_plan(inputs_for(lora_rank=2), 1).choices.fast_path
+
+
+def test_a_prefix_whose_gradient_is_lost_is_found(inputs_for, monkeypatch):
+    inputs = inputs_for(precision="bf16", share_prefixes=True)
+    assert make_plan(inputs, 1).choices.share_prefixes
+    monkeypatch.setattr(CarriedPrefix, "settle", lambda prefix, name, rows: rows)
+    with pytest.raises(InputError, match="a shared prefix differs"):
+        make_plan(inputs, 1)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _ADDED_SETTINGS: dict[str, Any] = {
     "offload_activations": "auto",
     "tiled_mlp": "auto",
+    "share_prefixes": "auto",
     "callbacks": [],
     "added_tokens": [],
     "chat_template_kwargs": None,

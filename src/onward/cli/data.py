@@ -49,6 +49,7 @@ def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool)
 
 def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
     from onward.data.preview import documents, histogram, token_spans
+    from onward.recipe.prefix_survey import PrefixSurvey
 
     data = inputs.data
     shown = []
@@ -68,6 +69,7 @@ def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
             )
     return {
         **asdict(data.counts),
+        "shared_fraction": round(PrefixSurvey(inputs).shared, 4) if inputs.model_spec.kind.generates else None,
         "sources": [{"name": part.name, "examples": len(part.source), "weight": part.weight} for part in data.train],
         "evaluation": [{"name": name, "examples": len(source)} for name, source in data.evaluation.items()],
         "label_names": data.label_names,
@@ -87,6 +89,8 @@ def _judgements(inputs: "Inputs", example: "Example") -> list[str]:
 def _print_counts(summary: dict[str, Any]) -> None:
     for key in ("rows", "examples", "skipped", "truncated", "tokens", "supervised_tokens"):
         click.echo(f"{key.replace('_', ' '):<18}{summary[key]:>14,}")
+    if summary["shared_fraction"]:
+        click.echo(f"{'shared':<18}{summary['shared_fraction']:>14.1%}  of the first steps' tokens repeat a prefix")
     click.echo()
     for note in summary["notes"]:
         click.echo(printable(note))

@@ -19,12 +19,12 @@ from onward.engine.protocols import SupportsBatch
 from onward.memory.flops import FlopCounter
 from onward.memory.tracer import MemoryTracer
 from onward.methods.forward_only import ForwardOnly
+from onward.models.collate import Batch, PackedBatch
+from onward.models.sharing.batch import spared_tokens
 from onward.recipe import sampling
 from onward.train.callbacks import View
 from onward.train.job import Job
 from onward.train.steps import first_of
-
-ExampleIndices = list[int]  # the indices of its examples
 
 
 @dataclass
@@ -45,9 +45,9 @@ class Measuring:
     def _measure(self, since: int, step: int) -> dict[str, float]:
         """Along the next step's directions, which the weights have not just been moved by."""
         job, method = self.job, self.job.train_state.method
-        largest: ExampleIndices = []
+        largest: list[Batch] = []
         for micro_batches in _micro_batches_of_steps(job, since, step):
-            largest = max([largest, *micro_batches], key=lambda indices: _size_of(job, indices))
+            largest = [max([*largest, *micro_batches], key=_size_of)]
         with rng.preserved(), FlopCounter() as flops, MemoryTracer() as memory:
             self._accumulate(micro_batches, step + 1)
             if math.isfinite(method.reduce(step + 1)):
@@ -57,46 +57,41 @@ class Measuring:
             with rng.preserved():
                 figures[results.COSINE] = _cosine(job, method, micro_batches, step + 1)
         method.clear()
-        if largest not in micro_batches:
+        if not any(batch is largest[0] for batch in micro_batches):
             with MemoryTracer() as memory:
-                self._accumulate([largest], step + 1)
+                self._accumulate(largest, step + 1)
             method.clear()
             figures[results.MEBIBYTES] = max(figures[results.MEBIBYTES], memory.peak_bytes / 2**20)
         return figures
 
-    def _accumulate(self, micro_batches: Sequence[ExampleIndices], step: int) -> None:
+    def _accumulate(self, micro_batches: Sequence[Batch], step: int) -> None:
         for batch, scale in _batches(self.job, micro_batches):
             self.job.train_state.method.accumulate(batch, scale, step)
 
 
-def _micro_batches_of_steps(job: Job, since: int, until: int) -> Iterator[list[ExampleIndices]]:
+def _micro_batches_of_steps(job: Job, since: int, until: int) -> Iterator[list[Batch]]:
     """Worked out again from the sampler, since a resumed launch has not seen the steps before it."""
     sampler, size = sampling.example_sampler(job.inputs), sampling.step_examples(job.inputs.settings)
-    split, end = job.stream.batcher.split, 0
-    lengths = job.inputs.data.source.lengths
+    end = 0
     for step in range(until):
         start, end = end, sampler.step_end(end, size)
         if step >= since:
-            indices = sampler.draws(start, end)[1].tolist()
-            yield [[indices[place] for place in groups[0]] for groups in split(lengths[indices].tolist(), 1)]
+            share = job.stream.batcher.of_rows(job.inputs.data.source, sampler.draws(start, end)[1].tolist())
+            yield [share.collate(own) for groups in share.plan for own in groups if own]
 
 
-def _size_of(job: Job, indices: ExampleIndices) -> tuple[int, int]:
-    """The tokens that a micro-batch holds, padding included, and then its longest example."""
-    lengths = job.inputs.data.source.lengths[indices]
-    longest = int(lengths.max(initial=0))
-    return int(lengths.sum()) if job.inputs.model_spec.kind.generates else longest * len(lengths), longest
+def _size_of(batch: Batch) -> tuple[int, int]:
+    """The tokens that a micro-batch computes, padding included, and then its longest document."""
+    longest = max(batch.segment_lengths) if isinstance(batch, PackedBatch) else batch.input_ids.shape[1]
+    return batch.input_ids.numel() - spared_tokens(batch), longest
 
 
-def _batches(job: Job, micro_batches: Sequence[ExampleIndices]) -> Iterator[tuple[SupportsBatch, float]]:
-    objective = job.train_state.objective
-    groups = [[job.inputs.data.source[index] for index in indices] for indices in micro_batches]
-    divisors = objective.count([example for group in groups for example in group])
-    for group in groups:
-        yield objective.collate(group, divisors).to(job.trainer.device), 1 / first_of(divisors)
+def _batches(job: Job, micro_batches: Sequence[Batch]) -> Iterator[tuple[SupportsBatch, float]]:
+    for batch in micro_batches:
+        yield batch.to(job.trainer.device), 1 / first_of(dict(batch.divisors))
 
 
-def _cosine(job: Job, method: ForwardOnly, micro_batches: Sequence[ExampleIndices], step: int) -> float:
+def _cosine(job: Job, method: ForwardOnly, micro_batches: Sequence[Batch], step: int) -> float:
     """Against backprop on the same batch and dropout masks."""
     masters = job.train_state.weights.masters
     # Not `open_gradients`: its sums would stay, and count against a method that needs none.

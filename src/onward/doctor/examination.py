@@ -78,7 +78,7 @@ def _check_kernels(job: SmallJob, settings: dict[str, Any], scratch: Path) -> Ch
     findings = {}
     for family, of_family in (("llama", settings), ("mistral", windowed)):
         with console.silenced():
-            inputs = load_inputs(load_settings(None, of_family))
+            inputs = load_inputs(load_settings(None, of_family | {"share_prefixes": True}))
             plan = propose(inputs, 1).plan
             verdict = check_on_device(inputs, plan.choices)
         found = [plan.reasons["fast_path"], *verdict.reasons.values()]
@@ -88,7 +88,7 @@ def _check_kernels(job: SmallJob, settings: dict[str, Any], scratch: Path) -> Ch
         figures = {"precision": plan.choices.precision, "compile": plan.choices.compile, "findings": findings}
         if not plan.choices.fast_path or verdict.choices != plan.choices:
             return Check("kernels", "fault", f"{family}: {findings[family]}", figures)
-    return Check("kernels", "ok", f"Llama, and Mistral with a window: {findings['llama']}", figures)
+    return Check("kernels", "ok", f"Llama, and Mistral with a window, sharing prefixes: {findings['llama']}", figures)
 
 
 def _check_resume(settings: dict[str, Any], scratch: Path, finished: list[_Finished]) -> Check:

@@ -26,6 +26,20 @@ class Verdict:
 
 
 def check_on_device(inputs: Inputs, choices: RuntimeConfig) -> Verdict:
+    verdict = _check_fast_path(inputs, choices)
+    if not (verdict.choices.fast_path and choices.share_prefixes):
+        return verdict
+    fault = _fault(inputs, dataclasses.replace(choices, compile=False), of_sharing=True)
+    if fault is None:
+        return verdict
+    if inputs.settings.share_prefixes is True:
+        raise InputError(f"share_prefixes: true is not possible, because {fault}.", "Use share_prefixes: auto.")
+    console.warn(f"Prefixes are not shared, because {fault}.")
+    unshared = dataclasses.replace(verdict.choices, share_prefixes=False, carried_prefix_tokens=0)
+    return Verdict(unshared, verdict.reasons | {"share_prefixes": fault})
+
+
+def _check_fast_path(inputs: Inputs, choices: RuntimeConfig) -> Verdict:
     """Compiled kernels that fail give way to the uncompiled ones, and those to the stock path."""
     is_checked_already = (choices.device, choices.dtype, choices.compile) == ("cpu", torch.float32, False)
     if not choices.fast_path or is_checked_already:
@@ -40,7 +54,7 @@ def check_on_device(inputs: Inputs, choices: RuntimeConfig) -> Verdict:
     console.warn(f"Training {'uncompiled' if choices.compile else 'on the stock path'}, because {fault}.")
     if not choices.compile:
         return Verdict(dataclasses.replace(choices, fast_path=False), {"fast_path": fault})
-    uncompiled = check_on_device(inputs, dataclasses.replace(choices, compile=False))
+    uncompiled = _check_fast_path(inputs, dataclasses.replace(choices, compile=False))
     return Verdict(uncompiled.choices, uncompiled.reasons | {"compile": fault})
 
 
@@ -48,13 +62,15 @@ def _setup(choices: RuntimeConfig) -> str:
     return f"on {choices.device} in {choices.precision}{', compiled' if choices.compile else ''}"
 
 
-def _fault(inputs: Inputs, choices: RuntimeConfig) -> str | None:
+def _fault(inputs: Inputs, choices: RuntimeConfig, *, of_sharing: bool = False) -> str | None:
     setup = parity_check.Setup(choices.torch_device, choices.dtype, choices.compile, choices.precision == "pure_bf16")
     try:
         with stage("Checking the fast path on the device"), quiet_transformers(), _with_job_kernels(choices):
-            excess = parity_check.excess_error(
-                inputs.model_spec, setup, inputs.longest_example, inputs.settings.lora_rank
-            )
+            model_spec, rank = inputs.model_spec, inputs.settings.lora_rank
+            if of_sharing:
+                excess = parity_check.excess_error_of_sharing(model_spec, setup, rank)
+            else:
+                excess = parity_check.excess_error(model_spec, setup, inputs.longest_example, rank)
     except parity_check.NotCompiled as failure:
         return str(failure)
     except torch.OutOfMemoryError:
@@ -66,7 +82,8 @@ def _fault(inputs: Inputs, choices: RuntimeConfig) -> str | None:
         torch.cuda.empty_cache()
     if excess <= 0:
         return None
-    return f"{_setup(choices)}, the fast path differs from stock transformers by {excess:.0e} more than is allowed"
+    what = "a shared prefix" if of_sharing else "the fast path"
+    return f"{_setup(choices)}, {what} differs from stock transformers by {excess:.0e} more than is allowed"
 
 
 @contextlib.contextmanager

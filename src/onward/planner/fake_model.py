@@ -20,6 +20,7 @@ from onward.models.loading import ModelSpec, quiet_transformers, transformer_blo
 from onward.models.scores import Scorer
 from onward.planner.batch_shapes import MicroBatchShape
 from onward.planner.fake_kernels import size_as_compiled
+from onward.planner.sharing import SharedShape
 from onward.recipe.build import adapt, frozen_dtype, make_train_state
 from onward.recipe.frozen_model import frozen_scorer
 from onward.recipe.inputs import Inputs
@@ -151,7 +152,10 @@ class FakeModel:
 
     def batch(self, shape: MicroBatchShape) -> Any:
         objective = self.train_state.objective
-        return objective.collate(objective.task.made_up(shape.lengths, shape.supervised)).to(self.device)
+        batch = objective.collate(objective.task.made_up(shape.lengths, shape.supervised))
+        if isinstance(shape, SharedShape) and isinstance(objective.scorer, FastLanguageModel):
+            batch = shape.made_up(batch, objective.scorer.prefix_gradients)
+        return batch.to(self.device)
 
 
 @contextlib.contextmanager

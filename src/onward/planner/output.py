@@ -9,6 +9,7 @@ import torch
 from onward.console import format_bytes, format_duration
 from onward.planner.long_examples import LABELS
 from onward.planner.plan import Proposal
+from onward.planner.sharing import prefixes_line
 from onward.planner.summary import summarise_plan
 from onward.settings.units import format_size
 
@@ -68,6 +69,8 @@ def _checked(proposal: Proposal) -> dict[str, str]:
 def plan_text(document: dict[str, Any]) -> str:
     chosen, reasons, ranks = document["settings"], document["reasons"], document["ranks"]
     chunks = f", the loss in chunks of {chosen['loss_chunk_tokens']:,}" if chosen["fast_path"] else ""
+    tokens = f"{document['tokens']:,} tokens"
+    tokens += f" ({document['computed_tokens']:,} computed)" if chosen["share_prefixes"] else ""
     lines = [
         ("Fits", f"{'yes' if document['fits'] else 'no'}, in {format_bytes(document['budget_bytes'])} "
                  f"({reasons['memory_budget']})"),
@@ -79,12 +82,13 @@ def plan_text(document: dict[str, Any]) -> str:
         ("Precision", f"{chosen['precision']} ({reasons['precision']})"),
         ("Fast path", f"{'on' if chosen['fast_path'] else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if chosen['compile'] else 'off'} ({reasons['compile']})"),
+        ("Prefixes", prefixes_line(chosen["share_prefixes"], reasons)),
         ("Micro-batches", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),
         ("Recomputed", f"{chosen['recomputed_blocks']} of {document['blocks']} blocks"),
         *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         *([("Allocator", chosen["allocator"])] if chosen["device"] == "cpu" else []),
         *([("Generation", reasons["generation"])] if "generation" in reasons else []),
-        ("Work", f"{document['steps']:,} steps, {document['tokens']:,} tokens, {document['flops']:.3g} FLOPs"),
+        ("Work", f"{document['steps']:,} steps, {tokens}, {document['flops']:.3g} FLOPs"),
         ("Time", f"{format_duration(document['seconds'])}, assuming {document['assumed_for']}"),
         ("Checkpoint", f"{format_bytes(document['checkpoint_bytes'])} in {document['checkpoint_files']:,} files"),
     ]  # fmt: skip

@@ -19,6 +19,7 @@ from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.fake_model import FakeModel
 from onward.planner.model_states import ModelStates, assumed_model_states, measure_model_states
 from onward.planner.process_memory import runtime_bytes
+from onward.planner.sharing import Sharing
 from onward.planner.stored_weights import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
 from onward.recipe.inputs import Inputs
@@ -64,6 +65,7 @@ class MemoryEstimator:
 
     def __init__(self, inputs: Inputs, base: RuntimeConfig, ranks: int) -> None:
         self.inputs, self.ranks, self.batch_shapes = inputs, ranks, BatchShapes(inputs, ranks)
+        self.sharing = Sharing(inputs, self.batch_shapes, base.fast_path, ranks)
         self.estimated_because: str | None = None  # set once fake tensors have failed
         self._settings, self._base = inputs.settings, base
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY
@@ -131,14 +133,16 @@ class MemoryEstimator:
         some = self._enough_of(shape, choices)
         activations = self.attempt(choices, lambda fake_model: trace(fake_model, some))
         if activations and some.supervised < shape.supervised:
-            return activations.with_more_targets(shape.supervised - some.supervised)
+            return activations.with_more_targets(
+                (shape.supervised - some.supervised) * sum(shape.lengths) / shape.tokens
+            )
         return activations and activations.keeping(shape.tokens / some.tokens)
 
     def _enough_of(self, shape: MicroBatchShape, choices: RuntimeConfig) -> MicroBatchShape:
         """Two of what runs in turn show what any number take: chunks of the loss, or documents with a call each."""
         if choices.fast_path:
             most = max(1, 2 * choices.loss_chunk_tokens - len(shape.lengths))
-            return dataclasses.replace(shape, supervised=min(shape.supervised, most / shape.tokens))
+            return dataclasses.replace(shape, supervised=min(shape.supervised, most / sum(shape.lengths)))
         if self._shares_calls or not self.inputs.model_spec.kind.generates:
             return shape
         return dataclasses.replace(shape, lengths=shape.lengths[:2])
@@ -155,8 +159,10 @@ class MemoryEstimator:
 
     def evaluation(self, choices: RuntimeConfig, trained_on: MicroBatchShape) -> int:
         """0 where a training micro-batch is sure to take more."""
-        shape = self.batch_shapes.evaluated(choices.micro_batch_tokens)
-        if shape is None or (shape.tokens <= trained_on.tokens and shape.targets <= trained_on.targets):
+        return max((self._evaluation(choices, one, trained_on) for one in self.sharing.evaluated(choices)), default=0)
+
+    def _evaluation(self, choices: RuntimeConfig, shape: MicroBatchShape, trained_on: MicroBatchShape) -> int:
+        if shape.tokens <= trained_on.tokens and shape.targets <= trained_on.targets:
             return 0
         key = shape, choices.loss_chunk_tokens, choices.tiled_mlp
         if key not in self._evaluations:
@@ -176,7 +182,11 @@ class MemoryEstimator:
             activations = dataclasses.replace(activations, block_rise=activations.block_rise + self._dequantizing)
         update = self._update_rise
         offloads = choices.offload_activations and choices.device == "cuda"  # others share the host's memory
-        transient = max(activations.peak(choices.recomputed_blocks, offloaded=offloads), evaluation, update)
+        transient = max(
+            max(activations.peak(choices.recomputed_blocks, offloaded=offloads), evaluation)
+            + self.sharing.carried_bytes(choices),
+            update,
+        )
         on_host = choices.device == "cpu"
         # A tensor at a time is read whole; the export copies it once more, with the optimizer's state gone.
         one = choices.master_dtype.itemsize * held.largest(trained=True) * on_host

@@ -188,6 +188,7 @@ def _explain(
             f"({estimator.estimated_because})"
         )
     reasons = {"memory": memory, **long_examples.reasons(estimator.inputs.settings, fit.choices, fit.offloaded)}
+    reasons["share_prefixes"] = estimator.sharing.reason(fit.choices)
     if fastest.compile and not fit.choices.compile:
         reasons["compile"] = "the compiler's memory is better spent on the micro-batches"
     if estimator.ranks > 1 and estimator.inputs.settings.parallel == "auto":

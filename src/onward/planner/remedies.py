@@ -48,6 +48,7 @@ def _pinned(estimator: MemoryEstimator) -> dict[str, str]:
         "offload_activations": settings.offload_activations is False and hardware.choose_device(settings)[0] == "cuda",
         "tiled_mlp": settings.tiled_mlp is False,
         "compile": settings.compile is True,
+        "share_prefixes": settings.share_prefixes is True,
         "fast_path": settings.fast_path is False,
         "parallel": settings.parallel == "ddp" and estimator.ranks > 1,
     }

@@ -101,9 +101,13 @@ class Search:
             "recomputed_blocks": self._recomputed_counts(settings),
             "offload_activations": offload_options(estimator, base),
             "tiled_mlp": tiling_options(estimator, base),
+            "share_prefixes": estimator.sharing.options(),
+            "carried_prefix_tokens": estimator.sharing.carried_options(),
         }
         self._host_room = host_room(settings, estimator.ranks)
         self.fastest = dataclasses.replace(base, **{key: values[0] for key, values in self._options.items()})
+        if not estimator.sharing.is_sound(self.fastest):
+            self.fastest = dataclasses.replace(self.fastest, carried_prefix_tokens=0)
         self._leanest = dataclasses.replace(base, **{key: values[-1] for key, values in self._options.items()})
 
     def _recomputed_counts(self, settings: Settings) -> list[int]:
@@ -159,7 +163,7 @@ class Search:
     def _with_room_to_spare(self, budget: int) -> Fit | None:
         """Most jobs need no search, and so only the one trace that their prediction takes."""
         shapes, choices = self._estimator.batch_shapes, self.fastest
-        expected, fullest = shapes.expected(choices.micro_batch_tokens), shapes.fullest(choices.micro_batch_tokens)
+        expected, fullest = self._estimator.sharing.expected(choices), self._estimator.sharing.fullest(choices)
         evaluated = shapes.evaluated(choices.micro_batch_tokens) or expected
         growth = max(max(s.tokens / expected.tokens, s.targets / expected.targets) for s in (*fullest, evaluated))
         if growth > 4:
@@ -170,14 +174,14 @@ class Search:
         return self._fit(choices, needed, budget) if needed <= budget else None
 
     def _fit(self, choices: RuntimeConfig, needed: int, budget: int) -> Fit:
-        shape = self._estimator.batch_shapes.expected(choices.micro_batch_tokens)
+        shape = self._estimator.sharing.expected(choices)
         activations = self._estimator.activations(choices, (shape,))
         evaluation = self._estimator.evaluation(choices, shape)
         estimate = self._estimator.estimate(choices, activations, evaluation)
         waste = 0 if choices.allocator == "release" else self._traits.fragmentation
         # The first step runs before the optimizer has any state, so only what it takes beyond that state counts.
         beyond = 1 - estimate.state["optimizer"] / max(1, (1 + waste) * estimate.transient)
-        share = max(beyond, self._estimator.batch_shapes.share_after_first_step(choices.micro_batch_tokens))
+        share = max(beyond, self._estimator.sharing.share_after_first_step(choices))
         estimate = self._estimator.estimate(choices, activations.times(share), evaluation)
         wanted = max(
             estimate.peak,
@@ -187,7 +191,7 @@ class Search:
         return Fit(choices, estimate.by_kind(max(estimate.peak, min(wanted, ceiling))), needed, estimate.offloaded)
 
     def _worst(self, choices: RuntimeConfig) -> MemoryEstimate:
-        shapes = self._estimator.batch_shapes.fullest(choices.micro_batch_tokens)
+        shapes = self._estimator.sharing.fullest(choices)
         activations = self._estimator.activations(choices, shapes)
         return self._estimator.estimate(choices, activations, self._estimator.evaluation(choices, shapes[0]))
 
@@ -209,6 +213,8 @@ class Search:
         counts = others.pop("recomputed_blocks")
         for values in itertools.product(*others.values()):
             choices = dataclasses.replace(self.fastest, **dict(zip(others, values, strict=True)))
+            if not self._estimator.sharing.is_sound(choices):
+                continue
             activations = self._between(choices)
 
             def room(
@@ -230,11 +236,9 @@ class Search:
 
     def _between(self, choices: RuntimeConfig) -> ActivationMemory:
         """Interpolated between the traces of the fastest and the leanest choices."""
-        ends = (dataclasses.replace(end, tiled_mlp=choices.tiled_mlp) for end in (self._leanest, self.fastest))
-        low, high = (
-            self._estimator.activations(end, self._estimator.batch_shapes.fullest(end.micro_batch_tokens))
-            for end in ends
-        )
+        own: dict[str, Any] = {"tiled_mlp": choices.tiled_mlp, "share_prefixes": choices.share_prefixes}
+        ends = (dataclasses.replace(end, **own) for end in (self._leanest, self.fastest))
+        low, high = (self._estimator.activations(end, self._estimator.sharing.fullest(end)) for end in ends)
         tokens, logits = zip(*map(self._tokens_and_logits, (self._leanest, choices, self.fastest)), strict=True)
         return low.towards(high, _share_of_range(*tokens), _share_of_range(*logits))
 
@@ -252,6 +256,7 @@ class Search:
         cost = 1 + sweep * ((1 - head) / tokens + head / min(tokens, choices.loss_chunk_tokens))
         block_cost = _RECOMPUTING_COST + _OFFLOADING_COST * choices.offload_activations
         cost += block_cost * choices.recomputed_blocks / max(1, estimator.blocks) + _TILING_COST * choices.tiled_mlp
+        cost *= estimator.sharing.computed_share(choices)
         cost *= self._traits.sharded_cost if choices.parallel == "fsdp" else 1
         return cost * (_COMPILED_COST if choices.compile else 1)
 

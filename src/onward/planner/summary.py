@@ -27,6 +27,7 @@ _RATED = {"cpu": "a thread", "cuda": "a GPU, like an H100", "mps": "an Apple GPU
 class PlanSummary:
     steps: int
     tokens: int
+    computed_tokens: int
     flops: float
     assumed_flops_per_second: float  # of one rank
     assumed_for: str
@@ -40,7 +41,8 @@ def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: 
     inputs, ranks = estimator.inputs, estimator.ranks
     steps = sampling.total_steps(inputs)
     tokens = round(sum(times * int(part.source.lengths.sum()) for part, times in sampling.times_seen(inputs, steps)))
-    flops = tokens * flops_per_token(estimator, choices)
+    share = estimator.sharing.computed_share(choices)
+    flops = tokens * (share * flops_per_token(estimator, choices) + (1 - share) * _head_flops_per_token(estimator))
     each = _RATES[choices.device][choices.precision != "fp32"]
     rate = each * (threads if choices.device == "cpu" else 1)
     size = _checkpoint_bytes(estimator)
@@ -48,7 +50,9 @@ def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: 
     # Each rank writes a file of state, and at least one of tensors.
     count = _FILES_FOR_ALL + 2 * ranks + writers * (math.ceil(size / writers / SHARD_BYTES) - 1)
     assumed_for = f"{each / 1e9:,.0f} GFLOP/s {_RATED[choices.device]}"
-    return PlanSummary(steps, tokens, flops, rate, assumed_for, flops / rate / ranks, size, count)
+    return PlanSummary(
+        steps, tokens, round(share * tokens), flops, rate, assumed_for, flops / rate / ranks, size, count
+    )
 
 
 def _checkpoint_bytes(estimator: MemoryEstimator) -> int:
@@ -58,6 +62,12 @@ def _checkpoint_bytes(estimator: MemoryEstimator) -> int:
     return (
         each * (held.trained_count if estimator.inputs.settings.lora_rank else held.count) + held.whole()["optimizer"]
     )
+
+
+def _head_flops_per_token(estimator: MemoryEstimator) -> float:
+    """Every example's targets pass through the output layer, whether their tokens are shared or not."""
+    head = estimator.model_states.head
+    return (6 if head.gradient else 4) * head.count * estimator.batch_shapes.ordinary().supervised if head else 0
 
 
 def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float:

@@ -56,6 +56,8 @@ CONFLICTS = (
              "only the fast path's MLPs are tiled", "Use tiled_mlp: auto."),
     Conflict("compile", (True,), "fast_path", (False,),
              "only the fast path's regions are compiled", "Use compile: auto."),
+    Conflict("share_prefixes", (True,), "fast_path", (False,),
+             "the stock path computes each example by itself", "Use share_prefixes: auto."),
 )
 # fmt: on
 

@@ -297,6 +297,9 @@ class RoundingSettings(_Group):
     )
     compile: AutoSwitch = _key("auto", "Use torch.compile for the pointwise operations and the loss.")
     fast_path: AutoSwitch = _key("auto", "Pack examples without padding and compute the loss in chunks.")
+    share_prefixes: AutoSwitch = _key(
+        "auto", "Compute the tokens with which several examples of a step begin only once."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Lower] = _key("auto", "Where to train.")
     deterministic: bool = _key(
         True, "Use deterministic kernels. False allows faster GPU kernels, but a resume is then not bitwise identical."

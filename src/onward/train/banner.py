@@ -6,6 +6,7 @@ from onward.engine.environment import describe_environment
 from onward.engine.resume import ResumePoint
 from onward.planner.long_examples import LABELS
 from onward.planner.plan import Plan
+from onward.planner.sharing import prefixes_line
 from onward.recipe import going_on, token_rows
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
@@ -33,6 +34,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         ("Precision", f"{choices.precision} ({reasons['precision']})"),
         ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
         ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
+        *([("Prefixes", prefixes_line(choices.share_prefixes, reasons))] if "share_prefixes" in reasons else []),
         ("Batches", f"{micro_batches}, {counted(choices.recomputed_blocks, 'block')} recomputed"),
         *((label, reasons[key]) for key, label in LABELS.items() if key in reasons),
         ("Memory", reasons["memory"]),

@@ -291,8 +291,8 @@ def under_plan(point: ResumePoint, plan: dict[str, Any], ranks: int) -> ResumePo
     """A carried prefix ties a step's micro-batches together, so no other split can finish the step."""
     if not (point.stored and point.checkpoint):
         return point
-    before, now = point.stored.plan["rounding"], plan["rounding"]
-    if not (before["carried_prefix_tokens"] or now["carried_prefix_tokens"]):
+    before, now = point.stored.plan.get("rounding", {}), plan["rounding"]
+    if not (before.get("carried_prefix_tokens") or now["carried_prefix_tokens"]):
         return point
     version = point.stored.starts[-1].environment.get("onward")
     is_same = (before, point.checkpoint.manifest()["ranks"], version) == (now, ranks, __version__)

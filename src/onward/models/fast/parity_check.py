@@ -12,12 +12,15 @@ import torch
 
 from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
-from onward.models.collate import send
+from onward.models.collate import PackedBatch, pack, send
 from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import ModelSpec
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
+from onward.models.sharing.batch import SharedStep
+from onward.models.sharing.split import ByPrefixes
+from onward.models.sharing.trie import ExampleTrie
 from onward.models.stock import StockLanguageModel
 
 TOLERANCE = 1e-4
@@ -27,6 +30,8 @@ _SHORT_DOCUMENTS, _SHORT_WINDOW = (13, 5, 14), 4
 _LONG_WINDOW = 100
 # Two replies to one prompt, the first of which has two continuations. No path is longer than the short documents.
 _FOREST_LENGTHS, _FOREST_PARENTS = (5, 4, 6, 3, 2), (None, 0, 0, 1, 1)
+# Continuations of one prefix, in three micro-batches, between which it is carried.
+_PREFIX, _BRANCHES, _BY_PREFIXES = 36, (9, 20, 7, 14, 11), ByPrefixes(30, 36)
 
 
 @dataclass(frozen=True)
@@ -110,11 +115,23 @@ def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0,
     """
     excesses = []
     for case in _cases(model_spec, longest_document, lora_rank):
-        truth = _Result(*(send(part, setup.device) for part in _stock(case, _PLAIN)))
-        allowed = (2 * _error(_stock(case, setup), truth)).clamp(min=TOLERANCE)
-        excesses.append(_error(_fast(case, setup), truth) - allowed)
+        excesses.append(_excess(case, setup))
         setup = dataclasses.replace(setup, compiled=False)  # the later cases differ only in their attention
     return float(torch.stack(excesses).max())
+
+
+def excess_error_of_sharing(model_spec: ModelSpec, setup: Setup, lora_rank: int = 0) -> float:
+    """The same, for a step whose examples share a prefix."""
+    case = _case(model_spec, tuple(_PREFIX + length for length in _BRANCHES), _PREFIX, lora_rank)
+    for example in case.examples:
+        example.input_ids[:_PREFIX] = case.examples[0].input_ids[:_PREFIX]
+    return float(_excess(case, setup, _BY_PREFIXES))
+
+
+def _excess(case: _Case, setup: Setup, by_prefixes: ByPrefixes | None = None) -> torch.Tensor:
+    truth = _Result(*(send(part, setup.device) for part in _stock(case, _PLAIN)))
+    allowed = (2 * _error(_stock(case, setup), truth)).clamp(min=TOLERANCE)
+    return _error(_fast(case, setup, by_prefixes), truth) - allowed
 
 
 def _error(result: _Result, truth: _Result) -> torch.Tensor:
@@ -173,22 +190,32 @@ def _refuse_fallback(cause: str) -> None:
     raise NotCompiled(cause)
 
 
-def _fast(case: _Case, setup: Setup) -> _Result:
+def _fast(case: _Case, setup: Setup, by_prefixes: ByPrefixes | None = None) -> _Result:
     chunk_tokens = sum(len(example.input_ids) for example in case.examples) // 4
     model = copy.deepcopy(case.model).to(setup.device)
     scorer = FastLanguageModel(model, chunk_tokens, compiled=setup.compiled, on_fallback=_refuse_fallback)
-    return _loss_and_gradient(scorer, case.examples, setup)
+    if by_prefixes is None:
+        return _loss_and_gradient(scorer, [pack(case.examples)], setup)
+    trie = ExampleTrie(case.examples)
+    step = SharedStep(trie, by_prefixes(trie, 1), 0, scorer.prefix_gradients)
+    batches = [step.shared(pack([case.examples[place] for place in own]), own) for [own] in step.plan]
+    return _loss_and_gradient(scorer, batches, setup)
 
 
 def _stock(case: _Case, setup: Setup) -> _Result:
-    return _loss_and_gradient(StockLanguageModel(copy.deepcopy(case.model).to(setup.device)), case.examples, setup)
+    return _loss_and_gradient(
+        StockLanguageModel(copy.deepcopy(case.model).to(setup.device)), [pack(case.examples)], setup
+    )
 
 
 @torch.enable_grad()
-def _loss_and_gradient(scorer: Scorer, examples: list[Example], setup: Setup) -> _Result:
+def _loss_and_gradient(scorer: Scorer, batches: list[PackedBatch], setup: Setup) -> _Result:
     weights = TrainedWeights(scorer.model, setup.dtype, copy_frozen=True, pure=setup.pure)
     weights.open_gradients()
-    scaled, summed = scorer.scaled_cross_entropy(scorer.collate(examples).to(setup.device), None, 1.0)
-    scaled.backward()
+    losses = []
+    for batch in batches:
+        scaled, summed = scorer.scaled_cross_entropy(batch.to(setup.device), None, 1.0)
+        scaled.backward()
+        losses.append(summed)
     gradients = [master.grad.flatten().float() for master in weights.masters.values() if master.grad is not None]
-    return _Result(summed, torch.cat(gradients))
+    return _Result(torch.stack(losses).sum(), torch.cat(gradients))
