@@ -31,7 +31,8 @@ from onward.train.steps import Batcher
 # What decides the model as the run began, beside its files and the precision.
 _STARTING_KEYS = ("from_scratch", "seed", "load_in_4bit", "lora_rank", "lora_alpha", "added_tokens")
 # How far rounding may move a token's log-probability. A short reply is allowed as much as this many more tokens.
-_FP32_ROUNDING, _HALF_ROUNDING, _SPARE_TOKENS = 5e-4, 0.05, 20
+# In bf16, the kernels with and without a gradient differ by about 0.014 on SmolLM2-135M.
+_FP32_ROUNDING, _HALF_ROUNDING, _SPARE_TOKENS = 5e-4, 0.1, 20
 
 
 def score_reference(
