@@ -86,12 +86,12 @@ def _truncated(run: RunLog) -> Iterator[Finding]:
     share = trend_of(in_training(run, "completions/clipped_ratio"))
     if share and share.late >= _TRUNCATED_NOTE:
         before = f", after {per_cent(share.early)} at the start" if share.points > 1 and share.rose else ""
+        otherwise = " If not, give a lower reward to replies that do not stop." if learns_from_rewards(run) else ""
         yield Finding(
             TRUNCATED,
             share.step,
             f"Near {place(run, share.step)}, {per_cent(share.late)} of the sampled replies hit the limit of their "
-            f"length{before}, and were cut off. If good answers are that long, raise max_completion_length. "
-            "If not, give a lower reward to replies that do not stop.",
+            f"length{before}, and were cut off. If good answers are that long, raise max_completion_length.{otherwise}",
             alarm=share.late >= _TRUNCATED_ALARM,
         )
 
