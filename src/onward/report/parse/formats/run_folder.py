@@ -22,14 +22,7 @@ from onward.report.parse.steps import merged
 FORMAT = "onward"
 # The name in the log -> the key of its curve. No other name is interpreted, since it may be the user's own.
 _SAME_NAMES = ("loss", "eval_loss", "accuracy", "eval_accuracy", "reward", "epoch", "learning_rate", "grad_norm")
-_COUNTERS = (
-    "loss_scale",
-    "loss_scale_backoffs",
-    "skipped_steps",
-    "supervised_tokens",
-    "computed_tokens",
-    "computed_tokens",
-)
+_COUNTERS = ("loss_scale", "loss_scale_backoffs", "skipped_steps", "supervised_tokens", "computed_tokens")
 _STATE_KEYS = {name: name for name in (*_SAME_NAMES, *_COUNTERS)} | {
     "eval_mean_token_accuracy": "eval_accuracy",
     "total_tokens": "tokens",
