@@ -149,6 +149,10 @@ def has_model_for(auto_class: Any, config: Any) -> bool:
     return type(config) in auto_class._model_mapping
 
 
+def model_class_for(auto_class: Any, config: Any) -> Any:
+    return auto_class._model_mapping[type(config)]
+
+
 def takes_dynamic_cache(model: Any) -> bool:
     return bool(model._supports_default_dynamic_cache())
 

@@ -44,8 +44,9 @@ def dtypes(folder):
 def test_each_weight_keeps_the_dtype_of_the_bases_files(job, model_type, stored, claimed, file):
     tiny.write_model("base", model_type)
     weights = load_file("base/model.safetensors")
+    weights = {key.removeprefix("transformer."): tensor for key, tensor in weights.items()}
     wanted = {key: stored if tensor.dim() > 1 else torch.float32 for key, tensor in weights.items()}
-    weights = {key.removeprefix("transformer."): tensor.to(wanted[key]) for key, tensor in weights.items()}
+    weights = {key: tensor.to(wanted[key]) for key, tensor in weights.items()}
     Path("base/model.safetensors").unlink()
     (torch.save if file.endswith(".bin") else save_file)(weights, f"base/{file}")
     change_json("base/config.json", dtype=claimed)

@@ -34,7 +34,7 @@ def in_own_folder(tmp_path, monkeypatch):
 def run_card(folder, *wanted, texts=None):
     """The values of these expressions after the card's lines have run in another folder, with only `folder` set."""
     card = (Path(folder) / "README.md").read_text()
-    program = textwrap.dedent(card[card.index("\n    ") : card.index("\n## Result")])
+    program = textwrap.dedent(card[card.index("\n    ") : card.index("\n## ")])
     if texts:
         program = re.sub("(?m)^texts = .*", lambda _: f"texts = {texts!r}", program)
     program, count = re.subn("(?m)^folder = .*", lambda _: f"folder = {str(Path(folder).resolve())!r}", program)

@@ -22,6 +22,10 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "tiled_mlp": "auto",
     "share_prefixes": "auto",
     "callbacks": [],
+    "freeze": [],
+    "use_dora": False,
+    "use_rslora": False,
+    "weight_decay_exclude": [],
     "added_tokens": [],
     "chat_template_kwargs": None,
     "lora_trainable_tokens": [],  # their origins have no token rows, and so none train

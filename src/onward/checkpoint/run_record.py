@@ -56,6 +56,7 @@ class Origins(BaseModel):
     new_weights: list[str] = []  # the parameters that the model's files lack
     trained: list[str] | None = None  # the parameters that train
     token_rows: dict[str, list[int]] | None = None  # those that train beside an adapter; None if none were looked for
+    keeps_layout: bool = False  # as `ModelSpec.keeps_layout`, which decides the names in the checkpoints
     defaulted: list[str] = []  # the settings that the user left out, which a later release's defaults do not change
     token_rules: int  # the version of the rules by which rows became tokens
 

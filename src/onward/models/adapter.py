@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,12 +80,16 @@ class Adapter:
         """The names of the modules that it adapts."""
         return {key.removeprefix(PREFIX).partition(".lora_")[0] for key in self.files.headers if ".lora_" in key}
 
-    def alpha_for(self, rank: int) -> float:
-        """The alpha that gives an adapter of this rank the same scale."""
-        growth = rank / self.rank
-        return float(self.config.get("lora_alpha", 8)) * (
-            math.sqrt(growth) if self.config.get("use_rslora") else growth
-        )
+    def alpha_for(self, rank: int, *, use_rslora: bool = False) -> float:
+        """The alpha that gives an adapter of this rank the same scale, also if rsLoRA is turned on for it."""
+        alpha, growth = float(self.config.get("lora_alpha", 8)), rank / self.rank
+        if self.config.get("use_rslora"):
+            return alpha * math.sqrt(growth)
+        return alpha * growth / (math.sqrt(rank) if use_rslora else 1)
+
+    def reaches(self, module_names: Iterable[str]) -> bool:
+        """Whether it has a tensor within a module of one of these names."""
+        return any(f".{name}." in key for name in module_names for key in self.files.headers)
 
     def labels(self, of_base: list[str]) -> list[str]:
         """In the order of its head's rows. peft stores no names for them."""
@@ -133,7 +138,7 @@ class Adapter:
         if self.config.get("target_parameters"):
             return self
         everywhere = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
-        targets = sorted({layer.rpartition(".")[2] for layer in self.layers})
+        targets = sorted({re.sub(r".*?\.\d+\.", "", layer, count=1) for layer in self.layers})
         return dataclasses.replace(self, config={**self.config, **everywhere, "target_modules": targets})
 
     def add_to(self, model: Any, kind: ModelKind, **changes: Any) -> Any:
@@ -162,9 +167,10 @@ class Adapter:
                 parameter.data = parameter.data.float()
         config = adapted.peft_config["default"]
         fresh, stored = get_peft_model_state_dict(adapted, save_embedding_layers=False), self._read(adapted)
+        alpha = self.alpha_for(config.r, use_rslora=config.use_rslora)
         for key in stored:
             if ".lora_B." in key or ".lora_embedding_B" in key:
-                stored[key] = stored[key].float() * (self.alpha_for(config.r) / config.lora_alpha)
+                stored[key] = stored[key].float() * (alpha / config.lora_alpha)
             is_larger = ".token_adapter." in key or (".lora_" in key and config.r > self.rank)
             if is_larger and key in fresh:
                 stored[key] = _within(fresh[key], stored[key])
@@ -177,6 +183,8 @@ class Adapter:
             raise self._does_not_fit(" ".join(str(error).split())[:300]) from None
         if unused := outcome.unexpected_keys:  # peft would pass over them, and the adapter would do nothing there
             raise self._does_not_fit(f"{len(unused)} of its tensors have no place in the model, such as {unused[0]}")
+        if config.use_dora and not self.config.get("use_dora"):
+            _measure_magnitudes(adapted)
 
     def _read(self, adapted: Any) -> dict[str, torch.Tensor]:
         stored = load_state_dict(self.files.weights()[0], weights_only=True)
@@ -205,6 +213,19 @@ class Adapter:
             f"The adapter {self.files.name} does not fit its base {self.base}: {reason.rstrip('.')}.",
             f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on.",
         )
+
+
+@torch.no_grad()
+def _measure_magnitudes(adapted: Any) -> None:
+    """With the lengths of the adapted rows as its magnitudes, DoRA computes what plain LoRA did."""
+    for layer in adapted.modules():
+        if "default" in getattr(layer, "lora_magnitude_vector", ()):
+            is_table = "default" in layer.lora_embedding_A
+            factors = (layer.lora_embedding_A, layer.lora_embedding_B) if is_table else (layer.lora_A, layer.lora_B)
+            down, up = (one["default"] if is_table else one["default"].weight for one in factors)
+            layer.lora_magnitude_vector["default"].update_layer(
+                base_layer=layer.get_base_layer(), lora_A=down, lora_B=up, scaling=layer.scaling["default"]
+            )
 
 
 def _name_of(model: Any, module: nn.Module) -> str:

@@ -10,8 +10,14 @@ from typing import Any
 from transformers import GenerationConfig
 
 from onward import atomic_io, compat, console
-from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG
+from onward.models.files import GENERATION_CONFIG, TOKENIZER_CONFIG, ModelFiles
 from onward.models.loading import ModelSpec
+
+PROCESSOR_FILES = ("processor_config.json", "*preprocessor_config.json", "audio_tokenizer_config.json")
+# transformers writes only tokenizer.json, and converters such as llama.cpp's read these.
+VOCABULARY_FILES = ("*.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json")
+# Their readers would prefer them to a template or to tokens that the job has changed.
+OVERRIDING_FILES = ("chat_template.json", "tekken.json")
 
 
 def without_paths(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,6 +35,14 @@ def write_tokenizer(folder: Path, tokenizer: Any, changes: Mapping[str, Any]) ->
     path = folder / TOKENIZER_CONFIG
     config = without_paths(json.loads(path.read_bytes())) | dict(changes)
     path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def copy_files(folder: Path, files: ModelFiles, patterns: Sequence[str]) -> None:
+    """Those that are not written yet, with any code that they name and that may run."""
+    for path in sorted({path for pattern in patterns for path in files.folder.glob(pattern) if path.is_file()}):
+        if not (folder / path.name).exists():
+            shutil.copyfile(path, folder / path.name)
+            copy_code(folder, files.code(path.name) if path.name.endswith("_config.json") else ())
 
 
 def copy_code(folder: Path, modules: Sequence[Path]) -> None:

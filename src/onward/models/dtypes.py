@@ -25,6 +25,7 @@ def commonest_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
 class SavedDtypes:
     main: torch.dtype  # that of most weights, which the config names
     by_name: Mapping[str, torch.dtype] = field(default_factory=dict)
+    is_chosen: bool = False  # by the user, and so also for the tensors that are only copied
 
     @classmethod
     def as_stored(cls, model: Any, headers: Mapping[str, torch.Tensor]) -> "SavedDtypes":

@@ -43,9 +43,11 @@ class ModelFiles:
     with_code: bool = False
     # Read at once, so that `final/` gets them though the model is moved while it trains.
     generation_settings: dict[str, Any] = field(init=False, compare=False)
+    config: dict[str, Any] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "generation_settings", self.read_json(GENERATION_CONFIG))
+        object.__setattr__(self, "config", self.read_json(CONFIG))
 
     @property
     def is_adapter(self) -> bool:
@@ -76,6 +78,13 @@ class ModelFiles:
         is_cached = all((self.folder / name).is_file() for name in names)
         download = hub.download_quietly if is_cached else hub.download
         download("model", self.name, commit, [*map(glob.escape, names), GENERATION_CONFIG])
+
+    def has_weights_at_hand(self) -> bool:
+        """Without a download."""
+        try:
+            return bool(self.weights_in_folder())
+        except InputError:
+            return False
 
     def weights_in_folder(self) -> list[Path]:
         for name in self._weight_names():

@@ -18,7 +18,7 @@ from transformers.utils.logging import set_tqdm_hook
 from onward import compat
 from onward.engine import rng
 from onward.errors import InputError, import_extra
-from onward.models import prequantized
+from onward.models import dequantized, prequantized, wrappers
 from onward.models.adapter import Adapter, merge
 from onward.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from onward.models.kinds import ModelKind
@@ -59,7 +59,8 @@ def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) 
             f"Cannot read the config.json of {files.name}: {' '.join(str(error).split())[:300]}",
             "Set trust_remote_code if you trust its code." if needs_code else "Mend it, or upgrade transformers.",
         ) from None
-    if not compat.has_model_for(kind.auto_class, config) and not getattr(config, "auto_map", None):
+    has_class = compat.has_model_for(kind.auto_class, config) or getattr(config, "auto_map", None)
+    if not has_class and not (kind.generates and wrappers.wrapper_auto_class(config)):
         raise InputError(
             f"transformers has no {kind.description} of type {config.model_type}.", "Choose another model or task."
         )
@@ -70,9 +71,9 @@ def load_config(files: ModelFiles, kind: ModelKind, *, trust_remote_code: bool) 
             "Use task: classify, or a causal model.",
         )
     is_quantized = any(getattr(part, "quantization_config", None) for part in config_parts(config))
-    if is_quantized and not prequantized.stored_quantization(config):
+    if is_quantized and not (prequantized.stored_quantization(config) or dequantized.stored_format(config)):
         raise InputError(
-            f"{files.name} is already quantized, and not in bitsandbytes' 4 bits.",
+            f"{files.name} is already quantized, and not in bitsandbytes' 4 bits, FP8 or MXFP4.",
             "Use its unquantized original, with load_in_4bit.",
         )
     if not trust_remote_code:
@@ -129,6 +130,24 @@ class ModelSpec:
     adapter: Adapter | None = None  # on top of the weights in `files`
     new_rows: NewRows | None = None  # for added tokens, which `config` has room for
     token_rows: TokenRows = field(default_factory=dict)  # those that train beside the job's adapter
+    keeps_layout: bool = False  # the model has the class of its files, and is written under their names
+    loads_towers: bool = True
+
+    @property
+    def auto_class_name(self) -> str:
+        if not self.kind.generates or (self.trust_remote_code and self.kind.auto_class_name in self._own_classes):
+            return self.kind.auto_class_name
+        is_wrapped = self.keeps_layout or not wrappers.is_causal_model(self.config)
+        return (is_wrapped and wrappers.wrapper_auto_class(self.config)) or self.kind.auto_class_name
+
+    @property
+    def _own_classes(self) -> Any:
+        return getattr(self.config, "auto_map", None) or ()
+
+    @contextlib.contextmanager
+    def _auto_class(self) -> Iterator[Any]:
+        with contextlib.nullcontext() if self.loads_towers else wrappers.leaving_out_towers(self.config):
+            yield getattr(transformers, self.auto_class_name)
 
     @property
     def is_resized(self) -> bool:
@@ -141,6 +160,14 @@ class ModelSpec:
         return prequantized.stored_quantization(self.config) is not None
 
     @property
+    def is_dequantized(self) -> bool:
+        return dequantized.stored_format(self.config) is not None
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return self.is_prequantized or self.is_dequantized
+
+    @property
     def attention_options(self) -> dict[str, Any]:
         """SDPA would drop a cap on the attention scores in silence."""
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
@@ -150,7 +177,8 @@ class ModelSpec:
         return {"trust_remote_code": self.trust_remote_code, **self.attention_options}
 
     def random(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
-        return self.kind.auto_class.from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
+        with self._auto_class() as auto_class:
+            return auto_class.from_config(copy.deepcopy(self.config), dtype=dtype, **self._options() | options)
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """On the meta device: shapes and names without memory."""
@@ -193,20 +221,23 @@ class ModelSpec:
         if self.is_prequantized:
             prequantized.prepare_config(config, dtype)
             options["device_map"] = {"": in_4bit_on or "cpu"}
+        elif self.is_dequantized:
+            dequantized.prepare_config(config)
         elif in_4bit_on:
             options |= _quantization(dtype, in_4bit_on)
         try:
-            model, report = self.kind.auto_class.from_pretrained(
-                self.files.folder,
-                config=config,
-                dtype=dtype,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                weights_only=True,
-                generation_config=transformers.GenerationConfig(),  # training does not read the model's own
-                use_kernels=False,  # or every train() and eval() would put the Hub's kernels in place of onward's
-                **options,
-            )
+            with self._auto_class() as auto_class:
+                model, report = auto_class.from_pretrained(
+                    self.files.folder,
+                    config=config,
+                    dtype=dtype,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                    weights_only=True,
+                    generation_config=transformers.GenerationConfig(),  # training does not read the model's own
+                    use_kernels=False,  # or every train() and eval() would put the Hub's kernels in place of onward's
+                    **options,
+                )
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot read the weights of {self.files.name}: {error}", "Copy them again.") from None
         if in_4bit_on:
@@ -283,7 +314,8 @@ def keep_4bit_layout(model: Any) -> None:
 
 def text_decoder(model: Any) -> Any:
     """The model without its head, and without the parts for images or sound."""
-    return getattr(model.base_model, "language_model", model.base_model)
+    decoders = (getattr(model.base_model, name, None) for name in wrappers.DECODER_NAMES)
+    return next((decoder for decoder in decoders if decoder is not None), model.base_model)
 
 
 def transformer_blocks(model: Any) -> list[nn.Module]:

@@ -45,7 +45,7 @@ class TrainedWeights:
             elif copy_frozen:
                 constants[name] = parameter.detach()
                 if not is_sharded(parameter):
-                    parameter.data = parameter.data.to(dtype)
+                    parameter.data = parameter.data.to(loaded_dtype(model, name, dtype))
         self.stored = _module_of(self.masters, constants)  # what a checkpoint holds of the model
 
     def _master_of(self, working: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:

@@ -36,6 +36,8 @@ class StreamedModel:
         model_spec.require_weights()
         if model_spec.is_prequantized:
             raise CannotStream("it is stored in 4 bits; its unquantized original is read in shards")
+        if model_spec.is_dequantized:
+            raise CannotStream("it is stored quantized; its unquantized original is read in shards")
         self.model, self._rows_of = model_spec.skeleton(dtype), rows_of
         self._waiting: dict[nn.Parameter, _Source] = {}
         try:
@@ -93,8 +95,14 @@ class StreamedModel:
 
     def take(self, parameter: nn.Parameter) -> torch.Tensor:
         """All the values of a weight that has left the model."""
-        source = self._waiting.pop(parameter, None)
-        return source.read(slice(None)).to(parameter.dtype) if source else parameter.detach()
+        values = self.read(parameter)
+        self._waiting.pop(parameter, None)
+        return values
+
+    def read(self, parameter: nn.Parameter) -> torch.Tensor:
+        """All the values of a weight, which itself stays as it is."""
+        source = self._waiting.get(parameter)
+        return source.read(slice(None)).to(parameter.dtype) if source else parameter.detach().clone()
 
 
 def _open(paths: Sequence[Path]) -> dict[str, Any]:

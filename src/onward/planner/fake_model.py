@@ -16,6 +16,7 @@ from onward.engine import rng
 from onward.models.accelerator import accelerator_of, meta_standing_for
 from onward.models.fast.head import CPU_BLOCK_WORDS
 from onward.models.fast.scorer import FastLanguageModel
+from onward.models.freezing import freeze
 from onward.models.loading import ModelSpec, quiet_transformers, transformer_blocks
 from onward.models.scores import Scorer
 from onward.planner.batch_shapes import MicroBatchShape
@@ -73,7 +74,7 @@ def stands_for(model: Any) -> list[int]:
     first_of: dict[Any, int] = {}
 
     def kind(place: int) -> Any:
-        shapes = tuple((name, weight.shape) for name, weight in blocks[place].named_parameters())
+        shapes = tuple((name, weight.shape, weight.requires_grad) for name, weight in blocks[place].named_parameters())
         return place if place in (0, len(blocks) - 1) else (shapes, tuple(types[place : place + 1]))
 
     return [first_of.setdefault(kind(place), place) for place in range(len(blocks))]
@@ -97,6 +98,7 @@ class FakeModel:
         task = type(inputs.task)(settings)
         if inputs.frozen and not task.stores_reference:
             task.frozen = self._frozen(inputs.frozen.model_spec, choices)
+        frozen_weights = freeze(self.model, settings.freeze)
         self.stands_for = stands_for(self.model)
         every = transformer_blocks(self.model)
         self.blocks = {place: every[place] for place in sorted(set(self.stands_for))}
@@ -111,6 +113,7 @@ class FakeModel:
                     choices,
                     earlier=earlier,
                     token_rows=inputs.model_spec.token_rows,
+                    frozen=frozen_weights,
                 )
             if is_compiled_on_cuda and isinstance(objective.scorer, FastLanguageModel):
                 size_as_compiled(objective.scorer)

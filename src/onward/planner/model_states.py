@@ -110,12 +110,18 @@ def measure_model_states(fake_model: FakeModel, device: str) -> ModelStates:
     places = {weight: place for place, block in fake_model.blocks.items() for weight in block.parameters()}
     linear = _linear_weights(fake_model.model)
 
+    settings = train_state.objective.task.settings
+    stores_frozen_in_fp32 = not settings.lora_rank and settings.precision != "pure_bf16"
+
     def describe(working: Any) -> Weight:
         master = working.master() if working.requires_grad else None
+        is_copied = (
+            working.dtype != torch.float32 and stores_frozen_in_fp32 if master is None else master is not working
+        )
         return Weight(
             count=working.numel(),
             working=working.nbytes,
-            master=0 if master is None or master is working else master.nbytes,
+            master=_FP32 * working.numel() if is_copied else 0,
             gradient=0 if master is None else master.nbytes,
             optimizer=_bytes(plain_tensors(states.get(master))),
             block=places.get(working),

@@ -24,7 +24,9 @@ def stored_dtype(inputs: Inputs) -> torch.dtype:
 
 
 def is_converted(inputs: Inputs, choices: RuntimeConfig) -> bool:
-    return inputs.settings.load_in_4bit or stored_dtype(inputs) != frozen_dtype(inputs.settings, choices)
+    if inputs.settings.load_in_4bit or inputs.model_spec.is_dequantized:
+        return True
+    return stored_dtype(inputs) != frozen_dtype(inputs.settings, choices)
 
 
 def is_read_unmapped(inputs: Inputs, choices: RuntimeConfig) -> bool:

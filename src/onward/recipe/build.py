@@ -1,10 +1,11 @@
 """The one place that knows the order: load, LoRA, fast path, shard, precision, recomputation, optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from onward.distributed.world import World
 from onward.engine import rng
@@ -14,6 +15,7 @@ from onward.models.accelerator import accelerator_of
 from onward.models.adapter import Adapter
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.fast.tiled_mlp import tile_mlps
+from onward.models.freezing import check_frozen, freeze
 from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers, transformer_blocks
 from onward.models.lora import add_lora
 from onward.models.mixed_precision import TrainedWeights
@@ -118,14 +120,21 @@ def adapt(
     trained: Sequence[str] | None = None,
     earlier: Adapter | None = None,
     token_rows: TokenRows | None = None,
+    frozen: Set[nn.Parameter] | None = None,
 ) -> tuple[Any, Objective]:
-    """Decides what trains. Returns the module whose names the checkpoints use, and the objective."""
+    """Decides what trains. Returns the module whose names the checkpoints use, and the objective.
+
+    `frozen` is for a caller that has applied `freeze` itself, before it numbered the blocks anew.
+    """
+    frozen = freeze(model, task.settings.freeze, new_weights) if frozen is None else frozen
     freeze_other_modalities(model)
     named = (
-        add_lora(model, task.model_kind, task.settings, new_weights, trained, earlier, token_rows)
+        add_lora(model, task.model_kind, task.settings, new_weights, trained, earlier, token_rows, frozen)
         if task.settings.lora_rank
         else model
     )
+    if frozen:
+        check_frozen(model, frozen)
     parameters, wanted = dict(named.named_parameters()), set(trained or ())
     if wanted and wanted <= parameters.keys():  # otherwise the checkpoint does not fit, and restoring it says so
         for name, parameter in parameters.items():

@@ -21,7 +21,17 @@ def fit_settings(settings: Settings, source: ModelSource) -> Settings:
             f"lora_rank: {settings.lora_rank} cannot hold the adapter {settings.model}, of rank {adapter.rank}.",
             remedy,
         )
-    alpha = adapter.alpha_for(settings.lora_rank)
+    if settings.freeze:
+        raise InputError(
+            f"freeze cannot hold still a part of the adapter {settings.model}, which goes on training whole.",
+            "Leave out freeze, or first merge the adapter, as `onward export --merge` does.",
+        )
+    if settings.use_rslora and not adapter.config.get("use_rslora") and not adapter.is_uniform:
+        raise InputError(
+            f"The layers of the adapter {settings.model} differ in rank or alpha, so use_rslora would change it.",
+            "Leave out use_rslora.",
+        )
+    alpha = adapter.alpha_for(settings.lora_rank, use_rslora=settings.use_rslora)
     if not adapter.is_uniform and (settings.lora_rank != adapter.rank or settings.lora_alpha not in (None, alpha)):
         raise InputError(
             f"The layers of the adapter {settings.model} differ in rank or alpha, so neither can change.",

@@ -50,9 +50,10 @@ def load_inputs(
     rows: GivenRows | None = None,
     commits: Mapping[str, str] | None = None,
     labels: Sequence[str] = (),
+    keeps_layout: bool = True,
 ) -> Inputs:
-    """`commits` on the Hub and the order of `labels` are those of an earlier launch, which a resume keeps."""
-    model = load_model_inputs(settings, commits)
+    """`commits` on the Hub, the order of `labels` and `keeps_layout` are those of an earlier launch."""
+    model = load_model_inputs(settings, commits, keeps_layout=keeps_layout)
     settings = going_on.fit_settings(settings, model.source)
     config, tokenizer = model.model_spec.config, model.tokenizer
     head_labels = _head_labels(config, settings)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from onward import console
 from onward.data.tokenizer import BYTES, has_tokenizer, load_tokenizer, names_a_tokenizer
+from onward.models import dequantized, wrappers
 from onward.models.adapter import Adapter
 from onward.models.files import ModelFiles, find_files
 from onward.models.loading import ModelSpec, load_config, quiet_transformers, refuse_embedded_adapter
@@ -70,7 +72,7 @@ def find_model_files(settings: Settings, commits: Mapping[str, str], source: Mod
 
 @stage("Loading the config and the tokenizer")
 def load_model_inputs(
-    settings: Settings, commits: Mapping[str, str] | None = None, base: str | None = None
+    settings: Settings, commits: Mapping[str, str] | None = None, base: str | None = None, *, keeps_layout: bool = True
 ) -> ModelInputs:
     """`commits` pins the Hub's files to those of an earlier launch. `base` is where that found an adapter's base."""
     source, kind = find_source(settings, commits or {}, base), TASKS[settings.task].model_kind
@@ -84,6 +86,10 @@ def load_model_inputs(
         new_tokens: dict[int, Sequence[int]] = {}
         tokenizer = load_tokenizer(settings, folder, template_folder, new_tokens)
         model_spec = ModelSpec(files, config, kind, settings.trust_remote_code)
+        if settings.load_in_4bit:
+            dequantized.refuse_4_bits(config, files.name)
+        if keeps_layout and kind.generates and not settings.from_scratch:
+            model_spec = _in_layout_of_files(model_spec, source.adapter, settings)
         if source.adapter:
             model_spec = _with_adapter(model_spec, source.adapter, merges=not settings.lora_rank)
         if (
@@ -91,6 +97,24 @@ def load_model_inputs(
         ):  # where the config is fitted to the tokenizer, and all rows are new
             model_spec = with_new_rows(model_spec, new_tokens)
     return ModelInputs(model_spec, tokenizer, tokenizer_files, template_files, source)
+
+
+def _in_layout_of_files(plain: ModelSpec, adapter: Adapter | None, settings: Settings) -> ModelSpec:
+    model_spec = replace(plain, keeps_layout=True)
+    if model_spec.config.get_text_config() is model_spec.config:
+        return model_spec
+    if adapter and model_spec.auto_class_name != plain.auto_class_name and not adapter.reaches(wrappers.DECODER_NAMES):
+        console.warn(
+            f"The adapter {adapter.files.name} is named after the text decoder alone, so that is loaded, and what is "
+            f"trained from it is also for {plain.auto_class_name}. A server may pass over it unless it is merged."
+        )
+        return plain
+    if model_spec.is_stored_quantized and not settings.lora_rank:  # so the towers cannot be copied as they are
+        return model_spec
+    without = replace(model_spec, loads_towers=False)
+    if adapter and adapter.reaches(name.rpartition(".")[2] for name in wrappers.left_out_towers(without.skeleton())):
+        return model_spec
+    return without
 
 
 def _with_adapter(base: ModelSpec, adapter: Adapter, *, merges: bool) -> ModelSpec:

@@ -8,6 +8,7 @@ from torch import nn
 
 from onward import compat
 from onward.distributed.dtensor import is_sharded, local_part
+from onward.models.name_patterns import matches
 from onward.models.token_rows import names_trained_rows
 from onward.optim import blockwise
 from onward.settings.optimizers import DEFAULT, OPTIMIZERS, OptimizerKind
@@ -27,8 +28,8 @@ _ROW_LEARNING_WIDTH, _MOST_ROW_FACTOR = 8192, 16.0
 def _groups(parameters: Parameters, settings: Settings, *, is_adam: bool) -> list[dict[str, Any]]:
     rows = [p for name, p in parameters.items() if names_trained_rows(name)]
     parameters = {name: p for name, p in parameters.items() if not names_trained_rows(name)}
-    matrices = [p for name, p in parameters.items() if p.dim() > 1 and not _is_norm_or_bias(name)]
-    rest = [p for name, p in parameters.items() if p.dim() <= 1 or _is_norm_or_bias(name)]
+    matrices = [p for name, p in parameters.items() if _decays(name, p, settings)]
+    rest = [p for name, p in parameters.items() if not _decays(name, p, settings)]
     groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": rest, "weight_decay": 0.0}]
     if rows:
         is_faster = is_adam and settings.gradient_method == "bp"
@@ -37,8 +38,9 @@ def _groups(parameters: Parameters, settings: Settings, *, is_adam: bool) -> lis
     return [group for group in groups if group["params"]]
 
 
-def _is_norm_or_bias(name: str) -> bool:
-    return name.endswith(("bias", "norm.weight"))
+def _decays(name: str, parameter: nn.Parameter, settings: Settings) -> bool:
+    is_spared = name.endswith(("bias", "norm.weight")) or matches(name, settings.weight_decay_exclude)
+    return parameter.dim() > 1 and not is_spared
 
 
 def _make(kind: OptimizerKind, parameters: Parameters, settings: Settings, compiled: bool) -> torch.optim.Optimizer:
@@ -59,6 +61,7 @@ class Optimizers:
 
     def __init__(self, parameters: Parameters, hidden: Set[str], settings: Settings, *, compiled: bool = False) -> None:
         kind = settings.optimizer_kind
+        hidden = {name for name in hidden if not matches(name, settings.weight_decay_exclude)}
         matrices = {name: weight for name, weight in parameters.items() if kind.hidden_only and name in hidden}
         rest = {name: weight for name, weight in parameters.items() if name not in matrices}
         self.by_name: dict[str, torch.optim.Optimizer] = {}  # by the name of its state in a checkpoint

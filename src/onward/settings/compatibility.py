@@ -42,6 +42,8 @@ CONFLICTS = (
              "Muon would round its small updates away", "Use precision: bf16, or optimizer: adamw."),
     Conflict("parallel", ("fsdp",), "optimizer", ("muon",),
              "Muon orthogonalises whole matrices", "Use parallel: ddp, or optimizer: adamw."),
+    Conflict("parallel", ("fsdp",), "use_dora", (True,),
+             "DoRA starts from the lengths of whole weights", "Use parallel: ddp, or leave out use_dora."),
     Conflict("parallel", ("fsdp",), "precision", ("fp16",),
              "sharded training runs in bf16 or fp32", "Use precision: bf16 or fp32."),
     Conflict("parallel", ("fsdp",), "device", ("mps",),

@@ -190,6 +190,11 @@ class ResultSettings(_Group):
         "update",
     )
     weight_decay: NotNegative = _key(0.0, "Decoupled weight decay. It does not apply to norms and biases.", "update")
+    weight_decay_exclude: Names = _key(
+        ("A_log", "D", "time_mix_*"),
+        "Patterns of further parameters that do not decay, and that Muon leaves to AdamW. The default has those that "
+        "set how fast a recurrent layer forgets.",
+    )
     adam_beta1: BelowOne = _key(0.9, "AdamW's decay rate for the first moment.", "update")
     adam_beta2: BelowOne = _key(0.999, "AdamW's decay rate for the second moment.", "update")
     adam_epsilon: Positive = _key(1e-8, "Added to AdamW's denominator.", "update")
@@ -260,12 +265,19 @@ class ResultSettings(_Group):
         "memory",
     )
 
+    freeze: Names = _key(
+        (), "Patterns of parameter names that do not train, such as `embed_tokens` or `layers.[0-3]`.", "memory"
+    )
     lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains all parameters.", "memory")
     lora_alpha: Positive | None = _key(
         None, "LoRA's alpha. Updates are scaled by alpha / rank. Default: twice the rank.", "lora"
     )
     lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.", "lora")
-    lora_target_modules: Names = _key((), "The layers to adapt. Default: every linear layer but the head.", "lora")
+    use_rslora: bool = _key(False, "Scale the updates by alpha / sqrt(rank), in place of alpha / rank.", "lora")
+    use_dora: bool = _key(False, "DoRA: also learn the length of each adapted row.", "memory", "lora")
+    lora_target_modules: Names = _key(
+        (), "The layers to adapt. Default: the experts, and every linear layer but the head.", "lora"
+    )
     lora_modules_to_save: Names = _key((), "Modules to train in full, in addition to the adapters.", "lora")
     lora_trainable_tokens: Names = _key(
         (),

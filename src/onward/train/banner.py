@@ -4,10 +4,11 @@ from onward import console
 from onward.console import counted
 from onward.engine.environment import describe_environment
 from onward.engine.resume import ResumePoint
+from onward.models.dequantized import stored_format
 from onward.planner.long_examples import LABELS
 from onward.planner.plan import Plan
 from onward.planner.sharing import prefixes_line
-from onward.recipe import going_on, token_rows
+from onward.recipe import going_on, token_rows, trained_parts
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, times_seen
@@ -24,9 +25,12 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
     warmup = counted(schedule.warmup_steps, "step")
     model = f"{settings.model} from scratch" if settings.from_scratch else settings.model
     micro_batches = f"micro-batches of at most {choices.micro_batch_tokens:,} tokens"
+    stored = None if settings.from_scratch else stored_format(inputs.model_spec.config)
     lines = [
         ("Model", f"{model}, {trained:,} trainable parameters{new}"),
         *(("Model", note) for note in going_on.notes(settings, inputs.source)),
+        *([("Model", f"its {stored} weights are dequantized, and the plan counts them so")] if stored else []),
+        *(("Trains", note) for note in trained_parts.notes(train_state.objective.model, settings)),
         *(("Tokens", note) for note in token_rows.notes(inputs.model_spec, inputs.tokenizer, settings)),
         *([("Frozen", f"{frozen.key} is {getattr(settings, frozen.key)}")] if (frozen := inputs.frozen) else []),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,18 @@ from onward import atomic_io, console
 from onward.checkpoint.manifest import Checkpoint
 from onward.checkpoint.model_folder import FINAL
 from onward.checkpoint.run_record import Origins, RunRecord, read_record
-from onward.checkpoint.safetensors_io import StoredTensor
+from onward.checkpoint.safetensors_io import StoredTensor, Writable
 from onward.checkpoint.state_files import CheckpointReader
-from onward.models import adapter, companions, export
+from onward.models import adapter, companions, dequantized, export
 from onward.models.dtypes import SavedDtypes
-from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
-from onward.models.loading import ModelSpec, freeze_other_modalities, quiet_transformers
+from onward.models.files import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG, ModelFiles
+from onward.models.loading import ModelSpec, quiet_transformers
 from onward.models.lora import add_lora
+from onward.models.merging import LayerwiseMerge, merge_whole
 from onward.models.mixed_precision import DTYPES
+from onward.models.sharded_load import CannotStream
+from onward.models.source_layout import refuse_without_towers
+from onward.models.wrappers import left_out_towers
 from onward.recipe.generation import generation_settings
 from onward.recipe.model_inputs import ModelInputs
 from onward.settings.schema import Settings
@@ -55,18 +60,62 @@ def write_model(
             export.write_adapter_weights(folder, adapted, tensors, _dtypes(model_spec, settings, adapted).main)
             config_name, config = ADAPTER_CONFIG, export.adapter_config(adapted, base, model_spec.files.commit)
         else:
-            whole = _merged(model_spec, settings, origins, tensors) if merge else model_spec.skeleton()
-            dtypes = _dtypes(model_spec, settings, whole)
-            export.write_weights(folder, whole, _untied(whole) if merge else tensors, dtypes)
-            config_name, config = (
-                CONFIG,
-                export.model_config(whole, dtypes.main, with_code=model_spec.trust_remote_code),
-            )
+            config_name, config = CONFIG, _write_whole(folder, model_spec, settings, origins, tensors, merge=merge)
             companions.copy_code(folder, model_spec.files.code(CONFIG))
         _write_companions(folder, model, settings, origins)
         usage = Usage(model, settings, origins, _precision(record), is_adapter, base, destination, is_in_run)
         atomic_io.write_file(folder / "README.md", [model_card(record, checkpoint, usage).encode()])
         atomic_io.write_file(folder / config_name, [config])
+
+
+def _write_whole(
+    folder: Path,
+    model_spec: ModelSpec,
+    settings: Settings,
+    origins: Origins,
+    tensors: Mapping[str, StoredTensor],
+    *,
+    merge: bool,
+) -> bytes:
+    """Writes the weights, and returns the config."""
+    whole, weights = _merged(model_spec, settings, origins, tensors) if merge else (model_spec.skeleton(), tensors)
+    source = model_spec.files if _has_layout_of_files(model_spec, whole) else None
+    has_names = source is not None and not model_spec.is_stored_quantized and _reads_weights(source, settings, whole)
+    dtypes = _dtypes(model_spec, settings, whole)
+    export.write_weights(folder, whole, weights, dtypes, source if has_names else None)
+    return export.model_config(whole, dtypes.main, source, with_code=model_spec.trust_remote_code)
+
+
+def _has_layout_of_files(model_spec: ModelSpec, model: Any) -> bool:
+    """A language model that was made of a classifier, say, has another class, and none of the other's head."""
+    own = type(model).__name__
+    is_same = own in (model_spec.files.config.get("architectures") or [own]) or bool(left_out_towers(model))
+    return model_spec.keeps_layout and is_same and type(model.config) is type(model_spec.config)
+
+
+def _reads_weights(files: ModelFiles, settings: Settings, model: Any) -> bool:
+    if files.commit and settings.save_dtype != "auto" and not (left_out_towers(model) or files.has_weights_at_hand()):
+        console.note(f"The weights of {files.name} are not fetched, so the tensors get transformers' own names.")
+        return False
+    if not files.headers:
+        refuse_without_towers(model, files)
+    return bool(files.headers)
+
+
+def _merged(
+    model_spec: ModelSpec, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]
+) -> tuple[Any, Mapping[str, Writable]]:
+    def with_lora(model: Any) -> Any:
+        return _with_lora(model, model_spec, settings, origins)
+
+    try:
+        merge = LayerwiseMerge(model_spec, with_lora, tensors, in_4bit=settings.load_in_4bit)
+    except CannotStream as reason:
+        console.note(f"The merge needs memory for the whole model in fp32, because {reason}.")
+        if model_spec.is_stored_quantized:  # so its towers cannot be copied as they are
+            model_spec = replace(model_spec, loads_towers=True)
+        return merge_whole(model_spec, with_lora, tensors, in_4bit=settings.load_in_4bit)
+    return merge.skeleton, merge.tensors
 
 
 def _base_name(model: ModelInputs, typed: str) -> str:
@@ -98,10 +147,12 @@ def _precision(record: RunRecord) -> torch.dtype:
 
 def _dtypes(model_spec: ModelSpec, settings: Settings, model: Any) -> SavedDtypes:
     if settings.save_dtype != "auto":
-        return SavedDtypes(DTYPES[settings.save_dtype])
+        return SavedDtypes(DTYPES[settings.save_dtype], is_chosen=True)
     # 16 bits would round away much of a merged adapter.
     if settings.from_scratch or settings.lora_rank or model_spec.adapter:
         return SavedDtypes(torch.float32)
+    if model_spec.is_dequantized:
+        return SavedDtypes(dequantized.saved_dtype(model_spec.config))
     if not model_spec.files.headers:
         console.warn(f"{model_spec.files.name} no longer has weights whose dtype could be kept, so fp32 is written.")
     return SavedDtypes.as_stored(model, model_spec.files.headers)
@@ -116,6 +167,9 @@ def _write_companions(folder: Path, model: ModelInputs, settings: Settings, orig
         atomic_io.write_file(
             folder / adapter.LABELS, [atomic_io.json_bytes({"id2label": model.model_spec.config.id2label})]
         )
+    if not model.model_spec.files.folder.is_dir():
+        console.warn(f"{model.model_spec.files.name} is gone, so any files of its processor cannot be copied.")
+    companions.copy_files(folder, model.model_spec.files, companions.PROCESSOR_FILES)
     if model.tokenizer is None:
         return
     changes: dict[str, Any] = {}
@@ -128,24 +182,6 @@ def _write_companions(folder: Path, model: ModelInputs, settings: Settings, orig
     companions.write_tokenizer(folder, model.tokenizer, changes)
     if model.tokenizer_files:
         companions.copy_code(folder, model.tokenizer_files.code(TOKENIZER_CONFIG))
-
-
-def _merged(model_spec: ModelSpec, settings: Settings, origins: Origins, tensors: Mapping[str, StoredTensor]) -> Any:
-    """Under QLoRA the adapter has learnt beside the rounded weights, so it is merged into those."""
-    in_4bit_on = torch.device("cpu") if settings.load_in_4bit else None
-    base, _ = model_spec.without_adapter(torch.float32, in_4bit_on=in_4bit_on)
-    if settings.load_in_4bit:
-        base = base.dequantize()
-    freeze_other_modalities(base)
-    adapted = _with_lora(base, model_spec, settings, origins)
-    for name, parameter in adapted.named_parameters():
-        if parameter.requires_grad:
-            tensors[name].read_into(parameter)
-    head, table = base.get_output_embeddings(), base.get_input_embeddings()
-    untie = head is not None and any(hasattr(module, "base_layer") for module in (head, table))
-    return adapter.merge(adapted, untie=untie)
-
-
-def _untied(model: Any) -> dict[str, torch.Tensor]:
-    named = dict(model.named_parameters()) | dict(model.named_buffers())
-    return {name: tensor for name, tensor in model.state_dict().items() if name in named}
+        companions.copy_files(folder, model.tokenizer_files, companions.VOCABULARY_FILES)
+        if not (changes or settings.chat_template or settings.eos_token or settings.added_tokens):
+            companions.copy_files(folder, model.tokenizer_files, companions.OVERRIDING_FILES)

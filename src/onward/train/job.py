@@ -221,7 +221,7 @@ def open_job(
 def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, world: World) -> Inputs:
     world.gather_from_all(signals.leave_if_stopped)
     kept = resume_checks.inherit(typed, point.stored)
-    inputs = world.on_all(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels))
+    inputs = world.on_all(lambda: load_inputs(kept.settings, rows, kept.commits, kept.labels, kept.keeps_layout))
     world.gather_from_all(lambda: refuse_own_outputs(point.folder, resume_checks.paths_read(inputs)))
     check_agreement(world, inputs)
     return inputs

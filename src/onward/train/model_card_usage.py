@@ -12,6 +12,7 @@ import torch
 
 from onward.checkpoint.run_record import Origins
 from onward.data.encoder import Encoder
+from onward.models import dequantized
 from onward.models.files import CONFIG, TOKENIZER_CONFIG
 from onward.models.loading import FOUR_BITS, position_limit
 from onward.recipe.model_inputs import ModelInputs
@@ -50,7 +51,7 @@ class Usage:
 
     @property
     def _model_class(self) -> str:
-        return self.inputs.model_spec.kind.auto_class_name
+        return self.inputs.model_spec.auto_class_name
 
     @property
     def _tokenizer_class(self) -> str:
@@ -74,6 +75,7 @@ class Usage:
         if self.is_adapter:
             names.append("GenerationConfig" if self._generates else "AutoConfig")
             names += ["BitsAndBytesConfig"] if self.settings.load_in_4bit else []
+            names += filter(None, [dequantized.options_class(self.inputs.model_spec.config)])
             lines.append("import peft")
             if not self.inputs.model_spec.files.commit:
                 lines += ["import json", "import os"] if self._asks_the_run else ["import os"]
@@ -111,6 +113,8 @@ class Usage:
             four_bits = ", ".join(_keywords(FOUR_BITS | {"bnb_4bit_compute_dtype": self.precision}))
             lines.append(f"four_bits = BitsAndBytesConfig({four_bits})  # the adapter has learnt beside these weights")
             options.append("quantization_config=four_bits")
+        if quantization := dequantized.options_class(model_spec.config):
+            options.append(f"quantization_config={quantization}(dequantize=True)")
         lines.append(f"model = {self._model_class}.from_pretrained({', '.join([*source, *options])})")
         if model_spec.is_resized:
             size = model_spec.config.get_text_config().vocab_size

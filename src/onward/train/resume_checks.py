@@ -24,6 +24,7 @@ TOKENS = "tokens"  # the fingerprint of the examples, as against those of the fi
 BRANCH = "resume_from_checkpoint"
 # Settings that take each other's place, so that giving or allowing one counts for its whole group.
 _ALTERNATIVES = (LENGTH_KEYS, BATCH_KEYS, ("model", "model_revision"))
+_FIXED_FOR_A_RUN = ("freeze", "use_dora", "weight_decay_exclude")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Inheritance:
     settings: Settings
     commits: Mapping[str, str] = field(default_factory=dict)
     labels: tuple[str, ...] = ()
+    keeps_layout: bool = True
 
 
 def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
@@ -47,7 +49,8 @@ def inherit(settings: Settings, stored: RunRecord | None) -> Inheritance:
     kept["metric_for_best_model"] = restated_metric(stored, settings.metric_for_best_model)
     commits = {key: commit for key, commit in stored.origins.commits.items() if _is_same(key, stored.settings, values)}
     kept |= {key: getattr(settings, key) for key in keys_tagged("code")}  # which may be objects
-    return Inheritance(Settings.model_validate(values | kept), commits, tuple(stored.origins.labels))
+    labels, keeps_layout = tuple(stored.origins.labels), stored.origins.keeps_layout
+    return Inheritance(Settings.model_validate(values | kept), commits, labels, keeps_layout)
 
 
 def _is_same(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
@@ -79,6 +82,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
         forms=list(inputs.data.forms),
         new_weights=new_weights,
         trained=trained,
+        keeps_layout=inputs.model_spec.keeps_layout,
         token_rows={layer: list(ids) for layer, ids in inputs.model_spec.token_rows.items()},
         defaulted=[key for key in ResultSettings.model_fields if key not in typed.model_fields_set],
         token_rules=TOKEN_RULES,
@@ -192,6 +196,11 @@ def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints:
             f"{_way_to_go_on(point, resolved)}\nTo keep this run instead: "
             f"{refusal.remedy[0].lower()}{refusal.remedy[1:]}",
         ) from None
+    if fixed := sorted(point.changes.keys() & _FIXED_FOR_A_RUN):
+        raise InputError(
+            f"{fixed[0]} cannot change within a run, because the checkpoints are laid out by it.",
+            "Write the model out with `onward export`, and give that folder as the model of a new run.",
+        )
     if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
         change = Change(old=stored.settings["max_length"], new=values["max_length"])
         console.note(f"The default follows the data. {describe('max_length', change)}.")

@@ -46,7 +46,7 @@ def export_checkpoint(
         settings = settings.model_copy(update={"trust_remote_code": False})
         _refuse_code(settings, origins)
     try:
-        inputs = load_model_inputs(settings, origins.commits, origins.model)
+        inputs = load_model_inputs(settings, origins.commits, origins.model, keeps_layout=origins.keeps_layout)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy} {_IF_MOVED}") from None
     stored = record.fingerprints
