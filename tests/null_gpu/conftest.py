@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import onward
 from support import null_gpu, tiny
@@ -71,7 +72,7 @@ def full_size_job(tmp_path, monkeypatch):
         """`lengths` are those of the examples, whose second halves are supervised."""
         monkeypatch.setattr(ModelSpec, "without_adapter", on_the_device)
         AutoConfig.for_model(model_type, **config).save_pretrained(tmp_path / "model")
-        (tmp_path / "model/model.safetensors").touch()
+        save_file({"unused": torch.zeros(1)}, tmp_path / "model/model.safetensors")
         generator = np.random.default_rng(0)
         with (tmp_path / "ids.jsonl").open("w") as file:
             for length in lengths:

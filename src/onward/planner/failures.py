@@ -22,6 +22,8 @@ def is_own_bug(error: Exception) -> bool:
         package, function = _package_of(frame), frame.f_code.co_name
         if package == "torch" and function == "backward" and frame.f_globals["__name__"] == "torch.autograd":
             return False  # a derivative of torch's own has failed, and nothing shows whose operation it belongs to
+        if frame.f_globals.get("__name__") == "onward.compat" and function == "__getattr__":
+            return False  # a library has renamed a private name
         if package == "onward":
             if function not in _RELAYS and (function not in _DISPATCHERS or frame is frames[-1]):
                 return True

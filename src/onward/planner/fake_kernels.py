@@ -25,10 +25,13 @@ class _Fused(torch.autograd.Function):
         return tuple(torch.empty_like(tensor) if is_needed else None for tensor, is_needed in pairs)
 
 
+_fused: Any = _Fused.apply
+
+
 def size_as_compiled(scorer: FastLanguageModel) -> None:
     kernels = dataclasses.replace(
         written_kernels(scorer.model.config.model_type),
-        normalise=lambda norm, hidden: _Fused.apply(hidden, *norm.parameters()),
-        gated=lambda activation, gate, up: _Fused.apply(gate, up),
+        normalise=lambda norm, hidden: _fused(hidden, *norm.parameters()),
+        gated=lambda activation, gate, up: _fused(gate, up),
     )
     replace_regions(text_decoder(scorer.model), kernels, scorer.patches)
