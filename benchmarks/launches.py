@@ -21,6 +21,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -64,7 +65,7 @@ def count(name: str) -> int:
 
 def write_job(folder: Path, steps: int) -> dict[str, Any]:
     AutoConfig.for_model("qwen2", **QWEN).save_pretrained(folder / "model")
-    (folder / "model/model.safetensors").touch()
+    save_file({"unused": torch.zeros(1)}, folder / "model/model.safetensors")
     generator = np.random.default_rng(0)
     with open(folder / "rows.jsonl", "w") as file:
         for length in generator.lognormal(np.log(180), 0.35, EXAMPLES * steps).astype(int):
