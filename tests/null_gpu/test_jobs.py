@@ -11,6 +11,8 @@ pytestmark = pytest.mark.null_gpu
 
 CLASSES = [{"text": row["prompt"], "label": "ab"[number % 2]} for number, row in enumerate(tiny.sum_rows(40))]
 WITH_PREFIX = [row | {"prompt": "Add the numbers up. " * 4 + row["prompt"]} for row in tiny.sum_rows(40)]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in tiny.sum_rows(40)]
+LABELLED = [row | {"label": number % 2} for number, row in enumerate(tiny.sum_rows(40))]
 
 # The arguments of the fixture `gpu_job`.
 JOBS = {
@@ -30,6 +32,8 @@ JOBS = {
     "classify with lora": {"task": "classify", "rows": CLASSES, "lora_rank": 4},
     "held-out replies": {"eval_metrics": "exact_match", "max_completion_length": 3},
     "grpo": {"task": "grpo", "reward_funcs": "number", "beta": 0.1, "num_generations": 2, "max_completion_length": 3},
+    "dpo": {"task": "dpo", "rows": PAIRS},
+    "kto": {"task": "kto", "rows": LABELLED},
     "zo": {"gradient_method": "zo"},
     "fmad": {"gradient_method": "fmad"},
     "muon": {"optimizer": "muon"},
