@@ -150,6 +150,7 @@ def backward_memory(settings):
     inputs, rises = load_inputs(load_settings(None, settings), None, {}), []
     with using_allocator("release"):
         train_state = build(inputs.model_spec, inputs.task, _choices("fp32", "fsdp"), World())
+        train_state.objective.scorer.longest_shared = 0  # a call for each document, as where their lengths differ
         for count in (1, 1, 3):  # the first makes the shards' gradients
             batch = train_state.objective.collate([inputs.data.source[0]] * count)
             Path("/proc/self/clear_refs").write_text("5")

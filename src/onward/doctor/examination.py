@@ -19,7 +19,7 @@ from onward.console import format_bytes
 from onward.doctor import launches, machine
 from onward.doctor.check import Check
 from onward.doctor.small_job import KILLED_AFTER, STEPS, UNTIMED_STEPS, SmallJob, small_job
-from onward.errors import TemporaryError
+from onward.errors import InputError, TemporaryError
 from onward.logs.writers import TRAINING_LOG, read_log_history
 from onward.planner.device_check import check_on_device
 from onward.planner.hardware import Device
@@ -78,9 +78,13 @@ def _check_kernels(job: SmallJob, settings: dict[str, Any], scratch: Path) -> Ch
     findings = {}
     for family, of_family in (("llama", settings), ("mistral", windowed)):
         with console.silenced():
-            inputs = load_inputs(load_settings(None, of_family | {"share_prefixes": True}))
-            plan = propose(inputs, 1).plan
-            verdict = check_on_device(inputs, plan.choices)
+            try:
+                inputs = load_inputs(load_settings(None, of_family | {"share_prefixes": True}))
+                plan = propose(inputs, 1).plan
+                verdict = check_on_device(inputs, plan.choices)
+            except InputError as refusal:  # of sharing, whose cause may be that the fast path itself is wrong
+                unshared = propose(load_inputs(load_settings(None, of_family)), 1).plan
+                return Check("kernels", "fault", f"{family}: {unshared.reasons['fast_path']}. {refusal.cause}", {})
         found = [plan.reasons["fast_path"], *verdict.reasons.values()]
         if plan.choices.device == "cuda" and not plan.choices.compile:
             found.append(f"uncompiled, because {plan.reasons['compile']}")
