@@ -71,7 +71,7 @@ def test_all_linear_and_a_named_layer_are_both_adapted(train, tmp_path):
 
 def test_a_run_trains_the_parameters_that_it_began_with(train, tmp_path, monkeypatch, ends_the_same):
     with monkeypatch.context() as patch:
-        patch.setattr("onward.models.lora._linear_layers", lambda *_: ["model.layers.1.mlp.up_proj"])
+        patch.setattr("onward.models.lora_targets._linear_layers", lambda *_: {"model.layers.1.mlp.up_proj"})
         train("whole", lora_rank=2)
         train(lora_rank=2, stop_at_step=3)
     assert train(lora_rank=2).returncode == 0

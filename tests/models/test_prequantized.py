@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import onward
@@ -44,7 +45,8 @@ def test_it_trains_resumes_and_merges_as_its_original_does(cli, job, original, q
     for run in "ab":
         assert cli("export", tmp_path / run, "--to", tmp_path / f"merged-{run}", "--merge").returncode == 0
     assert "quantization_config" not in json.loads((tmp_path / "merged-b/config.json").read_text())
-    assert len({(tmp_path / f"merged-{run}/model.safetensors").read_bytes() for run in "ab"}) == 1
+    merged = (load_file(tmp_path / f"merged-{run}/model.safetensors") for run in "ab")
+    torch.testing.assert_close(*merged, rtol=0, atol=0)
 
 
 def test_layers_that_were_left_whole_are_in_the_plan(job, quantized):

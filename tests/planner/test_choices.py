@@ -26,7 +26,9 @@ PARAMETERS_8B = 8_030_261_248  # on its model card
 
 def test_micro_batches_shrink_before_blocks_are_recomputed_and_the_least_budget_fits(inputs_for):
     def within(budget):
-        return propose(inputs_for("llama", WIDE, memory_budget=format_size(budget), max_length=128), 1)
+        return propose(
+            inputs_for("llama", WIDE, memory_budget=format_size(budget), max_length=128, share_prefixes=False), 1
+        )
 
     ample, refused = within(100 * GIB).plan, within(GIB)
     assert (ample.choices.micro_batch_tokens, ample.choices.recomputed_blocks) == (1536, 0)

@@ -26,7 +26,7 @@ WIDE = {
 
 @pytest.fixture
 def long_job(inputs_for, tmp_path, monkeypatch):
-    monkeypatch.setattr("onward.planner.plan.choose_fast_path", lambda inputs: (True, "its check is tested elsewhere"))
+    monkeypatch.setattr("onward.planner.plan.choose_fast_path", lambda *_: (True, "its check is tested elsewhere"))
     rows = tiny.write_rows(tmp_path / "long.jsonl", [{"input_ids": [5] * 16384, "labels": [5] * 16384}])
     job = {"data": rows, "max_length": 16384, "device": "cuda", "precision": "bf16", "compile": False}
     return lambda budget, **settings: propose(inputs_for("llama", WIDE, **job, **settings, memory_budget=budget), 1)

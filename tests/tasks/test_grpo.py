@@ -31,7 +31,7 @@ def flat(completions, **_):
     return [0.5] * len(completions)
 
 def troubled(completions, completion_ids, kind, trainer_state, **_):
-    trouble = os.environ.get("TROUBLE") if trainer_state.global_step == 2 else None
+    trouble = os.environ.get("TROUBLE") if trainer_state.global_step == 2 and "flat" in kind else None
     for completion, own in zip(completions, kind):
         if trouble == "raise" and own == "flat":
             raise KeyError("no such thing")

@@ -147,7 +147,10 @@ class Search:
 
     def below(self, choices: RuntimeConfig) -> int:
         """A budget that leaves a micro-batch a quarter less than it had with these."""
-        estimate = self._worst(choices)
+        # By the micro-batches that the run has, which may be far below the fullest that it could have had.
+        shape = self._estimator.sharing.expected(choices)
+        expected = self._estimator.estimate(choices, self._estimator.activations(choices, (shape,)))
+        estimate = min(expected, self._worst(choices), key=lambda one: one.transient)
         return self._needed(choices, estimate) - estimate.transient // 4
 
     def least(self) -> tuple[int, RuntimeConfig]:
