@@ -8,7 +8,10 @@ CUDA_TORCH ?= 2.14.1
 CARD ?= h100
 GPU_PYTHON ?= 3.12
 
-.PHONY: install test test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
+# Each of these tests starts several ranks, so they have a target of their own.
+RANK_TESTS := tests/distributed tests/launcher
+
+.PHONY: install test test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
 
 install: $(INSTALLED)
 
@@ -18,7 +21,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu"
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS))
+
+test-ranks: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --quiet $(RANK_TESTS)
 
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -17,14 +17,14 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
           cache: pip
-      - run: make lint test
+      - run: make lint test test-ranks
 
   # On a runner of its own, whose disk holds only one CUDA build of torch.
   cuda-path:

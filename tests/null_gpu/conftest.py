@@ -47,7 +47,8 @@ def whole_life(cli, tmp_path):
     def live(settings):
         stopped, complete = (onward.train(**settings, stop_at_step=2) for _ in range(2))
         assert (stopped.status, stopped.step, complete.status) == ("stopped", 2, "complete")
-        assert complete.eval_loss is not None and list(complete.final_dir.glob("*.safetensors"))
+        assert {"eval_loss", "eval_reward"} & set(tiny.history(complete.output_dir)[-1])
+        assert list(complete.final_dir.glob("*.safetensors"))
         exported = cli("export", complete.output_dir, "--to", tmp_path / "exported")
         assert exported.returncode == 0, exported.stderr
         plan = tiny.record(complete.output_dir)["plan"]

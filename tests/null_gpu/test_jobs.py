@@ -14,6 +14,12 @@ WITH_PREFIX = [row | {"prompt": "Add the numbers up. " * 4 + row["prompt"]} for 
 PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in tiny.sum_rows(40)]
 LABELLED = [row | {"label": number % 2} for number, row in enumerate(tiny.sum_rows(40))]
 
+
+def by_place(completions, **_):
+    """All replies are alike on the null GPU, and a run whose rewards never differ is refused."""
+    return [place % 2 for place in range(len(completions))]
+
+
 # The arguments of the fixture `gpu_job`.
 JOBS = {
     "default": {},
@@ -31,7 +37,7 @@ JOBS = {
     "classify": {"task": "classify", "rows": CLASSES},
     "classify with lora": {"task": "classify", "rows": CLASSES, "lora_rank": 4},
     "held-out replies": {"eval_metrics": "exact_match", "max_completion_length": 3},
-    "grpo": {"task": "grpo", "reward_funcs": "number", "beta": 0.1, "num_generations": 2, "max_completion_length": 3},
+    "grpo": {"task": "grpo", "reward_funcs": by_place, "beta": 0.1, "num_generations": 2, "max_completion_length": 3},
     "dpo": {"task": "dpo", "rows": PAIRS},
     "kto": {"task": "kto", "rows": LABELLED},
     "zo": {"gradient_method": "zo"},

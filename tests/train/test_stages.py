@@ -51,7 +51,9 @@ def test_a_log_gets_plain_lines_of_the_innermost_slow_stage(monkeypatch):
         screen.wait_for("Tokenizing a\\x1b[2J...")
         inner.progress = "5 tokens so far"
         screen.wait_for("5 tokens so far\n")
-    assert all(line.startswith("Tokenizing") and line.isprintable() for line in screen.text.splitlines())
+    # On a busy machine the outer stage may be slow too, before the inner one or after it.
+    while_inner = screen.text[screen.text.index("Tokenizing") : screen.text.rindex("so far")].splitlines()
+    assert all(line.startswith("Tokenizing") and line.isprintable() for line in while_inner), screen.text
 
 
 def test_a_quick_stage_and_another_rank_leave_no_line(monkeypatch, capsys):
