@@ -11,6 +11,7 @@ from onward.generation.interface import Sampling
 from onward.models.collate import send
 
 ROWS_AT_ONCE = 64  # so that only the logits themselves are held for the whole batch
+_CPU_SCORES = 2**18  # at once: so many stay in a CPU's cache, and need no fresh pages
 _NEVER = -1e30  # in place of a log-probability of minus infinity, which times 0 would be NaN
 _LIKELY_NUCLEUS = 256  # tokens; a whole vocabulary is sorted only where top_p reaches past these
 
@@ -24,8 +25,9 @@ class Draws(NamedTuple):
 def draw(logits: torch.Tensor, places: Sequence[tuple[int, int]], sampling: Sampling) -> Draws:
     """`places` has each row's seed and its position in the reply."""
     tokens, logprobs, entropies = [], [], []
-    for start in range(0, len(places), ROWS_AT_ONCE):
-        rows = slice(start, start + ROWS_AT_ONCE)
+    at_once = min(ROWS_AT_ONCE, max(1, _CPU_SCORES // logits.shape[1])) if logits.is_cpu else ROWS_AT_ONCE
+    for start in range(0, len(places), at_once):
+        rows = slice(start, start + at_once)
         scores = logits[rows].float()
         if sampling.temperature:
             scores = (scores / sampling.temperature).log_softmax(-1)
