@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from onward import usercode
 from onward.data.questions import Question
+from onward.engine.metrics import StoredMetric
 from onward.errors import InputError
 from onward.generation.deadline import Overdue, deadline
 from onward.generation.interface import Completion
@@ -60,6 +61,14 @@ class Scores:
                 for name, values in lists.items():
                     getattr(whole, kind).setdefault(name, []).extend(values)
         return whole
+
+
+def totals_of(replies: Sequence[Reply], scores: Scores) -> dict[str, StoredMetric]:
+    """Each figure's sum and count, `finished` among them. A row that a metric gives None counts for nothing in it."""
+    columns: dict[str, Sequence[float | None]] = {**scores.logged, **scores.by_name}
+    columns["finished"] = [reply.completion.finished for reply in replies]
+    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
+    return {name: [float(sum(values)), len(values)] for name, values in given.items()}
 
 
 class ReplyScorer:

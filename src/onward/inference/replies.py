@@ -8,11 +8,12 @@ from onward import console, stages
 from onward.data.chat.template import end_of_turn_tokens
 from onward.data.encoder import Encoder
 from onward.data.questions import Question, is_asked_as_chat, question_to, read_questions
+from onward.engine.metrics import value_of
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 from onward.generation.decoder import ModelDecoder
 from onward.generation.interface import Request, Sampling, Watcher
-from onward.generation.scoring import Reply, ReplyScorer, TrainerState, reply_to
+from onward.generation.scoring import Reply, ReplyScorer, TrainerState, reply_to, totals_of
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, require_tokenizer
 from onward.inference.source import Source
@@ -110,10 +111,7 @@ def as_row(reply: Reply | str) -> dict[str, Any]:
 
 
 def mean_scores(replies: Sequence[Reply], scorer: ReplyScorer) -> dict[str, float | None]:
-    """A row that a metric gives None counts for nothing in it."""
     with stages.stage("Scoring the replies"):
         scores = scorer(replies, TrainerState())
-    columns: dict[str, Sequence[float | None]] = {**scores.logged, **scores.by_name}
-    columns["finished"] = [reply.completion.finished for reply in replies]
-    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
-    return {name: sum(values) / len(values) if values else None for name, values in given.items()}
+    totals = totals_of(replies, scores)
+    return {name: value_of(total) for name, total in totals.items()}

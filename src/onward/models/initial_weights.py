@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from onward.distributed.dtensor import is_sharded
+from onward.distributed.dtensor import local_part
 
 
 class InitialWeights:
@@ -14,7 +12,7 @@ class InitialWeights:
 
     def __init__(self, model: Any) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._others = [_local(parameter).clone() for parameter in self._parameters]
+        self._others = [local_part(parameter)[0].clone() for parameter in self._parameters]
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -27,12 +25,7 @@ class InitialWeights:
     def _exchange(self) -> None:
         """Values and not storages, which FSDP and the optimizer hold on to."""
         for parameter, other in zip(self._parameters, self._others, strict=True):
-            own = _local(parameter)
+            own = local_part(parameter)[0]
             held = own.clone()
             own.copy_(other)
             other.copy_(held)
-
-
-def _local(parameter: Any) -> torch.Tensor:
-    tensor: torch.Tensor = parameter.detach().to_local() if is_sharded(parameter) else parameter.detach()
-    return tensor

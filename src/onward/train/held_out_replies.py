@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from onward import atomic_io, console
 from onward.data.encoder import Encoder
@@ -12,7 +11,7 @@ from onward.data.questions import Question, QuestionMaker
 from onward.engine.examples import TokenizedDataset
 from onward.engine.metrics import StoredMetric
 from onward.errors import InputError
-from onward.generation.scoring import Reply, ReplyScorer, Scores
+from onward.generation.scoring import Reply, ReplyScorer, Scores, totals_of
 from onward.logs import replies as reply_log
 from onward.recipe.generation import decoding_need
 from onward.recipe.inputs import Inputs
@@ -45,7 +44,7 @@ class HeldOutReplies:
         while some := list(itertools.islice(questions, _ROWS_AT_ONCE * generation.loop.world.size)):
             replies = generation.replies(some, [0] * len(some), generation.greedy)
             scores = generation.scores(self.scorer, replies, group=1)
-            result.figures += _figures(replies, scores)
+            result.figures += totals_of(replies, scores).items()
             rows = range(min(len(replies), _SHOWN - len(result.shown)))
             result.shown += [_shown(name, replies, scores, row) for row in rows]
         return result
@@ -97,16 +96,6 @@ def load_metrics(inputs: Inputs) -> ReplyScorer | None:
         raise InputError(cause, "Hold out chats, or prompts with completions.")
     scorer.check_answers(answers)
     return scorer
-
-
-def _figures(replies: list[Reply], scores: Scores) -> list[tuple[str, StoredMetric]]:
-    columns: dict[str, Any] = {
-        **scores.logged,
-        **scores.by_name,
-        "finished": [reply.completion.finished for reply in replies],
-    }
-    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
-    return [(name, [float(sum(values)), len(values)]) for name, values in given.items()]
 
 
 def _shown(name: str | None, replies: list[Reply], scores: Scores, row: int) -> reply_log.Reply:
