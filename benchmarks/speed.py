@@ -4,6 +4,7 @@
     python benchmarks/speed.py --only onward,tuned --turns 1      # the headline ratio alone
     python benchmarks/speed.py --job chats                        # or pretrain, or short
     python benchmarks/speed.py --job system --only onward,unshared,tuned    # shared prefixes; or agent
+    python benchmarks/speed.py --job experts --only onward,tuned            # another architecture, with random weights
     python benchmarks/speed.py --tune                             # find the tuned Trainer's settings for this machine
 
 It uses a GPU where there is one. This process imports no torch, so that it adds nothing to the peaks.
@@ -70,7 +71,7 @@ def ask_worker(*arguments: object) -> dict:
 
 def onward_command(job: Job, work: Path, seed: int, precision: str, extra: list[str]) -> list[str]:
     settings = {
-        "model": work / "model" if job.layers else job.model,
+        "model": work / "model" if job.has_own_config else job.model,
         "data": work / "train.jsonl",
         "batch-size": job.batch_size,
         "learning-rate": LEARNING_RATE,
@@ -173,7 +174,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--warm-steps", type=int, default=2, help="steps before tokens are counted")
     parser.add_argument("--precision", choices=("auto", "bf16", "fp32"), default="auto")
-    parser.add_argument("--tuned", help="the tuned Trainer as micro-batch,attention, such as 4,eager")
+    parser.add_argument("--tuned", help="the tuned Trainer as micro-batch,attention, such as 4,eager or 4,eager,looped")
     parser.add_argument("--tune", action="store_true", help="time the Trainer's choices instead")
     parser.add_argument("--plot", type=Path, help="write speed against memory as a picture")
     options = parser.parse_args()

@@ -15,9 +15,21 @@ class Job:
     lora_rank: int = 0
     from_scratch: bool = False
     layers: int | None = None  # in place of the config's, from scratch
+    config: dict[str, object] | None = None  # a whole config in place of the model's, of which the tokenizer stays
     prefix_tokens: int = 0  # of worked examples, before every example
     reading: dict[str, object] = field(default_factory=dict)  # onward's settings for the file
     scored: bool = False  # whether the held-out loss is taken
+
+    @property
+    def has_own_config(self) -> bool:
+        return bool(self.layers or self.config)
+
+
+def architecture_job(model_type: str, tuned: dict[str, str], **sizes: object) -> Job:
+    """The benchmark job on random weights of another architecture, with SmolLM2's vocabulary."""
+    vocabulary = {"vocab_size": 49152, "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 0}
+    config = {"model_type": model_type, "use_cache": False, **vocabulary, **sizes}
+    return Job("gsm8k_train.jsonl", 16, tuned, from_scratch=True, config=config, scored=True)
 
 
 JOBS = {
@@ -41,4 +53,17 @@ JOBS = {
     ),
     "pretrain": Job("tinyshakespeare.txt", 1, {"bf16": "1,sdpa", "fp32": "1,sdpa"}, from_scratch=True),
     "short": Job("gsm8k_train.jsonl", 96, {"bf16": "32,eager", "fp32": "32,sdpa"}, cut_at=20),
+    # 151M active parameters of 406M.
+    "experts": architecture_job(
+        "qwen3_moe",
+        {"bf16": "4,eager,looped", "fp32": "4,sdpa"},
+        hidden_size=768,
+        num_hidden_layers=18,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        num_experts=16,
+        num_experts_per_tok=4,
+        moe_intermediate_size=512,
+        norm_topk_prob=True,
+    ),
 }

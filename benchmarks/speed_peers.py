@@ -39,7 +39,7 @@ def prepare(name: str, folder: str, precision: str, data: str, steps: str) -> di
 
     job, generator = JOBS[name], random.Random(0)
     inputs = load_inputs(load_settings(None, {"model": job.model, "data": data, "precision": precision, **job.reading}))
-    if job.layers:
+    if job.has_own_config:
         config_of(job).save_pretrained(Path(folder, "model"))
     last_examples = (inputs.data.source[index].input_ids.tolist() for index in reversed(range(len(inputs.data.source))))
     prefix, rows = list(itertools.islice(itertools.chain.from_iterable(last_examples), job.prefix_tokens)), []
@@ -81,6 +81,8 @@ def seconds(work, *arguments) -> float:
 
 
 def config_of(job: Job):
+    if job.config:
+        return AutoConfig.for_model(**job.config)
     return AutoConfig.from_pretrained(job.model, **{"num_hidden_layers": job.layers} if job.layers else {})
 
 
@@ -97,6 +99,16 @@ def load_model(job: Job, precision: str, attention: str):
         r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     return get_peft_model(model, config)
+
+
+def choose_experts(model, switches: list[str]) -> None:
+    """Autocast does not reach the grouped products, so in bf16 the loop over the experts can be the faster."""
+    if has_experts(model):
+        model.set_experts_implementation("eager" if "looped" in switches else "grouped_mm")
+
+
+def has_experts(model) -> bool:
+    return hasattr(model.config, "num_experts_per_tok")
 
 
 def compile_blocks(model) -> None:
@@ -167,6 +179,7 @@ def train(name: str, folder: str, precision: str, peer: str, seed: str) -> dict:
         )
         rows = arranged(rows, micro_batch, int(seed), grouped="ungrouped" not in switches)
         model = load_model(job, precision, attention)
+        choose_experts(model, switches)
         if "compile" in switches:
             compile_blocks(model)
         trainer = Trainer(model, arguments, data_collator=padded, train_dataset=rows)
@@ -210,14 +223,18 @@ def tune(name: str, folder: str, precision: str) -> dict:
     """The choices take turns, so that they share the noise. Grouping by length only takes padding away."""
     job, speeds = JOBS[name], defaultdict(float)
     rows = sorted(read_rows(Path(folder, "train.jsonl")), key=lambda row: len(row["labels"]))
-    models = {attention: load_model(job, precision, attention).to(DEVICE).train() for attention in ("sdpa", "eager")}
+    model = load_model(job, precision, "eager").to(DEVICE).train()
+    kernels = ["sdpa", "eager", *(["sdpa,looped", "eager,looped"] if has_experts(model) else [])]
     sizes = sorted({max(1, job.batch_size // parts) for parts in (8, 4, 2)})
-    for _, size, attention in itertools.product(range(3), sizes, models):
+    for _, size, kernel in itertools.product(range(3), sizes, kernels):
+        attention, *switches = kernel.split(",")
+        model.set_attn_implementation(attention)
+        choose_experts(model, switches)
         batches = [padded(rows[start : start + size]) for start in range(0, len(rows), size)]
         real = sum(batch["attention_mask"].sum() for batch in batches) / sum(b["labels"].numel() for b in batches)
         middle = {key: value.to(DEVICE) for key, value in batches[len(batches) // 2].items()}
-        taken = seconds(forward_and_backward, models[attention], middle, precision)
-        choice = f"--tuned {size},{attention}"
+        taken = seconds(forward_and_backward, model, middle, precision)
+        choice = f"--tuned {size},{kernel}"
         speeds[choice] = max(speeds[choice], round(float(real) * middle["labels"].numel() / taken))
     return speeds
 
