@@ -21,8 +21,8 @@ class Schedule:
     min_ratio: float = 0.0
     decay_steps: int = 0  # of `wsd`, which holds the peak until then and falls along a cosine
 
-    def rate(self, updates_done: int) -> float:
-        """The learning rate of the next update: step s uses `rate(s - 1)`."""
+    def learning_rate(self, updates_done: int) -> float:
+        """The learning rate of the next update: step s uses `learning_rate(s - 1)`."""
         if updates_done < self.warmup_steps:
             return self.peak * updates_done / self.warmup_steps
         if self.kind == "constant":

@@ -102,12 +102,12 @@ def test_the_prediction_covers_the_reserved_memory(on_card, full_size_job, card,
     assert torch.cuda.memory_stats()["num_alloc_retries"] == 0
 
 
-def test_the_stock_paths_prediction_is_near_the_reserved_memory(on_card, full_size_job):
-    """Its peak also depends on how a micro-batch's documents fall into calls, so it may lie on either side."""
-    on_card("t4")
+@pytest.mark.parametrize("card", ["t4", "24gb"])
+def test_the_stock_paths_prediction_covers_the_reserved_memory(on_card, full_size_job, card):
+    on_card(card)
     job = full_size_job(*MODELS["qwen-0.5b"], LENGTHS["chats"], **LORA, max_steps=STEPS, fast_path=False)
     plan, reserved, _ = train(job)
-    assert plan.peak == pytest.approx(reserved, rel=0.1)
+    assert reserved <= plan.peak <= 1.2 * reserved
 
 
 def test_a_long_example_runs_in_its_least_budget_by_offloading_and_tiling(full_size_job):

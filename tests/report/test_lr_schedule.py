@@ -8,7 +8,7 @@ from onward.schedules import Schedule
 
 def logged(schedule, every=1, until=None, lag=1, digits=17):
     steps = np.arange(every, (until or schedule.total_steps) + 1, every)
-    return Curve(steps * 1.0, np.array([float(f"{schedule.rate(step - lag):.{digits}g}") for step in steps]))
+    return Curve(steps * 1.0, np.array([float(f"{schedule.learning_rate(step - lag):.{digits}g}") for step in steps]))
 
 
 def assert_recovered(found, schedule, rel=1e-6):
@@ -73,7 +73,7 @@ def test_absent_where_nothing_fits(rates):
 @pytest.mark.parametrize(("first", "stretch"), [(0, 0), (1, 0), (0, 1)], ids=["llm.c file", "llm.c screen", "nanoGPT"])
 def test_a_warm_up_that_starts_above_zero(first, stretch):
     schedule = Schedule("cosine", 6e-4, 1000, 70, 0.1)
-    rates = [6e-4 * (done + 1) / (70 + stretch) if done < 70 else schedule.rate(done) for done in range(1000)]
+    rates = [6e-4 * (done + 1) / (70 + stretch) if done < 70 else schedule.learning_rate(done) for done in range(1000)]
     assert_recovered(recover_schedule(Curve(np.arange(1000.0) + first, np.array(rates))), schedule)
 
 

@@ -82,7 +82,7 @@ def test_a_budget_of_50_billion_tokens_gives_the_learning_rates_of_the_public_pr
     schedule = lr_schedule(settings, total_steps(SimpleNamespace(settings=settings, data=data)))
     assert schedule.total_steps == 11_921
     # That trainer logs the learning rate of the next update.
-    assert {step: schedule.rate(step) for step in logged} == pytest.approx(logged, rel=1e-6, abs=0)
+    assert {step: schedule.learning_rate(step) for step in logged} == pytest.approx(logged, rel=1e-6, abs=0)
 
 
 @pytest.mark.shared
@@ -90,4 +90,4 @@ def test_a_cosine_with_a_floor_gives_the_learning_rates_of_the_public_trainer_st
     state = json.loads((SHARED / "reference/trainer_state.json").read_text())
     logged = {entry["step"]: entry["learning_rate"] for entry in state["log_history"]}
     schedule = lr_schedule(settings_with(learning_rate=5e-6, warmup_steps=100, min_lr_ratio=0.14), state["max_steps"])
-    assert {step: schedule.rate(step - 1) for step in logged} == pytest.approx(logged, rel=1e-9, abs=0)
+    assert {step: schedule.learning_rate(step - 1) for step in logged} == pytest.approx(logged, rel=1e-9, abs=0)

@@ -54,7 +54,7 @@ class Weights(Protocol):
 
 
 class Optimizer(Protocol):
-    def step(self, rate: float, gradient_factor: float) -> None:
+    def step(self, learning_rate: float, gradient_factor: float) -> None:
         """Update every master that has a gradient, with that gradient times the factor."""
 
 
@@ -77,6 +77,6 @@ class Method(Protocol):
     def gradient_is_zero(self, step: int) -> bool:
         """After `reduce`: whether every element that this rank holds is 0, which a norm that underflows cannot tell."""
 
-    def apply(self, optimizer: Optimizer, rate: float, gradient_factor: float, step: int) -> None: ...
+    def apply(self, optimizer: Optimizer, learning_rate: float, gradient_factor: float, step: int) -> None: ...
 
     def clear(self) -> None: ...

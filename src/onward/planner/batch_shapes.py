@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +32,7 @@ class MicroBatchShape:
 
 
 class BatchShapes:
-    def __init__(self, inputs: Inputs, ranks: int, with_padding: Callable[[list[int]], int] = sum) -> None:
+    def __init__(self, inputs: Inputs, ranks: int, with_padding: Callable[[Sequence[int]], int] = sum) -> None:
         """`with_padding` gives the tokens that documents of these lengths take in one micro-batch."""
         self._with_padding = with_padding
         self._inputs, self._ranks = inputs, ranks

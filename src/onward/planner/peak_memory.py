@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -64,10 +64,10 @@ class MemoryEstimator:
     """For one job on one device, in one precision and on one path, which `base` gives."""
 
     def __init__(self, inputs: Inputs, base: RuntimeConfig, ranks: int) -> None:
-        self.inputs, self.ranks, self.batch_shapes = inputs, ranks, BatchShapes(inputs, ranks)
+        self.inputs, self.ranks, self._settings, self._base = inputs, ranks, inputs.settings, base
+        self.batch_shapes = BatchShapes(inputs, ranks, sum if base.fast_path else self._with_padding)
         self.sharing = Sharing(inputs, self.batch_shapes, base.fast_path, ranks)
         self.estimated_because: str | None = None  # set once fake tensors have failed
-        self._settings, self._base = inputs.settings, base
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY
         self._fake_models: dict[RuntimeConfig, FakeModel] = {}
         self._activations: dict[tuple[MicroBatchShape, int, bool], ActivationMemory] = {}
@@ -124,9 +124,12 @@ class MemoryEstimator:
         """A trace has its own shape's padding, and other lengths with the same sum may need more."""
         if choices.fast_path or not (self._shares_calls and shape.is_bound and len(shape.lengths) > 1):
             return 1.0
-        most = padding.most_padding(choices.device)
-        groups = padding.like_lengths(shape.lengths, most, padding.longest_shared(self.inputs.model_spec.config))
-        return (1 + most) * shape.tokens / sum(shape.lengths[group[0]] * len(group) for group in groups)
+        return (1 + padding.most_padding(choices.device)) * shape.tokens / self._with_padding(shape.lengths)
+
+    def _with_padding(self, lengths: Sequence[int]) -> int:
+        """The tokens that the stock path computes for these documents."""
+        most, longest = padding.most_padding(self._base.device), padding.longest_shared(self.inputs.model_spec.config)
+        return sum(lengths[group[0]] * len(group) for group in padding.like_lengths(lengths, most, longest))
 
     def _traced(self, choices: RuntimeConfig, shape: MicroBatchShape) -> ActivationMemory | None:
         trace = fake_trace.trace_forward_only if self.is_forward_only else fake_trace.trace_training

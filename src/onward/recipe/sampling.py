@@ -54,4 +54,6 @@ def lr_schedule(settings: Settings, steps: int) -> Schedule:
     warmup, decay = (count_of_steps(count or 0, steps) for count in (settings.warmup_steps, settings.decay_steps))
     if steps == 1 and settings.warmup_steps < 1:
         warmup = 0  # rounded up, it would give the only step a learning rate of 0
-    return Schedule(settings.lr_scheduler_type, settings.peak_rate, steps, warmup, settings.min_lr_ratio, decay)
+    return Schedule(
+        settings.lr_scheduler_type, settings.peak_learning_rate, steps, warmup, settings.min_lr_ratio, decay
+    )

@@ -46,7 +46,7 @@ class _Shape:
         """The rates are a weighted sum of these columns: one for the peak, and one for the floor."""
         fall = Schedule(self.fall, 1, self.total, self.fall_start)
         done = [max(0, int(step) - self.lag) for step in steps]
-        height = np.array([fall.rate(max(count, self.fall_start)) for count in done])
+        height = np.array([fall.learning_rate(max(count, self.fall_start)) for count in done])
         above, below = np.array(done, float) + self.ramp[0], self.warmup + self.ramp[1]
         peak = height * np.minimum(1, above / below) if below else height
         return np.column_stack([peak, 1 - height] if self.has_floor else [peak])

@@ -402,7 +402,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
     """A job. `None` stands for a default that depends on other settings; the properties resolve it."""
 
     @property
-    def peak_rate(self) -> float:
+    def peak_learning_rate(self) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
         return TASK_SETTINGS[self.task].learning_rate(from_scratch=self.from_scratch, with_lora=bool(self.lora_rank))
@@ -446,7 +446,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
 
         `width` is the model's hidden size.
         """
-        update: dict[str, Any] = {"learning_rate": self.peak_rate, "max_length": max_length}
+        update: dict[str, Any] = {"learning_rate": self.peak_learning_rate, "max_length": max_length}
         defaults = TASK_SETTINGS[self.task].defaults_for(self)
         update |= {key: value for key, value in defaults.items() if getattr(self, key) is None}
         if not self.batch_tokens:
@@ -456,7 +456,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
         if self.lora_rank:
             update["lora_alpha"] = self.lora_scale_alpha
             if width and self.learning_rate is None and self.gradient_method == "bp":
-                scaled = self.peak_rate * TASK_SETTINGS[self.task].lora_rate_factor(width)
+                scaled = self.peak_learning_rate * TASK_SETTINGS[self.task].lora_learning_rate_factor(width)
                 update["learning_rate"] = float(f"{scaled:.2g}")
         if self.lr_scheduler_type == "wsd" and self.decay_steps is None:
             update["decay_steps"] = 0.1

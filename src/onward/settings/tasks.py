@@ -44,7 +44,7 @@ class TaskSettings:
         return 2e-4 if with_lora else 2e-5
 
     @classmethod
-    def lora_rate_factor(cls, width: int) -> float:
+    def lora_learning_rate_factor(cls, width: int) -> float:
         """What the default learning rate with LoRA is multiplied by, for a model of this hidden size."""
         return 1.0
 
@@ -54,7 +54,7 @@ class LanguageModellingSettings(TaskSettings):
     keys = ("batch_tokens", "loss_fn", "eval_metrics")
 
     @classmethod
-    def lora_rate_factor(cls, width: int) -> float:
+    def lora_learning_rate_factor(cls, width: int) -> float:
         """Adam's step moves a layer's output in proportion to its width, and 2e-4 is the custom for wide models."""
         return min(5.0, max(1.0, 2048 / width))
 

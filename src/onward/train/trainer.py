@@ -109,7 +109,7 @@ class Trainer:
         self.loop.log_metrics({**metrics, **work.metrics})
 
     def update(self, step: int) -> None:
-        scale, learning_rate = self.scaler.scale, self.schedule.rate(step - 1)
+        scale, learning_rate = self.scaler.scale, self.schedule.learning_rate(step - 1)
         norm = self.method.reduce(step) / scale
         loss_is_finite = all(self.loop.world.gather(self.scaler.loss_is_finite))
         verdict = self.scaler.judge(loss_is_finite, norm)
