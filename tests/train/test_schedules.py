@@ -46,12 +46,14 @@ def stock_rates(name, warmup, steps, **keys):
 )
 def test_the_learning_rates_are_those_of_transformers(ours, name, theirs, warmup):
     schedule = lr_schedule(settings_with(learning_rate=PEAK, warmup_steps=warmup, **ours), STEPS)
-    assert list(map(schedule.rate, range(STEPS))) == pytest.approx(stock_rates(name, warmup, STEPS, **theirs), rel=1e-9)
+    assert list(map(schedule.learning_rate, range(STEPS))) == pytest.approx(
+        stock_rates(name, warmup, STEPS, **theirs), rel=1e-9
+    )
 
 
 def test_wsd_falls_to_its_floor_as_in_transformers_but_warms_up_from_zero():
     keys = {"lr_scheduler_type": "wsd", "warmup_steps": 5, "decay_steps": 10, "min_lr_ratio": 0.1}
-    rates = list(map(lr_schedule(settings_with(learning_rate=PEAK, **keys), STEPS).rate, range(STEPS)))
+    rates = list(map(lr_schedule(settings_with(learning_rate=PEAK, **keys), STEPS).learning_rate, range(STEPS)))
     stock = stock_rates("warmup_stable_decay", 5, STEPS, num_decay_steps=10, min_lr_ratio=0.1)
     assert rates[5:] == pytest.approx(stock[5:], rel=1e-9)
     assert rates[:5] == pytest.approx(stock_rates("linear", 5, STEPS)[:5], rel=1e-9)
