@@ -70,7 +70,6 @@ def test_fingerprints_follow_content_and_not_paths(prepare, write, chatting):
 @pytest.mark.parametrize(
     ("data", "keys", "cause"),
     [
-        ("ids.jsonl", {"batch_tokens": 2048}, "batch_tokens is for plain text"),
         ("a.txt", {"batch_tokens": 1500}, "not a multiple of max_length"),
         ("a.txt", {"eval_fraction": 0.5}, "none to train on"),
         ("a.txt", {"max_length": 2}, "too short"),

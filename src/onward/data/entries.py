@@ -139,7 +139,8 @@ class EntryLoader:
             longest = max(entry.cached.tally.longest for entry in (*training, *held_out))
             if longest <= max_length:
                 return training, held_out, max_length
-            max_length = self._length_for(longest)  # plain text, and so its share of max_samples, follows it
+            # Plain text, and so its share of max_samples, follows it.
+            max_length = self._length_for(longest) if is_all_text(training) else longest
 
     def _length_for(self, longest: int) -> int:
         tokens = self.settings.batch_tokens
@@ -157,17 +158,12 @@ class EntryLoader:
         """`max_samples` is shared evenly, and what a short entry leaves goes to those after it."""
         entries: list[Entry] = []
         given, left = self.settings.data, self.settings.max_samples
-        for number, one in enumerate(given):
+        for number in range(len(given)):
             share = None if left is None else left // (len(given) - number)
             entry = self._load(number, window, share, held_out=False)
             entries.append(entry)
             if left is not None:
                 left -= entry.samples
-            if self.settings.batch_tokens and entry.kind != "text":
-                raise InputError(
-                    f"batch_tokens is for plain text, and {one.path} holds {entry.cached.tally.formats[0]}.",
-                    "Use batch_size: examples in one step.",
-                )
         return entries
 
     def _held_out(self, window: int) -> list[Entry]:
@@ -176,6 +172,8 @@ class EntryLoader:
     def _load(self, number: int, window: int, max_rows: int | None, *, held_out: bool) -> Entry:
         settings = self.settings
         group = settings.eval_data if held_out else settings.data
+        if own_limit := group[number].max_samples:
+            max_rows = own_limit if max_rows is None else min(max_rows, own_limit)
         named = named_fields(group[number], settings, self.formats)
         found, other_files = self._find(number, held_out=held_out)
         origins = found if held_out else self._not_held_out(found, named)
@@ -212,6 +210,11 @@ class EntryLoader:
             found = find_origins(given, self.rows, held_out=held_out, commit=commit, output_dir=output_dir)
             self._origins[number, held_out] = found
         return self._origins[number, held_out]
+
+
+def is_all_text(entries: Sequence[Entry]) -> bool:
+    """Every example then has `max_length` tokens."""
+    return all(entry.kind == "text" for entry in entries)
 
 
 def _load_entry(

@@ -14,7 +14,7 @@ from onward.data.cache import CachedTokens
 from onward.data.counts import Counts, total
 from onward.data.datasets import ClassifiedDocuments, Concatenation, Selection, combined
 from onward.data.encoder import Encoder
-from onward.data.entries import Entry, EntryLoader
+from onward.data.entries import Entry, EntryLoader, is_all_text
 from onward.data.formats.records import DatasetFormat, takes_classes
 from onward.data.held_out import Share, without_held_out
 from onward.data.labels import Classes, find_classes
@@ -59,6 +59,7 @@ class PreparedData:
     forms: tuple[str, ...]  # of the training examples, among: text, prompt, chat, ids, class, pair
     longest_document: int  # in tokens, held-out data included
     max_length: int  # the setting, or what it has grown to
+    batch_size: int | None  # that batch_tokens stands for, where the examples differ in length
     token_types: int  # how many the model must have; 0 if the examples use only the first
     new_head: bool  # whether the model's trained head is for other labels
 
@@ -121,6 +122,13 @@ def prepare_data(
         if any(entry.kind == "text" for entry in entries):
             reason += "; plain text is cut into examples of that length too"
         notes.append(f"max_length is {max_length:,} in place of {settings.max_length:,}, {reason}")
+    batch_size = None
+    if settings.batch_tokens and is_all_text(training):
+        _check_multiple(settings.batch_tokens, max_length)
+    elif settings.batch_tokens:
+        mean = _mean_length(parts)
+        batch_size = max(1, round(settings.batch_tokens / mean))
+        notes.append(f"batch_tokens gives a batch_size of {batch_size:,}, at {mean:,.1f} tokens in a mean example")
 
     origins = [origin for entry in entries for origin in entry.found]
     return PreparedData(
@@ -139,6 +147,7 @@ def prepare_data(
         forms=tuple(dict.fromkeys(form for entry in training for form in entry.cached.tally.forms)),
         longest_document=max(entry.longest_document for entry in entries),
         max_length=max_length,
+        batch_size=batch_size,
         token_types=max(entry.cached.tally.token_types for entry in entries),
         new_head=classes.new_head,
     )
@@ -211,13 +220,21 @@ def _unused_settings(settings: Settings, entries: Sequence[Entry]) -> list[str]:
     ]
 
 
-def _check_settings(settings: Settings) -> None:
-    tokens, length = settings.batch_tokens, settings.max_length
-    if tokens and length and tokens % length:
+def _mean_length(parts: Sequence[DatasetPart]) -> float:
+    """Of the examples as the run draws them."""
+    means = [part.source.lengths.mean() for part in parts]
+    return float(np.average(means, weights=[part.weight or len(part.source) for part in parts]))
+
+
+def _check_multiple(tokens: int, length: int) -> None:
+    if tokens % length:
         raise InputError(
             f"batch_tokens {tokens} is not a multiple of max_length {length}.",
             f"Use a multiple, such as {max(1, round(tokens / length)) * length}.",
         )
+
+
+def _check_settings(settings: Settings) -> None:
     unweighted = [entry.path for entry in settings.data if entry.weight is None]
     if 0 < len(unweighted) < len(settings.data):
         raise InputError(

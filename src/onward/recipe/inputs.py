@@ -78,6 +78,8 @@ def load_inputs(
         keep_questions=bool(settings.eval_metrics),
         asks=task_class(settings).takes_prompts,
     )
+    if data.batch_size:
+        settings = settings.model_copy(update={"batch_size": data.batch_size})
     settings = settings.resolved(data.max_length)
     _check_token_types(config, data)
     if data.new_head:

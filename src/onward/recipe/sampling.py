@@ -14,7 +14,7 @@ def example_sampler(inputs: Inputs) -> Sampler:
     parts = inputs.data.train
     weights = tuple(part.weight for part in parts if part.weight) if len(parts) > 1 else ()
     sizes = tuple(len(part.source) for part in parts)
-    full_steps = bool(weights or inputs.settings.batch_tokens)
+    full_steps = bool(weights or inputs.settings.tokens_per_step)
     return Sampler(sizes, inputs.settings.seed, weights or None, full_steps=full_steps)
 
 
@@ -31,8 +31,8 @@ def total_steps(inputs: Inputs, step: int = 0, position: int = 0, tokens_seen: i
     settings, order = inputs.settings, example_sampler(inputs)
     if settings.max_steps:
         return settings.max_steps
-    if settings.max_train_tokens and settings.batch_tokens:
-        return math.ceil(settings.max_train_tokens / settings.batch_tokens)
+    if settings.max_train_tokens and settings.tokens_per_step:
+        return math.ceil(settings.max_train_tokens / settings.tokens_per_step)
     if settings.max_train_tokens:
         end = order.position_after_tokens(position, settings.max_train_tokens - tokens_seen, inputs.data.source.lengths)
     else:

@@ -162,7 +162,11 @@ class ResultSettings(_Group):
 
     batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.", "batch")
     batch_tokens: Count | None = _key(
-        None, "For plain text: tokens in one step, a multiple of `max_length`.", "tokens", "batch"
+        None,
+        "Tokens in one step. For plain text it is a multiple of `max_length`. For chats and prompts it sets "
+        "`batch_size` from the examples' mean length.",
+        "tokens",
+        "batch",
     )
     max_steps: Count | None = _key(None, "The run's length in optimizer steps.", "update", "length")
     num_train_epochs: Positive | None = _key(None, "The run's length in epochs. Default: 1.", "update", "length")
@@ -439,7 +443,7 @@ class Settings(RecordSettings, RoundingSettings, ResultSettings):
         return self.lora_alpha or 2.0 * self.lora_rank
 
     def examples_per_step(self, max_length: int) -> int:
-        return self.batch_tokens // max_length if self.batch_tokens else self.batch_size or 16
+        return self.batch_size or (self.batch_tokens // max_length if self.batch_tokens else 16)
 
     def resolved(self, max_length: int, width: int | None = None) -> "ResolvedSettings":
         """Fills in the defaults that decide the result, so that a user who spells one out has changed nothing.
@@ -468,6 +472,11 @@ class ResolvedSettings(Settings):
 
     max_length: int
     learning_rate: float
+
+    @property
+    def tokens_per_step(self) -> int | None:
+        """Where every step has the same number, as with plain text. Other rows have turned it into a `batch_size`."""
+        return None if self.batch_size else self.batch_tokens
 
 
 def _in_schema_order(tag: Tag) -> tuple[str, ...]:

@@ -193,6 +193,7 @@ class DataEntry(BaseModel):
     revision: Text | None = None
     weight: Positive | None = None
     name: Text | None = None
+    max_samples: Count | None = None
     text_field: Columns | None = None
     prompt_field: Text | None = None
     completion_field: Text | None = None
