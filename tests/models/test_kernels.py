@@ -23,7 +23,9 @@ def batch_of(fast, lengths=(9, 14)):
     return fast.collate([Example(row, np.where(row == 1, -100, row), (len(row),)) for row in rows])
 
 
-@pytest.mark.parametrize("model_type", sorted(set(architectures.SERVED) - {"gemma3", "gpt2"}))
+@pytest.mark.parametrize(
+    "model_type", ["llama", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt_neox", "olmo2", "cohere"]
+)
 def test_every_block_goes_through_the_kernels(monkeypatch, model_type):
     """The gradient is right without them too, so no other test notices a kernel that has lost its place."""
     calls = collections.Counter()
@@ -32,7 +34,7 @@ def test_every_block_goes_through_the_kernels(monkeypatch, model_type):
         return lambda *arguments: calls.update([function.__name__]) or function(*arguments)
 
     spies = kernels.Kernels(*map(counting, (kernels.normalise, kernels.gated, kernels.rotate)))
-    monkeypatch.setattr(scorer, "written_kernels", lambda model_type: spies)
+    monkeypatch.setattr(scorer, "written_kernels", lambda: spies)
     fast = scorer.FastLanguageModel(AutoModelForCausalLM.from_config(tiny.tiny_config(model_type)), 16)
     fast.hidden(batch_of(fast))
     assert calls["rotate"] == 2

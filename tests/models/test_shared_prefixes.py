@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from models.test_gradients import random_model, stock_gradient
+from models.test_gradients import SERVED, random_model, stock_gradient
 from onward.engine.examples import IGNORED, Example
 from onward.models.collate import pack
-from onward.models.fast import architectures
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import transformer_blocks
 from onward.models.mixed_precision import TrainedWeights
@@ -81,7 +80,7 @@ def check_gradient(model, examples, split, recompute=False, dtype=torch.float32,
     return batches
 
 
-@pytest.mark.parametrize("model_type", architectures.SERVED)
+@pytest.mark.parametrize("model_type", SERVED)
 def test_every_architecture_carries_a_prefix_between_micro_batches(model_type):
     batches = check_gradient(random_model(model_type), nested_examples(), ByPrefixes(70, 64), recompute=1)
     assert any(batch.forest.prefix and not batch.forest.closes for batch in batches if spared_tokens(batch))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from models.test_gradients import SERVED
 from onward.errors import InputError
-from onward.models.fast import architectures, lora_product, parity_check, written_kernels
+from onward.models.fast import lora_product, parity_check, written_kernels
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec
 from onward.models.sharing.carried import CarriedPrefix
@@ -13,7 +14,7 @@ from onward.planner.plan import make_plan
 from support import tiny
 
 
-@pytest.mark.parametrize("model_type", sorted(set(architectures.SERVED) - {"gemma3"}))
+@pytest.mark.parametrize("model_type", sorted(set(SERVED) - {"gemma3"}))
 def test_every_architecture_is_within_twice_the_stock_error_in_bf16(model_type):
     model_spec = ModelSpec(None, tiny.tiny_config(model_type, head_dim=8), CAUSAL_LM)
     setup = parity_check.Setup(torch.device("cpu"), torch.bfloat16)

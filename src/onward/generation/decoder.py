@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from onward.errors import InputError
-from onward.generation import packed_cache
+from onward.generation import packed_check
 from onward.generation.draws import draw
 from onward.generation.footprint import Footprint
 from onward.generation.interface import Completion, Request, Sampling, Watcher
@@ -37,7 +37,7 @@ def last_position(config: Any) -> int | None:
 
 def footprint_of(config: Any, dtype: torch.dtype, longest: int, *, fast_path: bool = True) -> Footprint:
     """`longest` counts a prompt with its reply."""
-    is_fast = fast_path and packed_cache.serves(config, longest)
+    is_fast = fast_path and packed_check.serves(config, longest)
     return Footprint.of(config, dtype.itemsize, PREFILL_TOKENS if is_fast else None)
 
 

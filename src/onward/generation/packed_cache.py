@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 from onward import compat
 from onward.engine.examples import paths_of
 from onward.models.collate import send
-from onward.models.fast import architectures, attention
+from onward.models.fast import attention
 from onward.models.fast.cpu_matmul import product
 from onward.models.fast.layout import Layout
 from onward.models.patches import Patches
@@ -26,12 +26,6 @@ Slots = NDArray[np.int64]  # of (2, tokens): the row of the cache, and the posit
 _NAME = "onward_cached"
 _LEAST_SHARED = 32  # tokens spared; below that, another segment costs the attention more than it saves
 KEY_STEP = 32  # lengths are rounded up to it: GPU kernels want aligned masks, and oneDNN builds one for each shape
-
-
-def serves(config: Any, longest: int) -> bool:
-    """Whether all that a row remembers is the keys and values of plain attention."""
-    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    return architectures.obstacle(config, longest) is None and set(kinds) <= {"full_attention", "sliding_attention"}
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, mask: Any, *, attend_cached: Any, **options: Any) -> Any:

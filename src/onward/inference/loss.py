@@ -84,6 +84,8 @@ def _fast_path_obstacle(source: Source, weights: Weights, longest: int) -> str |
     try:
         with quiet_transformers(), torch.enable_grad():  # the check compares gradients too
             error = parity_check.relative_error(model_spec, longest)
+    except architectures.NotServed as refusal:
+        return refusal.cause
     except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
         if is_own_bug(failure):
             raise

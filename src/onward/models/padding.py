@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onward.models.fast.architectures import is_remote, rotary_switch
+from onward.models.fast.architectures import is_bidirectional, is_remote, rotary_switch
 
 # As a share of a call's real tokens. A GPU pays for each call in launches, and a CPU for each token in arithmetic.
 _CPU_PADDING, _GPU_PADDING = 0.1, 1 / 3
@@ -31,8 +31,7 @@ def padding_obstacle(config: Any) -> str | None:
         return "the model's own code may mix a batch's rows"
     if config.model_type in _FEEL_PADDING:
         return "padding changes this architecture's result"
-    text = config.get_text_config()
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or getattr(text, "is_causal", True) is False:
+    if is_bidirectional(config):
         return "the model's attention is not causal"
     return None
 

@@ -30,7 +30,7 @@ _fused: Any = _Fused.apply
 
 def size_as_compiled(scorer: FastLanguageModel) -> None:
     kernels = dataclasses.replace(
-        written_kernels(scorer.model.config.model_type),
+        written_kernels(),
         normalise=lambda norm, hidden: _fused(hidden, *norm.parameters()),
         gated=lambda activation, gate, up: _fused(gate, up),
     )

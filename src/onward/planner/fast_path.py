@@ -11,7 +11,6 @@ from pathlib import Path
 from onward.errors import InputError
 from onward.memory.allocator import trim
 from onward.models.fast import architectures, parity_check
-from onward.models.fast.attention import NotImplementedAttention
 from onward.models.loading import quiet_transformers
 from onward.models.padding import padding_obstacle
 from onward.planner.failures import in_one_line, is_own_bug
@@ -51,7 +50,7 @@ def _check_parity(inputs: Inputs) -> tuple[bool, str]:
     try:
         with quiet_transformers():
             error = parity_check.relative_error(inputs.model_spec, inputs.longest_example, inputs.settings.lora_rank)
-    except NotImplementedAttention as refusal:
+    except architectures.NotServed as refusal:
         return False, refusal.cause
     except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
         if is_own_bug(failure):

@@ -77,7 +77,10 @@ def make_plan(
         if plan.decoding.refusal:
             raise plan.decoding.refusal
         return plan
-    plan = _accepted(propose(inputs, ranks, shortage))
+    began_on_stock = stored and stored.get("rounding", {}).get("fast_path") is False
+    was_chosen = stored and stored.get("made_for", {}).get("fast_path", "auto") == made_for["fast_path"] == "auto"
+    kept = "this run began on the stock path" if began_on_stock and was_chosen else None
+    plan = _accepted(propose(inputs, ranks, shortage, fault_on_device=kept))
     verdict = check_on_device(inputs, plan.choices)
     found = verdict.reasons.get("fast_path")
     if verdict.choices.fast_path != plan.choices.fast_path:

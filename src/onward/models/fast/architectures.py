@@ -1,8 +1,18 @@
-"""The architectures that the fast path serves. Each has a line, which the tests and the parity check cover."""
+"""What rules the fast path out before anything is computed. Any other model is served if its checks pass."""
 
-from collections.abc import Callable
+import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
+
+from onward.errors import OnwardError
+from onward.models.loading import text_decoder
+
+
+class NotServed(OnwardError):
+    """The model has something that the fast path does not implement."""
 
 
 @dataclass(frozen=True)
@@ -16,44 +26,46 @@ class LogitTransform:
         return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
 
 
-def _plain(config: Any) -> LogitTransform:
-    return LogitTransform()
-
-
-def _capped(config: Any) -> LogitTransform:
-    return LogitTransform(cap=config.final_logit_softcapping)
-
-
-SERVED: dict[str, Callable[[Any], LogitTransform]] = {
-    "llama": _plain,
-    "mistral": _plain,
-    "qwen2": _plain,
-    "qwen3": _plain,
-    "gemma": _plain,
-    "gemma2": _capped,
-    "gemma3_text": _capped,
-    "gemma3": _plain,  # with a vision tower; this class leaves its logits uncapped
-    "phi3": _plain,
-    "gpt2": _plain,
-    "gpt_neox": _plain,
-    "olmo2": _plain,
-    "smollm3": _plain,
-    "granite": lambda config: LogitTransform(scale=1 / config.logits_scaling),
-    "cohere": lambda config: LogitTransform(scale=config.logit_scale),
-}
-INTERLEAVED_ROTARY = {"cohere"}  # turns neighbouring pairs, where the others pair a head's two halves
-
-
 def obstacle(config: Any, longest_document: int) -> str | None:
     """Why the fast path cannot serve this model, if it cannot."""
     text = config.get_text_config()
-    if config.model_type not in SERVED or is_remote(config):
-        return f"the fast path does not serve the {config.model_type} architecture"
+    if is_remote(config):
+        return "the model has code of its own"
     if (switch := rotary_switch(config)) and longest_document > switch:
         return f"past {switch} tokens, this model's rotary frequencies depend on the longest example of a micro-batch"
-    if getattr(text, "use_bidirectional_attention", False):
+    if is_bidirectional(config):
         return "this model's attention is not causal"
+    if getattr(text, "z_loss_coefficient", None):
+        return "the fast path does not implement the model's z-loss"
     return None
+
+
+def check_parts(model: Any) -> None:
+    """Refuses the modules that the fast path does not implement. The model has no adapters, and needs no weights."""
+    modules = list(text_decoder(model).modules())
+    if any(hasattr(one, "experts") or re.search("Experts|Router|Gating", type(one).__name__) for one in modules):
+        raise NotServed("the fast path does not implement mixtures of experts")
+    if any(isinstance(one, nn.Conv1d) for one in modules):
+        raise NotServed("the fast path does not implement convolutions or recurrent layers")
+    if not any(map(_uses_attention_interface, set(map(type, modules)))):
+        raise NotServed("the model does not use transformers' attention interface")
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise NotServed("the model's output layer is not a linear one")
+    if head.bias is not None:
+        raise NotServed("the fast path does not implement a bias in the output layer")
+
+
+def _uses_attention_interface(kind: Any) -> bool:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return "ALL_ATTENTION_FUNCTIONS" in getattr(code, "co_names", ())
+
+
+def is_bidirectional(config: Any) -> bool:
+    """On text. Gemma 4's "vision" leaves that causal."""
+    text = config.get_text_config()
+    is_declared = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return is_declared or getattr(text, "is_causal", True) is False
 
 
 def rotary_switch(config: Any) -> int | None:

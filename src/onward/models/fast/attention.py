@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from onward.errors import OnwardError
 from onward.models.accelerator import accelerator_of
+from onward.models.fast.architectures import NotServed
 from onward.models.fast.layout import Layout, Reordering
 from onward.models.row_sums import copies_of_rows
 
@@ -28,11 +28,11 @@ BLOCK_LENGTH = 128  # queries at a time, so that little above the diagonal is co
 SHORT_LENGTH = 48  # up to here, batched products over many segments beat torch's fused kernel on a CPU
 
 # What transformers passes on to every attention function, and the values at which the others mean nothing.
-_IRRELEVANT = ("position_ids", "cache_position", "use_cache")
+_IRRELEVANT = ("position_ids", "cache_position", "use_cache", "return_dict", "output_hidden_states")
 _NEUTRAL = {"is_causal": True, "output_attentions": False}
 
 
-class NotImplementedAttention(OnwardError):
+class NotImplementedAttention(NotServed):
     """The model asks for something that this attention would leave out."""
 
 
@@ -51,7 +51,7 @@ def attend(
     value: torch.Tensor,
     attention_mask: Any,
     *,
-    layout: Layout,
+    layout: Layout | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -59,6 +59,8 @@ def attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """In transformers' attention interface: (1, heads, tokens, size) in, and (1, tokens, heads, size) out."""
+    if layout is None:
+        raise NotImplementedAttention("the model does not hand further arguments on to its attention")
     _refuse_what_is_not_implemented(module, {"attention_mask": attention_mask, **others})
     variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))

@@ -41,11 +41,11 @@ class _EmbeddingInPlace(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _embed(forward: Any, ids: torch.Tensor) -> Any:
+def _embed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        return forward(ids)
+        return forward(*args, **kwargs)
     with _EmbeddingInPlace():
-        return forward(ids)
+        return forward(*args, **kwargs)
 
 
 def add_embedding_gradients_in_place(decoder: nn.Module, patches: Patches) -> None:

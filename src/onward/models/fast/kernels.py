@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onward.models.fast import forms
 from onward.models.patches import Patches
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -36,13 +37,16 @@ class Kernels:
 
 
 def replace_regions(decoder: Any, kernels: Kernels, patches: Patches) -> None:
-    """The modules stay in place, so that names, hooks and sharding stay as they are."""
+    """The modules stay in place, so that names, hooks and sharding stay as they are.
+
+    A region that computes anything else than its kernel does keeps its own code.
+    """
     for module in decoder.modules():
-        if type(module).__name__.endswith("RMSNorm") or _is_own_layer_norm(module):
+        if _is_written_out_norm(module) and forms.is_norm_of_rows(module):
             patches.add(module, "forward", functools.partial(_norm_forward, kernels, module))
-        elif all(hasattr(module, name) for name in ("gate_proj", "up_proj", "down_proj", "act_fn")):
+        elif forms.is_gated(module, "act_fn", "gate_proj", "up_proj"):
             patches.add(module, "forward", functools.partial(_mlp_forward, kernels, module))
-        elif all(hasattr(module, name) for name in ("gate_up_proj", "down_proj", "activation_fn")):
+        elif forms.is_gated(module, "activation_fn", "gate_up_proj"):
             patches.add(module, "forward", functools.partial(_joined_mlp_forward, kernels, module))
         elif forward := _rotating_forward(type(module)):
             patches.add(module, "forward", functools.partial(_with_rotary_kernel(forward, kernels), module))
@@ -51,17 +55,19 @@ def replace_regions(decoder: Any, kernels: Kernels, patches: Patches) -> None:
 def _rotating_forward(kind: Any) -> Any:
     """An attention's `forward`, from under the decorator that only accepts an argument's old name. Otherwise None."""
     forward = inspect.unwrap(kind.forward)
-    return forward if _ROTARY in getattr(getattr(forward, "__code__", None), "co_names", ()) else None
+    names = getattr(getattr(forward, "__code__", None), "co_names", ())
+    return forward if _ROTARY in names and _ROTARY in forward.__globals__ else None
 
 
-def _is_own_layer_norm(module: Any) -> bool:
-    """Cohere's is written out in single operations. The other architectures use torch's, which is fused."""
-    return type(module).__name__ == "CohereLayerNorm" and module.weight.dim() == 1
+def _is_written_out_norm(module: Any) -> bool:
+    """In single operations, where torch's own are fused."""
+    is_fused = isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm)
+    return type(module).__name__.endswith(("RMSNorm", "LayerNorm")) and not is_fused
 
 
 def _applies(hidden: torch.Tensor) -> bool:
     """Evaluation and forward-only methods keep the stock code, and one token is a special case of the compiler's."""
-    return torch.is_grad_enabled() and hidden.shape[1] > 1
+    return torch.is_grad_enabled() and hidden.dim() > 2 and hidden.shape[1] > 1
 
 
 def _norm_forward(kernels: Kernels, norm: Any, hidden: torch.Tensor) -> Any:
@@ -84,11 +90,12 @@ def _joined_mlp_forward(kernels: Kernels, mlp: Any, hidden: torch.Tensor) -> Any
 def _with_rotary_kernel(forward: Any, kernels: Kernels) -> Any:
     """A copy of an attention's `forward` that finds another function under the name of its module's global one."""
     stock = forward.__globals__[_ROTARY]
+    forms.rotates_halves(stock)  # now, since the first call may be on tensors without values
 
-    def rotary(query: Any, key: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not _applies(cos):
-            return stock(query, key, cos, sin, *args, **kwargs)
-        return kernels.rotate(stock, query, key, cos, sin)
+    def rotary(*args: Any, **kwargs: Any) -> Any:
+        """The kernels take queries and keys of (1, heads, tokens, size), and angles of (1, tokens, size)."""
+        is_usual = not kwargs and [getattr(argument, "ndim", None) for argument in args] == [4, 4, 3, 3]
+        return kernels.rotate(stock, *args) if is_usual and _applies(args[2]) else stock(*args, **kwargs)
 
     names = forward.__globals__ | {_ROTARY: rotary}
     copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)

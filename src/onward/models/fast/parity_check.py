@@ -13,7 +13,8 @@ import torch
 from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
 from onward.models.collate import PackedBatch, pack, send
-from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH
+from onward.models.fast import architectures, forms, shrinking
+from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH, check_layer_types
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import ModelSpec
 from onward.models.mixed_precision import TrainedWeights
@@ -25,7 +26,6 @@ from onward.models.stock import StockLanguageModel
 
 TOLERANCE = 1e-4
 
-_VOCABULARY = 96
 _SHORT_DOCUMENTS, _SHORT_WINDOW = (13, 5, 14), 4
 _LONG_WINDOW = 100
 # Two replies to one prompt, the first of which has two continuations. No path is longer than the short documents.
@@ -59,37 +59,14 @@ class _Result(NamedTuple):
     gradient: torch.Tensor
 
 
-def shrunken(config: Any, window: int = _SHORT_WINDOW) -> Any:
-    """Windows and caps shrink too, so that short documents and small scores still meet them."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    shares_keys = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) < text.num_attention_heads
-    kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or []))
-    layers = min(2, text.num_hidden_layers)
-    smaller = {
-        "vocab_size": _VOCABULARY,
-        "hidden_size": 4 * head_size,
-        "intermediate_size": 48,
-        "n_inner": 32,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2 if shares_keys else 4,
-        "layer_types": (kinds * 2)[:layers],
-        "sliding_window": window,
-        "attn_logit_softcapping": 0.5,
-        "final_logit_softcapping": 0.5,
-        "pad_token_id": 1,
-        "bos_token_id": 2,
-        "eos_token_id": 3,
-    }
-    for key, value in smaller.items():
-        if getattr(text, key, None):
-            setattr(text, key, value)
-    text.initializer_range = text.hidden_size**-0.5
-    if vision := getattr(config, "vision_config", None):
-        vision.num_hidden_layers, vision.intermediate_size, vision.hidden_size = 1, 8, vision.num_attention_heads
-    return config
+def small_model(model_spec: ModelSpec) -> ModelSpec:
+    """Raises `NotServed` for what the large model shows without being run."""
+    check_layer_types(model_spec.config.get_text_config())
+    with rng.preserved(host_only=True):
+        skeleton = dataclasses.replace(model_spec, loads_towers=False).skeleton()
+        architectures.check_parts(skeleton)
+        forms.logit_transform(skeleton)
+        return shrinking.shrunken(model_spec, skeleton)
 
 
 def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
@@ -122,7 +99,7 @@ def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0,
 
 def excess_error_of_sharing(model_spec: ModelSpec, setup: Setup, lora_rank: int = 0) -> float:
     """The same, for a step whose examples share a prefix."""
-    case = _case(model_spec, tuple(_PREFIX + length for length in _BRANCHES), _PREFIX, lora_rank)
+    case = _case(small_model(model_spec), tuple(_PREFIX + length for length in _BRANCHES), _PREFIX, lora_rank)
     for example in case.examples:
         example.input_ids[:_PREFIX] = case.examples[0].input_ids[:_PREFIX]
     return float(_excess(case, setup, _BY_PREFIXES))
@@ -145,21 +122,18 @@ def _cases(model_spec: ModelSpec, longest_document: int, lora_rank: int) -> Iter
     window = getattr(model_spec.config.get_text_config(), "sliding_window", None) or 0
     if window < longest_document:  # it cuts the job's documents, so it must cut the check's
         window = _LONG_WINDOW
-    yield _case(model_spec, short, _SHORT_WINDOW, lora_rank, with_forest=True)
+    small = small_model(model_spec)
+    yield _case(small, short, _SHORT_WINDOW, lora_rank, with_forest=True)
     for lengths in longer:
-        yield _case(model_spec, lengths, window, lora_rank)
+        yield _case(small, lengths, window, lora_rank)
 
 
 def _case(
-    model_spec: ModelSpec, lengths: tuple[int, ...], window: int, lora_rank: int, *, with_forest: bool = False
+    small: ModelSpec, lengths: tuple[int, ...], window: int, lora_rank: int, *, with_forest: bool = False
 ) -> _Case:
-    small = dataclasses.replace(model_spec, config=shrunken(model_spec.config, window))
     with rng.preserved(host_only=True):
         rng.seed_host(0)
-        model = small.random(attn_implementation="eager")
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # new norms and biases do nothing, and would hide a kernel that ignores them
-                parameter.data += 0.1 * torch.randn_like(parameter)
+        model = shrinking.random_model(small, window)
         if lora_rank:
             _add_adapters(model, lora_rank)
         examples = [_example(length) for length in lengths]
@@ -182,7 +156,7 @@ def _add_adapters(model: Any, rank: int) -> None:
 
 
 def _example(length: int) -> Example:
-    ids = np.random.randint(0, _VOCABULARY, length, dtype=np.int64)
+    ids = np.random.randint(0, shrinking.VOCABULARY, length, dtype=np.int64)
     return Example(ids, np.where(np.arange(length) < 2, IGNORED, ids), (length,))
 
 

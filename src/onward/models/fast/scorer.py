@@ -9,10 +9,10 @@ from onward import compat
 from onward.engine.examples import starts_of
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
-from onward.models.fast.architectures import SERVED
 from onward.models.fast.compiled import OnFallback, compiled_kernels, compiled_softmax, warn_of_fallback
 from onward.models.fast.cpu_matmul import use_onednn_where_faster
 from onward.models.fast.embedding import add_embedding_gradients_in_place
+from onward.models.fast.forms import logit_transform
 from onward.models.fast.head import ChunkedHead
 from onward.models.fast.kernels import replace_regions
 from onward.models.fast.layout import Layout
@@ -43,8 +43,8 @@ class FastLanguageModel(Scorer):
         self._decoder = text_decoder(model)
         self._trained_rows = TrainedRows.of(model.get_output_embeddings())
         attention.check_layer_types(self._decoder.config)
-        self.head = ChunkedHead(SERVED[model.config.model_type](model.config), loss_chunk_tokens)
-        kernels = written_kernels(model.config.model_type)
+        self.head = ChunkedHead(logit_transform(model), loss_chunk_tokens)
+        kernels = written_kernels()
         if compiled:
             kernels = compiled_kernels(kernels, on_fallback)
             self.head = dataclasses.replace(self.head, softmax=compiled_softmax(on_fallback))

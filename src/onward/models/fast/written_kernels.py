@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.activations import SiLUActivation
 
-from onward.models.fast import kernels
-from onward.models.fast.architectures import INTERLEAVED_ROTARY
+from onward.models.fast import forms, kernels
 
 
 class _RootMeanSquareNorm(torch.autograd.Function):
@@ -38,9 +37,8 @@ class _RootMeanSquareNorm(torch.autograd.Function):
 
 
 def has_plain_form(norm: Any, hidden: torch.Tensor) -> bool:
-    """Llama's, in one dtype. Gemma's adds 1 to its weight, and names its epsilon otherwise."""
-    is_rms = type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon")
-    return is_rms and norm.weight.dtype == hidden.dtype
+    """Llama's, in one dtype. A norm that only looks like it never reaches a kernel."""
+    return forms.looks_plain(norm) and norm.weight.dtype == hidden.dtype
 
 
 def _normalise(norm: Any, hidden: torch.Tensor) -> Any:
@@ -96,10 +94,10 @@ class _Rotation(torch.autograd.Function):
 
 
 def _rotate(stock: Any, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
-    if cos.shape[-1] == query.shape[-1] and cos.dtype == query.dtype:
+    if forms.rotates_halves(stock) and cos.shape[-1] == query.shape[-1] and cos.dtype == query.dtype:
         return tuple(_Rotation.apply(heads, cos[:, None], sin[:, None]) for heads in (query, key))
     return kernels.rotate(stock, query, key, cos, sin)
 
 
-def written_kernels(model_type: str) -> kernels.Kernels:
-    return kernels.Kernels(_normalise, _gated, kernels.rotate if model_type in INTERLEAVED_ROTARY else _rotate)
+def written_kernels() -> kernels.Kernels:
+    return kernels.Kernels(_normalise, _gated, _rotate)
