@@ -44,6 +44,19 @@ def write_model(folder, model_type="llama", seed=0, **changes):
     return folder
 
 
+def write_reward_model(folder, model_type="llama", seed=2, **changes):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    from onward.data.tokenizer import byte_tokenizer
+
+    torch.manual_seed(seed)
+    config = tiny_config(model_type, **{"num_labels": 1, "initializer_range": 0.2} | changes)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

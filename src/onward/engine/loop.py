@@ -23,6 +23,7 @@ from onward.engine.hooks import LoopHooks
 from onward.engine.launch import JobDescription, Launch
 from onward.engine.metrics import Metric
 from onward.engine.metrics_logger import MetricsLogger
+from onward.engine.modes import preserved_modes
 from onward.engine.resume import ResumePoint
 from onward.engine.seeds import derive_seed
 from onward.engine.triggers import Boundary, Timer, logging_interval
@@ -411,12 +412,5 @@ class Loop:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        modes = {
-            module: module.training for root in self.registry.of_kind(torch.nn.Module) for module in root.modules()
-        }
-        try:
-            with rng.preserved(), self.metrics_logger.untimed():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with preserved_modes(self.registry.of_kind(torch.nn.Module)), rng.preserved(), self.metrics_logger.untimed():
+            yield

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from onward.engine.modes import preserved_modes
 from onward.errors import InputError
 from onward.generation import packed_check
 from onward.generation.draws import draw
@@ -70,7 +71,8 @@ class ModelDecoder:
         rows = [_Row(place, prompts[place], request.seed, limits[place]) for place, request in enumerate(requests)]
         patches = Patches()
         read_rows_beside_tables(self.model, patches)
-        with contextlib.suppress(_Interrupted), _without_dropout(self.model), patches.applied():
+        with contextlib.suppress(_Interrupted), preserved_modes([self.model]), patches.applied():
+            self.model.eval()
             for batch in self._batches(rows, footprint, sampling, table.device):
                 if footprint.prefill_tokens:
                     cache: Any = PackedCache(self.model, table.device, footprint.prefill_tokens, before_call)
@@ -150,14 +152,3 @@ def _decode(cache: Any, rows: list[_Row], sampling: Sampling, watcher: Watcher |
         order = cache.keep(list(following)) if len(following) < len(rows) else range(len(rows))
         rows = [rows[number] for number in order]
         logits = cache.advance([following[number] for number in order])
-
-
-@contextlib.contextmanager
-def _without_dropout(model: Any) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

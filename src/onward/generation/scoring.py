@@ -9,7 +9,7 @@ import math
 import reprlib
 import threading
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from onward.data.questions import Question
 from onward.engine.metrics import StoredMetric
 from onward.errors import InputError
 from onward.generation.deadline import Overdue, deadline
-from onward.generation.interface import Completion
+from onward.generation.interface import Completion, Decoder, Request, Sampling, Watcher
 from onward.generation.metrics import BUILT_IN
 from onward.usercode import Reference, UserCode, UserCodeError
 from onward.usercode.failures import describe, is_library
@@ -26,6 +26,10 @@ from onward.usercode.failures import describe, is_library
 _TAKEN = ("loss", "mean_token_accuracy", "finished")  # every evaluation has these figures already
 _MOST_ROWS_NAMED = 16
 _CONTRACT = "Return a list with a number or None for each completion."
+
+
+class Interrupted(Exception):
+    """A stop came while replies were being written or scored. All ranks raise it, and nothing has changed yet."""
 
 
 class TrainerState(NamedTuple):
@@ -42,9 +46,26 @@ class Reply(NamedTuple):
     text: str
 
 
-def reply_to(question: Question, completion: Completion, tokenizer: Any) -> Reply:
-    tokens = completion.token_ids[: -1 if completion.finished else None]
-    return Reply(question, completion, tokenizer.decode(tokens, skip_special_tokens=True))
+def write_replies(
+    decoder: Decoder,
+    tokenizer: Any,
+    questions: Sequence[Question],
+    seeds: Sequence[int],
+    sampling: Sampling,
+    *,
+    should_stop: Callable[[], bool] = bool,
+    watcher: Watcher | None = None,
+) -> list[Reply]:
+    """Raises `Interrupted` after `should_stop`."""
+    requests = [Request(question.prompt_ids, seed) for question, seed in zip(questions, seeds, strict=True)]
+    completions = decoder.generate(requests, sampling, should_stop=should_stop, watcher=watcher)
+    if completions is None:
+        raise Interrupted
+    replies = []
+    for question, completion in zip(questions, completions, strict=True):
+        tokens = completion.token_ids[: -1 if completion.finished else None]
+        replies.append(Reply(question, completion, tokenizer.decode(tokens, skip_special_tokens=True)))
+    return replies
 
 
 @dataclass
@@ -63,6 +84,9 @@ class Scores:
         return whole
 
 
+ModelReward = Callable[[Sequence[Reply], Scores], list[float]]  # which may add to `Scores.logged`
+
+
 def totals_of(replies: Sequence[Reply], scores: Scores) -> dict[str, StoredMetric]:
     """Each figure's sum and count, `finished` among them. A row that a metric gives None counts for nothing in it."""
     columns: dict[str, Sequence[float | None]] = {**scores.logged, **scores.by_name}
@@ -74,7 +98,7 @@ def totals_of(replies: Sequence[Reply], scores: Scores) -> dict[str, StoredMetri
 class ReplyScorer:
     """`key` is the setting that names the functions, and `taken` the names of the figures that stand beside theirs.
 
-    With a `limit` in seconds, a stop raises `Overdue`.
+    With a `limit` in seconds, a stop raises `Overdue`. `models` is filled, by name, as they are loaded.
     """
 
     def __init__(
@@ -85,16 +109,20 @@ class ReplyScorer:
         decides_result: bool = False,
         limit: float | None = None,
         taken: Collection[str] = (),
+        models: Mapping[str, ModelReward] | None = None,
     ) -> None:
         self._key, self._limit, self._taken = key, limit, {*_TAKEN, *taken}
         self._code: dict[str, UserCode | None] = {}
+        self._models, self._model_names = models, {one.name for one in references if one.is_model}
         for reference in references:
             if reference.name in self._code or reference.name in self._taken:
-                raise InputError(f"{key}: two figures would be named {reference.name}.", "Rename one of the functions.")
+                remedy = "Rename its folder." if reference.is_model else "Rename one of the functions."
+                raise InputError(f"{key}: two figures would be named {reference.name}.", remedy)
             if reference.is_bare_name and reference.name not in BUILT_IN:
                 remedy = f"Use one of {', '.join(BUILT_IN)}, or name a function as file.py:name."
+                remedy += "" if models is None else f" For a reward model's folder, write ./{reference.name}."
                 raise InputError(f"{key}: there is no built-in metric {reference.name}.", remedy)
-            code = None if reference.is_bare_name else usercode.load(reference, key, decides_result=decides_result)
+            code = usercode.load(reference, key, decides_result=decides_result) if reference.is_code else None
             if code and not callable(code.target):
                 raise InputError(f"{key}: {reference.name} is not a function.", "Name one that scores completions.")
             self._code[reference.name] = code
@@ -105,7 +133,7 @@ class ReplyScorer:
 
     def check_answers(self, answers: Sequence[str | None]) -> None:
         """Refuses a built-in metric that could score no row."""
-        for name in (name for name, code in self._code.items() if code is None):
+        for name in (name for name, code in self._code.items() if code is None and name not in self._model_names):
             if all(answer is None or BUILT_IN[name](answer, answer) is None for answer in answers):
                 lack = {"number": "an answer with a number", "json": "an answer in JSON"}.get(name, "an answer")
                 remedy = "Give the rows a reply or a field named answer, or use another metric."
@@ -114,7 +142,11 @@ class ReplyScorer:
     def __call__(self, replies: Sequence[Reply], state: TrainerState) -> Scores:
         scores = Scores()
         for name, code in self._code.items():
-            if code is None:
+            if name in self._model_names:
+                if self._models:  # which are not loaded yet when the functions are tried
+                    with deadline(None):
+                        scores.by_name[name] = list(self._models[name](replies, scores))
+            elif code is None:
                 pairs = [(reply.text, reply.question.answer) for reply in replies]
                 scores.by_name[name] = [
                     None if answer is None else BUILT_IN[name](text, answer) for text, answer in pairs
@@ -152,7 +184,7 @@ def _failing_row(error: UserCodeError, code: UserCode, replies: Sequence[Reply],
         try:
             _call(code, _arguments([reply], state, Scores()))
         except UserCodeError:
-            return f"\n  for {_described(reply)}"
+            return f"\n  for {described(reply)}"
     return ""
 
 
@@ -163,7 +195,7 @@ def _row_in_hand(late: Overdue, replies: Sequence[Reply]) -> str:
     texts = {id(value) for value in held} | {id(value[0].get("content")) for value in held if _is_one_message(value)}
     found = [reply for reply in replies if len(reply.text) > 1 and id(reply.text) in texts]
     if len(found) == 1:
-        return _described(found[0])
+        return described(found[0])
     return "one of: " + "; ".join(list(dict.fromkeys(reply.question.place for reply in replies))[:_MOST_ROWS_NAMED])
 
 
@@ -171,7 +203,7 @@ def _is_one_message(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict)
 
 
-def _described(reply: Reply) -> str:
+def described(reply: Reply) -> str:
     return f"{reply.question.place or 'a row'}, on the reply {reprlib.repr(reply.text)}"
 
 
@@ -223,7 +255,7 @@ def _checked(code: UserCode, result: Any, replies: Sequence[Reply]) -> list[floa
         raise code.fault(f"returned {len(values)} scores for {len(replies)} completions", _CONTRACT)
     for value, reply in zip(values, replies, strict=True):
         if value is not None and not _is_finite_number(value):
-            raise code.fault(f"returned {reprlib.repr(value)} for {_described(reply)}", _CONTRACT)
+            raise code.fault(f"returned {reprlib.repr(value)} for {described(reply)}", _CONTRACT)
     return [None if value is None else float(value) for value in values]
 
 

@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onward import console, stages
-from onward.data.chat.template import end_of_turn_tokens
 from onward.data.encoder import Encoder
 from onward.data.questions import Question, is_asked_as_chat, question_to, read_questions
 from onward.engine.metrics import value_of
 from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 from onward.generation.decoder import ModelDecoder
-from onward.generation.interface import Request, Sampling, Watcher
-from onward.generation.scoring import Reply, ReplyScorer, TrainerState, reply_to, totals_of
+from onward.generation.interface import Sampling, Watcher
+from onward.generation.scoring import Reply, ReplyScorer, TrainerState, totals_of, write_replies
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, require_tokenizer
 from onward.inference.source import Source
 from onward.inference.weights import Weights
-from onward.models import companions
+from onward.recipe.generation import stop_tokens
 from onward.settings.inference import DecodingSettings
 
 _ROWS_AT_ONCE = 2048  # among which the decoder puts prompts of like length together
@@ -29,16 +28,9 @@ Asked = Question | str  # a row's question, or why it has none
 def sampling_of(source: Source, options: DecodingSettings) -> Sampling:
     if not options.temperature and (options.top_p < 1 or options.top_k):
         console.warn("top_p and top_k have no effect at a temperature of 0, which takes the likeliest token.")
-    stops = _stop_tokens(source)
+    require_tokenizer(source)
+    stops = stop_tokens(source.inputs, source.settings, pretokenized=False)
     return Sampling(options.max_completion_length, options.temperature, options.top_p, options.top_k, stops)
-
-
-def _stop_tokens(source: Source) -> tuple[int, ...]:
-    tokenizer = require_tokenizer(source)
-    stops = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, source.settings.chat_template_kwargs)]
-    if source.settings.tokenizer is None:  # to another tokenizer, the model's own numbers may mean words
-        stops += companions.end_tokens(companions.generation_settings(source.inputs.model_spec, from_scratch=False))
-    return tuple(sorted({token for token in stops if token is not None}))
 
 
 def questions_in(rows: Rows, source: Source, most: int | None = None) -> list[Asked]:
@@ -74,10 +66,8 @@ def answer(
     seeds: Sequence[int],
     watcher: Watcher,
 ) -> list[Reply]:
-    requests = [Request(question.prompt_ids, seed) for question, seed in zip(questions, seeds, strict=True)]
-    completions = ModelDecoder(weights.model, weights.room).generate(requests, sampling, watcher=watcher)
-    assert completions is not None
-    return [reply_to(*pair, source.inputs.tokenizer) for pair in zip(questions, completions, strict=True)]
+    decoder = ModelDecoder(weights.model, weights.room)
+    return write_replies(decoder, source.inputs.tokenizer, questions, seeds, sampling, watcher=watcher)
 
 
 def replies_to(

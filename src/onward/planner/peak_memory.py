@@ -22,7 +22,9 @@ from onward.planner.process_memory import runtime_bytes
 from onward.planner.sharing import Sharing
 from onward.planner.stored_weights import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
+from onward.recipe.frozen_model import FrozenModel
 from onward.recipe.inputs import Inputs
+from onward.recipe.reward_model import RewardModel
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.compatibility import FORWARD_ONLY
 
@@ -189,6 +191,7 @@ class MemoryEstimator:
             max(activations.peak(choices.recomputed_blocks, offloaded=offloads), evaluation)
             + self.sharing.carried_bytes(choices),
             update,
+            *(self._scoring(model, choices) for model in self.inputs.reward_models),
         )
         on_host = choices.device == "cpu"
         # A tensor at a time is read whole; the export copies it once more, with the optimizer's state gone.
@@ -220,27 +223,38 @@ class MemoryEstimator:
         return bytes_beyond_nf4(self.skeleton, transformer_blocks(self.skeleton), self._base.dtype)
 
     @functools.cached_property
-    def _frozen_bytes(self) -> int:
-        if self.inputs.frozen is None:
-            return 0
+    def _other_skeletons(self) -> dict[str, Any]:
         with quiet_transformers():
-            return sum(
-                weight.nbytes for weight in self.inputs.frozen.model_spec.skeleton(self._base.dtype).parameters()
-            )
+            return {model.key: model.model_spec.skeleton(self._base.dtype) for model in self.inputs.other_models}
+
+    @functools.cached_property
+    def _frozen_bytes(self) -> dict[str, int]:
+        return {key: sum(weight.nbytes for weight in one.parameters()) for key, one in self._other_skeletons.items()}
 
     @property
     def _held_frozen_bytes(self) -> int:
-        return 0 if self.inputs.task.stores_reference else self._frozen_bytes
+        return 0 if self.inputs.task.stores_reference else sum(self._frozen_bytes.values())
 
     def _with_frozen_model(self, state: dict[str, int], transient: int) -> int:
         """It loads before there are gradients and moments. A reference whose scores are stored has gone by then."""
-        if self.inputs.frozen is None:
+        if not self.inputs.other_models:
             return 0
-        stored = stored_dtype(dataclasses.replace(self.inputs, model_spec=self.inputs.frozen.model_spec))
+        passing = sum(self._frozen_bytes.values()) - self._held_frozen_bytes
+        return (
+            state["weights"] + state["masters"] + passing + max(transient, *map(self._mapped, self.inputs.other_models))
+        )
+
+    def _mapped(self, model: FrozenModel) -> int:
+        """Its file, while it is converted."""
+        stored = stored_dtype(dataclasses.replace(self.inputs, model_spec=model.model_spec))
         is_copied = self._base.device == "cpu" and stored != self._base.dtype
-        mapped = self._frozen_bytes // self._base.dtype.itemsize * stored.itemsize * is_copied
-        passing = self._frozen_bytes - self._held_frozen_bytes
-        return state["weights"] + state["masters"] + passing + max(mapped, transient)
+        return self._frozen_bytes[model.key] // self._base.dtype.itemsize * stored.itemsize * is_copied
+
+    def _scoring(self, model: RewardModel, choices: RuntimeConfig) -> int:
+        """A call without gradients holds one block's values at a time, and the mask of its padded rows."""
+        shape = MicroBatchShape(model.call_lengths(choices), supervised=0)
+        activations = estimate_activations(self._other_skeletons[model.frozen.key], choices, shape, adapted=True)
+        return max(activations.kept, default=0) // 2 + activations.outside + _FP32 * shape.tokens * model.limit
 
     @functools.cached_property
     def _update_rise(self) -> int:

@@ -35,5 +35,6 @@ def runtime_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:
         + _THREAD * torch.get_num_threads()
         + _KERNEL * CACHED_KERNELS
         + _TOKEN * (0 if inputs.tokenizer is None else len(inputs.tokenizer))
+        + _TOKEN * sum(len(model.inputs.tokenizer or ()) for model in inputs.other_models)
         + _EXAMPLE * sum(map(len, sources))
     )

@@ -67,7 +67,19 @@ def find_frozen_model(
     if key is None:
         return None
     name = getattr(settings, key)
-    given = {"model": name, "model_revision": commits.get(key), "trust_remote_code": settings.trust_remote_code}
+    inputs = load_frozen_inputs(key, name, commits.get(key), settings)
+    refuse_other_tokens(key, name, trained, inputs)
+    config = inputs.model_spec.config
+    positions = None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
+    if positions and longest > positions:
+        cause = f"{key}: {name} has {positions} positions, and an example may have {longest} tokens."
+        raise InputError(cause, "Lower max_length.")
+    return FrozenModel(key, inputs)
+
+
+def load_frozen_inputs(key: str, name: str, commit: str | None, job: Settings, task: str = "lm") -> ModelInputs:
+    """`task` is one that trains its kind of model."""
+    given = {"model": name, "model_revision": commit, "trust_remote_code": job.trust_remote_code, "task": task}
     own = validated(Settings, given | {"data": ()})
     try:
         adapter = find_source(own, {}).adapter
@@ -76,13 +88,7 @@ def find_frozen_model(
         raise InputError(f"{key}: {error.cause.removeprefix('model: ')}", error.remedy) from None
     if inputs.model_spec.is_prequantized:
         raise InputError(f"{key}: {name} is quantized, which only the trained model may be.", "Name its original.")
-    refuse_other_tokens(key, name, trained, inputs)
-    config = inputs.model_spec.config
-    positions = None if getattr(config.get_text_config(), "rope_parameters", None) else position_limit(config)
-    if positions and longest > positions:
-        cause = f"{key}: {name} has {positions} positions, and an example may have {longest} tokens."
-        raise InputError(cause, "Lower max_length.")
-    return FrozenModel(key, inputs)
+    return inputs
 
 
 def refuse_other_tokens(key: str, name: str, trained: ModelInputs, frozen: ModelInputs) -> None:

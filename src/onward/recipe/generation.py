@@ -38,14 +38,17 @@ def generation_settings(model: ModelInputs, settings: Settings, *, pretokenized:
     tokenizer, inherited, learnt = model.tokenizer, companions.end_tokens(generation), []
     if tokenizer is not None:
         learnt = [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer, settings.chat_template_kwargs)]
-        if not pretokenized:  # the base's numbers may be those of another tokenizer, and mean words here
+        # The base's numbers may be those of another tokenizer, and mean words here. Its own would list its end token.
+        are_own = settings.tokenizer in (None, settings.model) and tokenizer.eos_token_id in inherited
+        if not (pretokenized or are_own):
             special = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
             inherited = [token for token in inherited if token in special]
+        if not pretokenized:
             generation.pad_token_id = tokenizer.pad_token_id
     companions.stop_at(generation, [token for token in (*learnt, *inherited) if token is not None])
     return generation
 
 
 def stop_tokens(model: ModelInputs, settings: Settings, *, pretokenized: bool) -> tuple[int, ...]:
-    """Those at which the exported model stops."""
+    """Those at which a job, its exported model and the commands all stop."""
     return tuple(companions.end_tokens(generation_settings(model, settings, pretokenized=pretokenized)))

@@ -14,13 +14,16 @@ from onward.models.loading import position_limit
 from onward.recipe import going_on
 from onward.recipe.frozen_model import FrozenModel, find_frozen_model
 from onward.recipe.model_inputs import ModelInputs, load_model_inputs
+from onward.recipe.reward_model import RewardModel, Transcripts, find_reward_model
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.recipe.token_rows import with_given_rows
 from onward.settings.schema import ResolvedSettings, Settings
 from onward.tasks import Task, task_class
+from onward.usercode import Reference
 
 DEFAULT_MAX_LENGTH = 2048
 _SCORE = "score"  # the name of a reward model's one output
+_TEMPLATE_TOKENS = 256
 _NO_LIMIT = 2**31 - 1
 # The model types whose positions start after the padding index.
 _POSITIONS_AFTER_PADDING = (
@@ -34,6 +37,12 @@ class Inputs(ModelInputs):
     data: PreparedData
     task: Task
     frozen: FrozenModel | None = None
+    reward_models: tuple[RewardModel, ...] = ()
+
+    @property
+    def other_models(self) -> list[FrozenModel]:
+        """All that the job reads beside the one that trains."""
+        return [*([self.frozen] if self.frozen else []), *(one.frozen for one in self.reward_models)]
 
     @property
     def longest_example(self) -> int:
@@ -105,13 +114,26 @@ def load_inputs(
         if not getattr(config.get_text_config(), "rope_parameters", None):
             raise InputError(cause, remedy)
         console.warn(f"{cause} Its rotary embedding goes on past them.")
-    return dataclasses.replace(inputs, frozen=find_frozen_model(settings, model, commits or {}, inputs.longest_example))
+    return dataclasses.replace(
+        inputs,
+        frozen=find_frozen_model(settings, model, commits or {}, inputs.longest_example),
+        reward_models=tuple(_reward_model(one, inputs, commits or {}) for one in settings.reward_funcs if one.is_model),
+    )
+
+
+def _reward_model(reference: Reference, inputs: Inputs, commits: Mapping[str, str]) -> RewardModel:
+    """Its own tokenizer and template may make more tokens of a text than the trained model's."""
+    frozen = find_reward_model(reference, inputs.settings, commits)
+    fit_config(frozen.inputs, inputs.settings.model_copy(update={"from_scratch": False}), (), pretokenized=False)
+    limit = min(longest_default(frozen.inputs), 2 * inputs.longest_example + _TEMPLATE_TOKENS)
+    return RewardModel(reference, frozen, Transcripts(frozen.inputs, inputs.settings), limit)
 
 
 def give_frozen_model(inputs: Inputs, choices: RuntimeConfig) -> None:
     """To a task that calls it in every step. This comes before `build`, where a gradient method may try the loss."""
     if inputs.frozen and not inputs.task.stores_reference:
         inputs.task.frozen = inputs.frozen.load(choices)
+    inputs.task.reward_models.update({one.reference.name: one.load(choices) for one in inputs.reward_models})
 
 
 def _positions(config: Any, kind: ModelKind) -> int | None:

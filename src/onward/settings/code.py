@@ -24,7 +24,7 @@ def user_code(settings: Settings) -> Iterator[None]:
     try:
         for key in sorted(keys_tagged("code")):
             for reference in references(settings, key):
-                if not reference.is_bare_name:
+                if reference.is_code:
                     load_code(reference, key)
         yield
     finally:
@@ -32,10 +32,17 @@ def user_code(settings: Settings) -> Iterator[None]:
 
 
 def code_fingerprints(settings: Settings) -> dict[str, str]:
-    """Of each setting whose code decides the result. A built-in counts by its name."""
+    """Of each setting whose code decides the result."""
     fingerprints = {}
     for key in sorted(keys_tagged("code").intersection(ResultSettings.model_fields)):
-        parts = [one.text if one.is_bare_name else load_code(one, key).fingerprint for one in references(settings, key)]
+        parts = [_fingerprint(one, key) for one in references(settings, key)]
         if parts:
             fingerprints[key] = new_checksum(",".join(parts).encode()).hexdigest()
     return fingerprints
+
+
+def _fingerprint(reference: usercode.Reference, key: str) -> str:
+    """A built-in counts by its name. A model only holds its place, for the checksum of its files to be added."""
+    if reference.is_code:
+        return load_code(reference, key).fingerprint
+    return "<model>" if reference.is_model else reference.text

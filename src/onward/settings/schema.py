@@ -33,6 +33,7 @@ from onward.settings.values import (
     Numbers,
     Positive,
     Ratio,
+    Rewards,
     Separator,
     Size,
     Steps,
@@ -242,8 +243,11 @@ class ResultSettings(_Group):
     temperature: Positive | None = _key(None, "At which replies are sampled, and their loss is computed. Default: 1.")
     top_p: Annotated[Positive, Field(le=1)] = _key(1.0, "Sample from this share of the probability.")
     top_k: Whole = _key(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
-    reward_funcs: Codes = _key(
-        (), "Reward functions as `file.py:name`, or `exact_match`, `contains`, `number` or `json`.", "code", "path"
+    reward_funcs: Rewards = _key(
+        (),
+        "Functions as `file.py:name`, reward models' folders, or `exact_match`, `contains`, `number` or `json`.",
+        "code",
+        "path",
     )
     reward_weights: Numbers = _key((), "A weight for each reward function. Default: 1 for each.")
     num_generations: Count = _key(8, "Replies sampled for each prompt.", "memory")

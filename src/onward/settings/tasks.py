@@ -175,7 +175,8 @@ class GrpoSettings(PostTrainingSettings):
         _require(settings, "ref_model", bool(settings.beta), "a beta above 0")
         functions, weights = len(settings.reward_funcs), len(settings.reward_weights)
         if not functions:
-            raise InputError("task: grpo needs reward_funcs.", "Name a function as file.py:name, or exact_match.")
+            remedy = "Name a function as file.py:name, a reward model's folder, or exact_match."
+            raise InputError("task: grpo needs reward_funcs.", remedy)
         if weights not in (0, functions):
             raise InputError(f"There are {weights} reward_weights for {functions} reward_funcs.", "Give one for each.")
         if settings.num_generations < 2:

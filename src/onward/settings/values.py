@@ -156,6 +156,8 @@ Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Code = Annotated[Reference, PlainValidator(Reference.of), PlainSerializer(str, when_used="json")]
 Codes = Annotated[tuple[Code, ...], BeforeValidator(_names_or_objects)]
+Reward = Annotated[Reference, PlainValidator(Reference.of_reward), PlainSerializer(str, when_used="json")]
+Rewards = Annotated[tuple[Reward, ...], BeforeValidator(_names_or_objects)]
 Numbers = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_names)]
 SwitchAsScale = BeforeValidator(
     lambda value: {"true": "group", "false": "none"}.get(str(value).lower(), value)

@@ -13,7 +13,7 @@ from onward.data.formats.records import DatasetFormat
 from onward.engine.examples import IGNORED, Example, TokenizedDataset
 from onward.engine.metrics import Metric
 from onward.generation import scoring
-from onward.generation.scoring import Reply, ReplyScorer
+from onward.generation.scoring import ModelReward, Reply, ReplyScorer
 from onward.models.kinds import CAUSAL_LM, ModelKind
 from onward.models.scores import Logits, Scorer, Scores
 from onward.settings.schema import Settings
@@ -106,6 +106,7 @@ class Task(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.frozen: Scorer | None = None  # `teacher_model` or `ref_model`, unless its scores are stored
+        self.reward_models: dict[str, ModelReward] = {}  # by name, once they are loaded
         # A rank must see a micro-batch through, or the others would wait for it. The trainer raises this afterwards.
         self.failure: UserCodeError | None = None
 

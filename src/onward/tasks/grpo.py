@@ -31,7 +31,7 @@ class Grpo(OnPolicyTask):
         super().__init__(settings)
         self.samples_per_row, self.steps_per_preparation = settings.num_generations, settings.num_iterations
         self.keeps_initial_weights = bool(settings.beta) and not settings.ref_model
-        self.rewards = Rewards(settings)
+        self.rewards = Rewards(settings, self.reward_models)
 
     def check_rows(self, replies: Sequence[Reply]) -> None:
         self.rewards.try_on(replies)

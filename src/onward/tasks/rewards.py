@@ -1,12 +1,12 @@
 """From a step's replies to their rewards, and from those to each reply's advantage over its group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onward.engine.metrics import Mean, Metric
-from onward.generation.scoring import Reply, ReplyScorer, Scores, TrainerState
+from onward.generation.scoring import ModelReward, Reply, ReplyScorer, Scores, TrainerState
 from onward.settings.schema import Settings
 from onward.tasks.base import Preparation
 
@@ -14,10 +14,10 @@ _DAMPING = 1e-4  # added to the standard deviation, as in TRL
 
 
 class Rewards:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, models: Mapping[str, ModelReward]) -> None:
         self._settings = settings
         self.scorer = ReplyScorer(
-            settings.reward_funcs, "reward_funcs", decides_result=True, limit=settings.reward_limit
+            settings.reward_funcs, "reward_funcs", decides_result=True, limit=settings.reward_limit, models=models
         )
 
     def try_on(self, replies: Sequence[Reply]) -> None:

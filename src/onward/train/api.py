@@ -25,6 +25,8 @@ class TrainResult:
     final_dir: Path | None  # the model, once the run is complete
     loss: float | None  # the last logged
     eval_loss: float | None
+    reward: float | None = None  # the last logged, of a task that has one
+    eval_reward: float | None = None
 
 
 def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> TrainResult:
@@ -63,6 +65,8 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> T
         final_dir=folder / FINAL if is_complete else None,
         loss=last.get("loss"),
         eval_loss=last.get("eval_loss"),
+        reward=last.get("reward"),
+        eval_reward=last.get("eval_reward"),
     )
 
 

@@ -33,6 +33,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         *(("Trains", note) for note in trained_parts.notes(train_state.objective.model, settings)),
         *(("Tokens", note) for note in token_rows.notes(inputs.model_spec, inputs.tokenizer, settings)),
         *([("Frozen", f"{frozen.key} is {getattr(settings, frozen.key)}")] if (frozen := inputs.frozen) else []),
+        *(("Frozen", f"{one.reference} scores up to {one.limit:,} tokens of a row") for one in inputs.reward_models),
         ("Device", f"{choices.device}: {machine['processor']}{threads} ({reasons['device']})"),
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),

@@ -7,8 +7,8 @@ import torch
 
 from onward.engine.examples import TokenizedDataset
 from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
+from onward.generation.scoring import Interrupted
 from onward.logs.replies import Reply
-from onward.train.generation import Interrupted
 from onward.train.held_out_replies import HeldOutReplies
 from onward.train.steps import Batcher, RankShare, first_of
 

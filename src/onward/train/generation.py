@@ -1,6 +1,7 @@
 """A job's way to replies, for its evaluations, its callbacks and its task."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,9 +16,9 @@ from onward.engine.seeds import derive_seed
 from onward.errors import InputError
 from onward.generation.deadline import Overdue
 from onward.generation.decoder import ModelDecoder, footprint_of
-from onward.generation.interface import Completion, Request, Sampling
+from onward.generation.interface import Completion, Sampling
 from onward.generation.ranks import RankDecoder
-from onward.generation.scoring import Reply, ReplyScorer, Scores, TrainerState, reply_to
+from onward.generation.scoring import Interrupted, Reply, ReplyScorer, Scores, TrainerState, write_replies
 from onward.planner.decoding import LOCKSTEP
 from onward.planner.plan import Plan
 from onward.recipe.generation import stop_tokens
@@ -27,10 +28,6 @@ from onward.settings.load import validated
 from onward.tasks.objective import Objective
 
 _TRIED_ROWS = 4
-
-
-class Interrupted(Exception):
-    """A stop came while replies were being written or scored. All ranks raise it, and nothing has changed yet."""
 
 
 def try_task_on_rows(inputs: Inputs) -> None:
@@ -44,6 +41,8 @@ def try_task_on_rows(inputs: Inputs) -> None:
         replies.append(Reply(question, Completion(tokens, [0.0] * len(tokens), finished=True), text))
     with contextlib.suppress(Overdue), rng.preserved():
         inputs.task.check_rows(replies)
+    for model, reply in itertools.product(inputs.reward_models, replies):
+        model.read(reply)
     signals.leave_if_stopped()
 
 
@@ -84,11 +83,8 @@ class Generation:
 
     def replies(self, questions: Sequence[Question], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """All ranks ask together, and get the same."""
-        requests = [Request(question.prompt_ids, seed) for question, seed in zip(questions, seeds, strict=True)]
-        completions = self._decoder.generate(requests, sampling, should_stop=self.loop.should_stop)
-        if completions is None:
-            raise Interrupted
-        return [reply_to(*pair, self.inputs.tokenizer) for pair in zip(questions, completions, strict=True)]
+        tokenizer = self.inputs.tokenizer
+        return write_replies(self._decoder, tokenizer, questions, seeds, sampling, should_stop=self.loop.should_stop)
 
     def scores(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> Scores:
         """Each rank scores some whole groups of that size, and all get every score."""
@@ -112,18 +108,14 @@ class Generation:
         questions = [
             question_to(prompt, inputs.settings, self.questions.encoder, inputs.data.forms) for prompt in prompts
         ]
-        requests = [
-            Request(question.prompt_ids, derive_seed(options.seed, "callback", step, number))
-            for number, question in enumerate(questions)
-        ]
+        seeds = [derive_seed(options.seed, "callback", step, number) for number in range(len(questions))]
         sampling = replace(self.greedy, **options.model_dump(exclude={"seed"}))
-        self._check_room(max((len(request.prompt) for request in requests), default=0), sampling.max_completion_length)
+        self._check_room(max((len(one.prompt_ids) for one in questions), default=0), sampling.max_completion_length)
         if self.plan.decoding.weights == "lockstep" and not self.has_served_callback:
             console.note(f"view.generate: {LOCKSTEP}.")
         self.has_served_callback = True
         decoder = self._decoder if self.needs_all_ranks else self._decoder.decoder
-        completions = decoder.generate(requests, sampling) or []
-        return [reply_to(*pair, inputs.tokenizer).text for pair in zip(questions, completions, strict=True)]
+        return [reply.text for reply in write_replies(decoder, inputs.tokenizer, questions, seeds, sampling)]
 
     def _options(self, given: Mapping[str, Any]) -> DecodingSettings:
         settings, known = self.inputs.settings, DecodingSettings.model_fields

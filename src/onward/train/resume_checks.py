@@ -12,11 +12,13 @@ from onward.checkpoint.changes import describe, differences
 from onward.checkpoint.manifest import read_manifest
 from onward.checkpoint.migration import restated_fingerprints, restated_metric
 from onward.checkpoint.run_record import Change, Origins, RunRecord
+from onward.data.datasets import combined
 from onward.data.entries import TOKEN_RULES
 from onward.data.tokenizer import BYTES
 from onward.engine.resume import ResumePoint
 from onward.errors import InputError, OnwardError
 from onward.recipe.inputs import Inputs
+from onward.recipe.reward_model import KEY as REWARDS
 from onward.settings.code import code_fingerprints
 from onward.settings.schema import BATCH_KEYS, FROZEN_MODEL_KEYS, LENGTH_KEYS, ResultSettings, Settings, keys_tagged
 
@@ -90,8 +92,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
 
 
 def _commits(inputs: Inputs) -> dict[str, str]:
-    frozen = inputs.frozen
-    return inputs.commits | ({frozen.key: frozen.commit} if frozen and frozen.commit else {})
+    return inputs.commits | {model.key: model.commit for model in inputs.other_models if model.commit}
 
 
 def fingerprints_of(inputs: Inputs) -> dict[str, str]:
@@ -99,6 +100,8 @@ def fingerprints_of(inputs: Inputs) -> dict[str, str]:
     inputs.source.check_base(model["model"])
     model |= {inputs.frozen.key: inputs.frozen.checksum()} if inputs.frozen else {}
     code = code_fingerprints(inputs.settings)
+    if inputs.reward_models:
+        code[REWARDS] = combined(code[REWARDS], *(one.checksum() for one in inputs.reward_models))
     return {**model, TOKENS: inputs.data.source.fingerprint, **inputs.data.fingerprints, **code}
 
 
@@ -107,6 +110,7 @@ def paths_read(inputs: Inputs) -> dict[str, list[Path]]:
     settings = inputs.settings
     paths = {key: [folder] for key, folder in inputs.folders.items()} | {"data": list(inputs.data.files)}
     paths |= {inputs.frozen.key: inputs.frozen.folders} if inputs.frozen else {}
+    paths[REWARDS] = [folder for one in inputs.reward_models for folder in one.frozen.folders]
     paths["model"] += paths.pop("adapter", [])
     if settings.chat_template and "chat_template" not in paths:
         paths["chat_template"] = [Path(settings.chat_template).expanduser()]

@@ -14,6 +14,7 @@ from onward.engine.hooks import current_hooks
 from onward.engine.metrics import Metric, as_metric, as_numbers
 from onward.engine.microbatch import BatchSplitter, MicroBatchPlan
 from onward.engine.sampler import Sampler
+from onward.generation.scoring import Interrupted
 from onward.models.collate import Batch, PackedBatch
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.initial_weights import InitialWeights
@@ -21,7 +22,7 @@ from onward.models.sharing.batch import SharedStep
 from onward.models.sharing.trie import ExampleTrie
 from onward.tasks.objective import Objective, add_counts
 from onward.train.completions import CompletionLog
-from onward.train.generation import Generation, Interrupted
+from onward.train.generation import Generation
 from onward.train.preparation import PreparedStep, StepPreparation
 from onward.train.reference_scores import ReferenceScores
 

@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 SPELLINGS = "file.py:name or package.module:name"
@@ -25,6 +26,20 @@ class Reference:
         return cls(f"<{_name_of(value)}>", value)
 
     @classmethod
+    def of_reward(cls, value: Any) -> "Reference":
+        """As `of`, or a model's folder or Hub name."""
+        if hasattr(value, "save_pretrained"):
+            raise ValueError("a resume could not load that object again, so save the model and give its folder")
+        if isinstance(value, os.PathLike) and os.fspath(value).isidentifier():  # a Path drops its leading ./
+            return cls(f"./{os.fspath(value)}")
+        if isinstance(value, str | os.PathLike) and (model := cls(str(value).strip())).is_model:
+            return model
+        try:
+            return cls.of(value)
+        except ValueError:
+            raise ValueError(f"write {SPELLINGS}, or a reward model's folder with a slash in it") from None
+
+    @classmethod
     def _from_text(cls, text: str) -> "Reference":
         reference = cls(text)
         if text.startswith("<") and text.endswith(">"):
@@ -41,12 +56,25 @@ class Reference:
 
     @property
     def name(self) -> str:
+        if self.is_model:
+            path = PurePath(self.text)
+            return (path.name == "final" and path.parent.name) or path.name or "model"
         return self.text.rpartition(":")[2].strip("<>")
 
     @property
     def is_bare_name(self) -> bool:
         """Such as `exact_match`. Whoever reads the setting knows its built-in names."""
         return self.text.isidentifier()
+
+    @property
+    def is_model(self) -> bool:
+        """Such as `runs/reward`. The text alone decides, so that what a setting means does not depend on the disk."""
+        _, slash, last = self.text.rpartition("/")
+        return bool(slash) and self.given is None and ":" not in last and not last.endswith(".py")
+
+    @property
+    def is_code(self) -> bool:
+        return not (self.is_bare_name or self.is_model)
 
     def __str__(self) -> str:
         return self.text
