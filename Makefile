@@ -29,7 +29,7 @@ test-ranks: $(INSTALLED)
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	sed 's/^torch==.*/torch==$(CUDA_TORCH)/' constraints.txt > $(CUDA_VENV)/constraints.txt
-	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt --editable ".[qlora]" \
+	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt --editable ".[qlora,fla]" \
 		pytest pytest-xdist
 	touch $@
 

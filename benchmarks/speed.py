@@ -4,7 +4,7 @@
     python benchmarks/speed.py --only onward,tuned --turns 1      # the headline ratio alone
     python benchmarks/speed.py --job chats                        # or pretrain, or short
     python benchmarks/speed.py --job system --only onward,unshared,tuned    # shared prefixes; or agent
-    python benchmarks/speed.py --job experts --only onward,tuned            # another architecture, with random weights
+    python benchmarks/speed.py --job experts --only onward,tuned            # random weights; or qwen3.5
     python benchmarks/speed.py --tune                             # find the tuned Trainer's settings for this machine
 
 It uses a GPU where there is one. This process imports no torch, so that it adds nothing to the peaks.

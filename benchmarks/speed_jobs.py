@@ -66,4 +66,16 @@ JOBS = {
         moe_intermediate_size=512,
         norm_topk_prob=True,
     ),
+    # 154M parameters, in the proportions of Qwen3.5-0.8B. Three of every four layers have linear attention.
+    "qwen3.5": architecture_job(
+        "qwen3_5_text",
+        {"bf16": "4,eager", "fp32": "4,sdpa"},
+        hidden_size=704,
+        intermediate_size=2464,
+        num_hidden_layers=12,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        linear_num_key_heads=11,
+        linear_num_value_heads=11,
+    ),
 }

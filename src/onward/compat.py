@@ -57,6 +57,8 @@ ONEDNN_LINEAR = "mkldnn._linear_pointwise"
 
 # The experts' products as a function mode sees them. Their objects differ between versions, and their names do not.
 GROUPED_PRODUCT_FUNCTIONS = ("_grouped_mm", "grouped_mm_fallback")
+# What transformers' convolution and linear-attention layers call, among the globals of their modules.
+CONVOLUTION, DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
 # Where a config keeps the name of its attention. The public setter would change the configs within it too.
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 

@@ -14,6 +14,7 @@ from onward.models.accelerator import without_cudnn_attention
 from onward.models.fast import parity_check
 from onward.models.loading import quiet_transformers
 from onward.planner.failures import in_one_line
+from onward.planner.recurrent import repeatable_kernels
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.stages import stage
@@ -65,7 +66,7 @@ def _setup(choices: RuntimeConfig) -> str:
 def _fault(inputs: Inputs, choices: RuntimeConfig, *, of_sharing: bool = False) -> str | None:
     setup = parity_check.Setup(choices.torch_device, choices.dtype, choices.compile, choices.precision == "pure_bf16")
     try:
-        with stage("Checking the fast path on the device"), quiet_transformers(), _with_job_kernels(choices):
+        with stage("Checking the fast path on the device"), quiet_transformers(), _with_job_kernels(inputs, choices):
             model_spec, rank = inputs.model_spec, inputs.settings.lora_rank
             if of_sharing:
                 excess = parity_check.excess_error_of_sharing(model_spec, setup, rank)
@@ -87,11 +88,11 @@ def _fault(inputs: Inputs, choices: RuntimeConfig, *, of_sharing: bool = False) 
 
 
 @contextlib.contextmanager
-def _with_job_kernels(choices: RuntimeConfig) -> Iterator[None]:
+def _with_job_kernels(inputs: Inputs, choices: RuntimeConfig) -> Iterator[None]:
     """CUDA has other kernels for a deterministic job."""
     strict = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    with without_cudnn_attention(), contextlib.ExitStack() as exits:
+    with without_cudnn_attention(), repeatable_kernels(inputs, choices), contextlib.ExitStack() as exits:
         if choices.device == "cuda":
             exits.callback(torch.use_deterministic_algorithms, strict, warn_only=only_warns)
             torch.use_deterministic_algorithms(choices.deterministic)

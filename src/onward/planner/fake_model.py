@@ -21,6 +21,7 @@ from onward.models.loading import ModelSpec, quiet_transformers, transformer_blo
 from onward.models.scores import Scorer
 from onward.planner.batch_shapes import MicroBatchShape
 from onward.planner.fake_kernels import size_as_compiled
+from onward.planner.recurrent import size_as_fla
 from onward.planner.sharing import SharedShape
 from onward.recipe.build import adapt, frozen_dtype, make_train_state
 from onward.recipe.frozen_model import frozen_scorer
@@ -117,6 +118,7 @@ class FakeModel:
                 )
             if is_compiled_on_cuda and isinstance(objective.scorer, FastLanguageModel):
                 size_as_compiled(objective.scorer)
+            size_as_fla(objective.scorer)
             with self.running():
                 _make_fake(self.model, self.device)
                 self.train_state = make_train_state(named, objective, [], choices, _Alone())
@@ -131,6 +133,7 @@ class FakeModel:
         every = transformer_blocks(model)
         with _only(model, every, {place: every[place] for place in sorted(set(stands_for(model)))}):
             scorer = frozen_scorer(model, choices)
+            size_as_fla(scorer)
             with self.running():
                 _make_fake(model, self.device)
         return scorer

@@ -9,7 +9,7 @@ from onward import console
 from onward.console import format_bytes
 from onward.errors import InputError
 from onward.memory.allocator import bound_kernel_caches
-from onward.planner import hardware, long_examples
+from onward.planner import hardware, long_examples, recurrent
 from onward.planner.decoding import KIND, DecodingPlan, plan_decoding
 from onward.planner.device_check import check_on_device
 from onward.planner.fast_path import choose_compile, choose_fast_path, missing_compiler
@@ -70,7 +70,7 @@ def make_plan(
 ) -> Plan:
     """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed."""
     made_for = _grounds(inputs, ranks, shortage)
-    if stored and stored.get("made_for") == made_for and "predicted" in stored and not _lost_compiler(stored):
+    if stored and stored.get("made_for") == made_for and "predicted" in stored and _has_its_kernels(stored, inputs):
         choices = RuntimeConfig(**stored["rounding"])
         plan = Plan(choices, stored["reasons"], made_for, stored["predicted"], stored["budget"])
         plan = _with_decoding(plan, inputs, ranks)
@@ -102,6 +102,12 @@ def _with_decoding(plan: Plan, inputs: Inputs, ranks: int) -> Plan:
         predicted[KIND] = min(decoding.beyond_training, max(0, plan.budget - sum(predicted.values())))
         reasons[KIND] = f"{decoding.reason}; with that, the peak is {format_bytes(sum(predicted.values()))}"
     return dataclasses.replace(plan, predicted=predicted, reasons=reasons, decoding=decoding)
+
+
+def _has_its_kernels(stored: Mapping[str, Any], inputs: Inputs) -> bool:
+    """fla may have come or gone, and its kernels hold other tensors than torch's."""
+    now = recurrent.reasons(inputs, RuntimeConfig(**stored["rounding"]))
+    return not _lost_compiler(stored) and now.get(recurrent.REASON) == stored["reasons"].get(recurrent.REASON)
 
 
 def _lost_compiler(stored: Mapping[str, Any]) -> bool:
@@ -192,6 +198,7 @@ def _explain(
         )
     reasons = {"memory": memory, **long_examples.reasons(estimator.inputs.settings, fit.choices, fit.offloaded)}
     reasons["share_prefixes"] = estimator.sharing.reason(fit.choices)
+    reasons |= recurrent.reasons(estimator.inputs, fit.choices)
     if fastest.compile and not fit.choices.compile:
         reasons["compile"] = "the compiler's memory is better spent on the micro-batches"
     if estimator.ranks > 1 and estimator.inputs.settings.parallel == "auto":

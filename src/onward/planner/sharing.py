@@ -12,11 +12,13 @@ import torch
 from onward.engine.examples import count_targets
 from onward.errors import InputError
 from onward.models.fast.attention import WHOLE_LENGTH
+from onward.models.fast.recurrent.layers import count_in
 from onward.models.sharing.batch import Forest, SharedBatch
-from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
+from onward.models.sharing.carried import STATE, CarriedPrefix, PrefixGradients
 from onward.models.sharing.split import MOST_COPIES, Group
 from onward.models.sharing.trie import ExampleTrie
 from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
+from onward.planner.recurrent import state_bytes
 from onward.recipe.inputs import Inputs
 from onward.recipe.prefix_survey import PrefixSurvey
 from onward.recipe.runtime_config import RuntimeConfig
@@ -59,7 +61,7 @@ class _BlankPrefix(CarriedPrefix):
         return True
 
     def prepend(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        return torch.cat([rows.new_empty(self.tokens, *rows.shape[1:]), rows])
+        return torch.cat([rows.new_empty(1 if name.startswith(STATE) else self.tokens, *rows.shape[1:]), rows])
 
 
 def _dropout(inputs: Inputs) -> str | None:
@@ -126,14 +128,16 @@ class Sharing:
         return f"{shared}; {where}, which leaves {self.computed_share(choices):.0%} to compute"
 
     def carried_bytes(self, choices: RuntimeConfig) -> int:
-        """Each layer's keys and values and the last hidden states, with the sums of their gradients."""
+        """Each layer's keys and values or its state, and the last hidden states, with the sums of their gradients."""
         if not choices.carried_prefix_tokens:
             return 0
         config = self._inputs.model_spec.config.get_text_config()
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         width = head * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
-        values = 2 * width * config.num_hidden_layers + config.hidden_size
-        return int(choices.carried_prefix_tokens * values * (choices.dtype.itemsize + _FP32))
+        values = 2 * width * (config.num_hidden_layers - count_in(config)) + config.hidden_size
+        carried = choices.carried_prefix_tokens
+        forks = max(sum(trie.nodes[node].stop < carried for node in trie.forks) for trie in self._survey.tries)
+        return int(carried * values * (choices.dtype.itemsize + _FP32) + (1 + forks) * state_bytes(config))
 
     def fullest(self, choices: RuntimeConfig) -> tuple[MicroBatchShape, ...]:
         plain = self._shapes.fullest(choices.micro_batch_tokens)

@@ -25,6 +25,7 @@ from onward.models.initial_weights import InitialWeights
 from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
+from onward.planner.recurrent import repeatable_kernels
 from onward.planner.stored_weights import is_read_unmapped
 from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
@@ -135,6 +136,7 @@ def open_job(
         held.enter_context(leaving_report(loop))
         held.enter_context(loop)
         held.enter_context(torch_switches(choices))
+        held.enter_context(repeatable_kernels(inputs, choices))
         held.enter_context(guarding(choices.device, plan.peak, plan.budget, cache_folder()))
         held.enter_context(noting_shortage(loop, point, plan, settings))
 

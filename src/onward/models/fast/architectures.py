@@ -45,8 +45,6 @@ def check_parts(model: Any) -> None:
     modules = list(text_decoder(model).modules())
     if any(hasattr(one, "experts") or re.search("Experts|Router|Gating", type(one).__name__) for one in modules):
         raise NotServed("the fast path does not implement mixtures of experts")
-    if any(isinstance(one, nn.Conv1d) for one in modules):
-        raise NotServed("the fast path does not implement convolutions or recurrent layers")
     if not any(map(_uses_attention_interface, set(map(type, modules)))):
         raise NotServed("the model does not use transformers' attention interface")
     head = model.get_output_embeddings()

@@ -17,11 +17,12 @@ from transformers import AttentionInterface
 
 from onward.models.accelerator import accelerator_of
 from onward.models.fast.architectures import NotServed
-from onward.models.fast.layout import Layout, Reordering
+from onward.models.fast.layout import Layout, Reordering, reorder
 from onward.models.row_sums import copies_of_rows
 
 NAME = "onward_forest"
 LAYER_TYPES = ("full_attention", "sliding_attention")
+RECURRENT_TYPES = ("conv", "linear_attention")  # which have no attention, and so no mask to lose
 
 WHOLE_LENGTH = 512  # up to this many keys, the probabilities are kept for the backward pass
 BLOCK_LENGTH = 128  # queries at a time, so that little above the diagonal is computed
@@ -86,7 +87,7 @@ def _refuse_what_is_not_implemented(module: Any, arguments: dict[str, Any]) -> N
 
 def check_layer_types(config: Any) -> None:
     """transformers builds no mask for this attention, so a kind of layer that only a mask expresses would be lost."""
-    unknown = set(getattr(config, "layer_types", None) or ()) - set(LAYER_TYPES)
+    unknown = set(getattr(config, "layer_types", None) or ()) - {*LAYER_TYPES, *RECURRENT_TYPES}
     if getattr(config, "attention_chunk_size", None):
         unknown.add("chunked_attention")
     if unknown:
@@ -144,31 +145,12 @@ def attend_groups(
         q = q.view(group.rows, group.queries, -1, query.shape[-1])
         k, v = k.view(group.rows, group.keys, -1), v.view(group.rows, group.keys, -1)
         outputs.append(_attend_group(q, k, v, layout, variant).reshape(group.rows * group.queries, -1))
-    rows = _reorder(torch.cat(outputs), of_queries.to_tokens, of_queries.to_groups, of_queries.padding)
+    rows = reorder(torch.cat(outputs), of_queries.to_tokens, of_queries.to_groups, of_queries.padding)
     return rows.view(tokens, query.shape[1], -1)
 
 
-class _Reorder(torch.autograd.Function):
-    """`index_select` whose backward pass is another, rather than a slow sum into zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, there: torch.Tensor, back: torch.Tensor, unused: Any) -> torch.Tensor:
-        ctx.back, ctx.unused = back, unused
-        return rows.index_select(0, there)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        rows = gradient.index_select(0, ctx.back)
-        return rows if ctx.unused is None else rows.index_fill_(0, ctx.unused, 0), None, None, None
-
-
-def _reorder(rows: torch.Tensor, there: torch.Tensor, back: torch.Tensor, unused: Any = None) -> torch.Tensor:
-    moved: torch.Tensor = _Reorder.apply(rows, there, back, unused) if torch.is_grad_enabled() else rows[there]
-    return moved
-
-
 def _to_groups(rows: torch.Tensor, reordering: Reordering) -> torch.Tensor:
-    return _reorder(rows, reordering.to_groups, reordering.to_tokens)
+    return reorder(rows, reordering.to_groups, reordering.to_tokens)
 
 
 def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, variant: Variant) -> torch.Tensor:

@@ -97,7 +97,11 @@ def _with_rotary_kernel(forward: Any, kernels: Kernels) -> Any:
         is_usual = not kwargs and [getattr(argument, "ndim", None) for argument in args] == [4, 4, 3, 3]
         return kernels.rotate(stock, *args) if is_usual and _applies(args[2]) else stock(*args, **kwargs)
 
-    names = forward.__globals__ | {_ROTARY: rotary}
+    return with_other_globals(forward, {_ROTARY: rotary})
+
+
+def with_other_globals(forward: Any, replaced: dict[str, Any]) -> Any:
+    names = forward.__globals__ | replaced
     copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy

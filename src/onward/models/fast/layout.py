@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,25 @@ class Reordering:
     padding: torch.Tensor
 
 
+class _Reorder(torch.autograd.Function):
+    """`index_select` whose backward pass is another, rather than a slow sum into zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, there: torch.Tensor, back: torch.Tensor, unused: Any) -> torch.Tensor:
+        ctx.back, ctx.unused = back, unused
+        return rows.index_select(0, there)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        rows = gradient.index_select(0, ctx.back)
+        return rows if ctx.unused is None else rows.index_fill_(0, ctx.unused, 0), None, None, None
+
+
+def reorder(rows: torch.Tensor, there: torch.Tensor, back: torch.Tensor, unused: Any = None) -> torch.Tensor:
+    moved: torch.Tensor = _Reorder.apply(rows, there, back, unused) if torch.is_grad_enabled() else rows[there]
+    return moved
+
+
 class Grouping(NamedTuple):
     groups: list[Group]
     queries: Reordering
@@ -62,6 +81,8 @@ class Layout:
     with_prefix: Callable[[str, torch.Tensor], torch.Tensor] | None = None
     prepended: int = 0
     inherited: Mapping[int, int] = field(default_factory=dict)
+    prefix_ends: tuple[int, ...] = ()  # of its segments, where it is among the tokens. States are handed on there.
+    derived: dict[object, Any] = field(default_factory=dict)  # what layers of other kinds have worked out from this
     masks: dict[tuple[object, ...], torch.Tensor] = field(default_factory=dict)
     _groupings: dict[int, Grouping] = field(default_factory=dict)
 

@@ -15,8 +15,9 @@ from onward.engine.examples import IGNORED, Example
 from onward.models.collate import PackedBatch, pack, send
 from onward.models.fast import architectures, forms, shrinking
 from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH, check_layer_types
+from onward.models.fast.recurrent.layers import check_served
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.loading import ModelSpec
+from onward.models.loading import ModelSpec, text_decoder
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.sharing.batch import SharedStep
@@ -64,6 +65,7 @@ def small_model(model_spec: ModelSpec) -> ModelSpec:
     check_layer_types(model_spec.config.get_text_config())
     with rng.preserved(host_only=True):
         skeleton = dataclasses.replace(model_spec, loads_towers=False).skeleton()
+        check_served(text_decoder(skeleton))
         architectures.check_parts(skeleton)
         forms.logit_transform(skeleton)
         return shrinking.shrunken(model_spec, skeleton)

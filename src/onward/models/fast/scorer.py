@@ -17,6 +17,7 @@ from onward.models.fast.head import ChunkedHead
 from onward.models.fast.kernels import replace_regions
 from onward.models.fast.layout import Layout
 from onward.models.fast.lora_product import add_adapters_into_products
+from onward.models.fast.recurrent.layers import follow_the_forest
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.row_sums import copies_of_rows
@@ -53,6 +54,7 @@ class FastLanguageModel(Scorer):
         use_onednn_where_faster(self._decoder, self.patches)
         add_adapters_into_products(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
+        follow_the_forest(self._decoder, self.patches)
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:
         """One row for each target: the state from which it is predicted."""
@@ -62,9 +64,10 @@ class FastLanguageModel(Scorer):
         if prefix and not forest.closes:
             hidden = self._after(prefix, forest)
         else:
+            layout = Layout(forest.lengths, forest.parents, forest.input_ids.device)
             if prefix:
                 prefix.recorded.clear()
-            layout = Layout(forest.lengths, forest.parents, forest.input_ids.device, prefix.settle if prefix else None)
+                layout = dataclasses.replace(layout, with_prefix=prefix.settle, prefix_ends=forest.prefix_ends)
             hidden = self._decode(forest, slice(None), layout)
         select = copies_of_rows if isinstance(batch, SharedBatch) else lambda rows, ids: rows.index_select(0, ids)
         return select(hidden, forest.predictors)
@@ -72,10 +75,13 @@ class FastLanguageModel(Scorer):
     def _after(self, prefix: CarriedPrefix, forest: Forest) -> torch.Tensor:
         """The states of the whole forest, of which only what follows the prefix is computed now."""
         device, starts = forest.input_ids.device, starts_of(forest.lengths)
-        if not prefix.is_recorded:
-            with torch.no_grad():
-                self._decode(forest, slice(prefix.tokens), Layout((prefix.tokens,), (None,), device, prefix.record))
         first = starts.index(prefix.tokens)
+        if not prefix.is_recorded:
+            alone = Layout(
+                forest.lengths[:first], forest.parents[:first], device, prefix.record, prefix_ends=forest.prefix_ends
+            )
+            with torch.no_grad():
+                self._decode(forest, slice(prefix.tokens), alone)
         parents = forest.parents[first:]
         own = tuple(None if parent is None or parent < first else parent - first for parent in parents)
         inherited = {

@@ -69,6 +69,9 @@ def random_model(small: ModelSpec, window: int) -> Any:
         # Gemma 4 does not scale its scores, and leaves that to its norms. At 1 they would magnify every rounding.
         if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
             module.q_norm.weight.data *= len(module.q_norm.weight) ** -0.5
+        # A new recurrence forgets within a token or two, which would hide a state that leaks or is lost.
+        if isinstance(rates := getattr(module, "A_log", None), nn.Parameter):
+            rates.data.uniform_(-5, -2)
     return model.eval()
 
 
@@ -98,6 +101,8 @@ def _with_layers(config: Any, layers: Sequence[int], total: int) -> Any:
     heads, width = text.num_attention_heads, text.hidden_size
     head_size = getattr(text, "head_dim", None) or width // heads
     # A width that is not that of all heads together is free.
+    shares_linear_keys = getattr(text, "linear_num_key_heads", 0) < getattr(text, "linear_num_value_heads", 0)
+    _replace(text, {"linear_num_key_heads": 1 if shares_linear_keys else 2, "linear_num_value_heads": 2})
     smaller = _SMALLER | {"hidden_size": _HEADS * head_size if width == heads * head_size else min(width, 128)}
 
     def sizes(key_heads: int | None) -> dict[str, Any]:

@@ -44,6 +44,10 @@ def has_plain_form(norm: Any, hidden: torch.Tensor) -> bool:
 def _normalise(norm: Any, hidden: torch.Tensor) -> Any:
     if not has_plain_form(norm, hidden):
         return kernels.normalise(norm, hidden)
+    return _root_mean_square_norm(norm, hidden)
+
+
+def _root_mean_square_norm(norm: Any, hidden: torch.Tensor) -> Any:
     if hidden.is_cuda:  # the one device on which torch fuses both passes
         return functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
     return _RootMeanSquareNorm.apply(hidden, norm.weight, norm.variance_epsilon)
@@ -69,6 +73,13 @@ def _gated(activation: Any, gate: torch.Tensor, up: torch.Tensor) -> Any:
     if isinstance(activation, nn.SiLU | SiLUActivation):
         return _GatedSiLU.apply(gate, up)
     return kernels.gated(activation, gate, up)
+
+
+def gated_norm(norm: Any, hidden: torch.Tensor, gate: torch.Tensor) -> Any:
+    """The norm after a delta rule, with SiLU. Its stock code keeps five tensors in fp32."""
+    if not (torch.is_grad_enabled() and norm.weight.dtype == hidden.dtype == gate.dtype):
+        return type(norm).forward(norm, hidden, gate)
+    return _GatedSiLU.apply(gate, _root_mean_square_norm(norm, hidden))
 
 
 def _turned(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:

@@ -26,6 +26,11 @@ class Forest(NamedTuple):
     prefix: CarriedPrefix | None = None  # the first segments, where other micro-batches have them too
     closes: bool = False  # whether this is the last of them
 
+    @property
+    def prefix_ends(self) -> tuple[int, ...]:
+        """Where the carried prefix's segments end, which is the same in all of its micro-batches."""
+        return tuple(end for end in itertools.accumulate(self.lengths) if self.prefix and end <= self.prefix.tokens)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SharedBatch(PackedBatch):

@@ -1,7 +1,8 @@
 """A long prefix that several micro-batches have in common, and that only the last of them computes with a gradient.
 
 The others attend to its keys and values, which one forward pass has recorded, and sum their gradients. The last one
-has the prefix among its own tokens, and adds those sums on its way back.
+has the prefix among its own tokens, and adds those sums on its way back. A recurrent layer's state after the
+prefix is carried likewise.
 """
 
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ import torch
 
 # This rank's sums in fp32, by the name of what they belong to. A save within a step holds them.
 PrefixGradients = dict[str, torch.Tensor]
+
+STATE = "state"  # begins the name of a recurrent layer's state, which is a single row for the whole prefix
 
 
 @dataclass

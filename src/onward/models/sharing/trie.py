@@ -1,5 +1,6 @@
 """The trie of a step's examples, and the part of it that a micro-batch computes."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,6 +64,12 @@ class ExampleTrie:
     def is_shared(self) -> bool:
         return self.tokens < sum(self.lengths)
 
+    @functools.cached_property
+    def forks(self) -> set[int]:
+        """The nodes after which an example's later documents leave its first."""
+        common = (set(own[0].nodes).intersection(path.nodes) for own in self._paths for path in own[1:])
+        return {max(nodes, key=lambda number: self.nodes[number].stop) for nodes in common if nodes}
+
     def merged(self, places: Sequence[int], carried: int = 0) -> Merged:
         """With `carried`, that many tokens, which begin each of these examples, are the first segments."""
         first = self.chains[places[0]]
@@ -73,11 +80,13 @@ class ExampleTrie:
         slots = dict(zip(order, itertools.starmap(np.arange, itertools.pairwise(starts)), strict=True))
         previous = np.arange(starts[-1]) - 1
         previous[starts[:-1]] = [-1 if node.parent is None else slots[node.parent][-1] for node in nodes]
+        # A recurrent layer gives its state only at a segment's end, so all micro-batches must cut the prefix alike.
+        cuts = [min(self.nodes[number].stop, carried) for number in first if number in self.forks]
         return Merged(
             np.concatenate([self._sequences[node.members[0]][node.start : node.stop] for node in nodes]),
             np.concatenate([np.arange(node.start, node.stop) for node in nodes]),
             np.concatenate([self._places_of(place, slots) for place in places]),
-            *_segments(previous, carried),
+            *_segments(previous, [*cuts, carried]),
         )
 
     def _places_of(self, place: int, slots: dict[int, NDArray[np.int64]]) -> NDArray[np.int64]:
@@ -87,9 +96,9 @@ class ExampleTrie:
         return found
 
 
-def _segments(previous: NDArray[np.int64], carried: int) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
+def _segments(previous: NDArray[np.int64], cuts: list[int]) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
     """The lengths and parents of the fewest segments, from the place of the token before each one on its path."""
     jumps = np.flatnonzero(previous != np.arange(len(previous)) - 1)
-    edges = np.unique([0, carried, *jumps, *(previous[jumps] + 1), len(previous)])
+    edges = np.unique([0, *cuts, *jumps, *(previous[jumps] + 1), len(previous)])
     parents = np.searchsorted(edges, previous[edges[:-1]], side="right") - 1
     return tuple(np.diff(edges).tolist()), tuple(None if parent < 0 else parent for parent in parents.tolist())
