@@ -144,6 +144,13 @@ def short_job(odd_model_with_dropout, tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def grpo(tmp_path_factory):
+    from support.grpo import write_job
+
+    return write_job(tmp_path_factory.mktemp("grpo"))
+
+
 @pytest.fixture
 def classify_job(tmp_path):
     """The settings of a tiny encoder, with dropout, on texts whose letters give their class."""

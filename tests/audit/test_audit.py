@@ -9,6 +9,7 @@ import pytest
 
 from onward.audit import runner
 from support import PROJECT, SHARED, tiny
+from support.grpo import with_reward
 from support.processes import Python, run_python
 
 NUMBER = r"\d\.\d{9}e[+-]\d\d"
@@ -181,6 +182,15 @@ def test_a_job_is_audited_within_a_step_even_if_it_has_one_micro_batch(cli, job,
         ("7", name, "true") for name in (runner.BOUNDARY, runner.WITHIN)
     ]
     assert not (tmp_path / "run").exists()
+
+
+def test_grpo_is_exact_unless_its_reward_never_repeats(cli, grpo, forked):
+    result = cli("audit", *tiny.flags(**grpo, beta=0.1, num_iterations=2), "--steps", 4)
+    assert result.returncode == 0, result.stderr
+    assert [case[1:3] for case in cases(result.stdout)] == [(runner.BOUNDARY, "true"), (runner.WITHIN, "true")]
+    result = cli("audit", *tiny.flags(**with_reward(grpo, "unrepeatable")), "--steps", 4)
+    print(result.stdout, result.stderr)
+    assert result.returncode == 1 and cases(result.stdout)[0][1:3] == ("repeat", "false")
 
 
 @pytest.mark.parametrize(

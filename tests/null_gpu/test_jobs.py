@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import onward
 from support import null_gpu, tiny
 
 pytestmark = pytest.mark.null_gpu
@@ -64,6 +65,14 @@ def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_jo
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
         assert plan["rounding"]["fast_path"] and plan["rounding"]["precision"] == ("bf16" if has_bf16 else "fp16")
+
+
+def test_a_reward_model_and_a_teacher_score_the_models_own_replies(gpu_job, whole_life, tmp_path):
+    rewards = [by_place, tiny.write_reward_model(tmp_path / "judge")]
+    whole_life(gpu_job(**JOBS["grpo"] | {"reward_funcs": rewards, "lora_rank": 2}))
+    assert len(tiny.losses(tmp_path / "run", "rewards/judge/mean")) == 3
+    job = gpu_job(task="distill", on_policy=True, teacher_model=tmp_path / "model", max_completion_length=3)
+    assert onward.train(**job | {"output_dir": tmp_path / "student"}).status == "complete"
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])

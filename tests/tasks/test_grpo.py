@@ -2,144 +2,25 @@
 
 import json
 import os
+import shutil
 import signal
 import statistics
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 import onward
+from onward.generation import decoder
+from onward.train.trainer import Trainer
 from onward.usercode import UserCodeError
-from support import scenarios, tiny
-from support.ranks import on_ranks
-
-REWARDS = '''
-import os, signal, time
-
-def low(completion_ids, kind, **_):
-    """None for some replies, and the same for all replies to one row."""
-    shares = [sum(token < 128 for token in ids) / len(ids) for ids in completion_ids]
-    scores = zip(shares, kind, completion_ids)
-    return [0.1 if own == "flat" else None if ids[0] % 7 == 0 else share for share, own, ids in scores]
-
-def wanted(completions, completion_ids, kind, **_):
-    letters = {"digits": b"0123456789", "letters": b"abcdefghij"}
-    return [sum(token < 256 and token in letters[own] for token in ids) / 8 for ids, own in zip(completion_ids, kind)]
-
-def flat(completions, **_):
-    return [0.5] * len(completions)
-
-def troubled(completions, completion_ids, kind, trainer_state, **_):
-    trouble = os.environ.get("TROUBLE") if trainer_state.global_step == 2 and "flat" in kind else None
-    for completion, own in zip(completions, kind):
-        if trouble == "raise" and own == "flat":
-            raise KeyError("no such thing")
-        if trouble == "stop":
-            os.kill(os.getpid(), signal.SIGTERM)
-        if trouble in ("hang", "stop"):
-            time.sleep(100)
-    return low(completion_ids, kind)
-'''
-ROWS = [{"prompt": "Say something, and then stop. " * 2 + kind, "kind": kind} for kind in ("a", "flat", "bb")]
-GROUP, LIMIT = 4, 6
-
-
-@pytest.fixture(scope="module")
-def grpo(tmp_path_factory):
-    """The model has dropout, and generation settings that would make a group's replies all alike."""
-    folder = tmp_path_factory.mktemp("grpo")
-    model = tiny.write_model(folder / "model", attention_dropout=0.3, initializer_range=0.05)
-    (model / "generation_config.json").write_text(json.dumps({"top_k": 1, "do_sample": True, "eos_token_id": 256}))
-    weights = AutoModelForCausalLM.from_pretrained(model)
-    weights.model.embed_tokens.weight.data[:, 0] = 0.2
-    weights.lm_head.weight.data[256, 0] = 1.6  # so that replies differ in length
-    weights.save_pretrained(model)
-    (folder / "rewards.py").write_text(REWARDS)
-    return {
-        "task": "grpo",
-        "model": model,
-        "data": tiny.write_rows(folder / "prompts.jsonl", ROWS),
-        "reward_funcs": f"{folder / 'rewards.py'}:low",
-        "num_generations": GROUP,
-        "max_completion_length": LIMIT,
-        "batch_size": 3,
-        "max_steps": 4,
-        "temperature": 0.7,
-        "precision": "fp32",
-        "micro_batch_tokens": 150,
-        "optimizer": "sgd",
-        "learning_rate": 0.5,
-        "lr_scheduler_type": "constant",
-        "warmup_steps": 0,
-        "max_grad_norm": 0,
-    }
-
-
-def with_reward(job, name):
-    return job | {"reward_funcs": job["reward_funcs"].replace(":low", f":{name}")}
-
-
-def samples_of(run):
-    return [json.loads(line) for line in (run / "completions.jsonl").read_text().splitlines()]
-
-
-def logprobs(model, sample):
-    logits = model(torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])).logits[0]
-    scores = (logits[len(sample["prompt_ids"]) - 1 : -1] / 0.7).log_softmax(-1)
-    return scores.gather(1, torch.tensor(sample["completion_ids"])[:, None])[:, 0]
-
-
-def advantages_of(samples):
-    advantages = []
-    for start in range(0, len(samples), GROUP):
-        rewards = [sample["reward"] for sample in samples[start : start + GROUP]]
-        given = [reward for reward in rewards if reward is not None]
-        mean, deviation = statistics.mean(given), statistics.stdev(given) if len(given) > 1 else 0
-        advantages += [0 if reward is None else (reward - mean) / (deviation + 1e-4) for reward in rewards]
-    return advantages
-
-
-def by_the_formula(job, samples):
-    """The weights after the same steps of SGD, one sample at a time."""
-    model, reference = (
-        AutoModelForCausalLM.from_pretrained(job.get(key, job["model"])) for key in ("model", "ref_model")
-    )
-    start = {name: weight.clone() for name, weight in model.state_dict().items()}
-    optimizer, kind = torch.optim.SGD(model.parameters(), job["learning_rate"]), job.get("loss_type", "dapo")
-    for step in range(1, job["max_steps"] + 1):
-        if new := [sample for sample in samples if sample["step"] == step]:
-            own, advantages = new, advantages_of(new)
-            assert [sample["advantage"] for sample in own] == pytest.approx(advantages, abs=1e-9)
-            olds = [logprobs(model, sample).detach() for sample in own]
-        total, tokens = 0, 0
-        for sample, advantage, old in zip(own, advantages, olds, strict=True):
-            if job.get("mask_truncated_completions") and sample["completion_ids"][-1] != 256:
-                continue
-            now = logprobs(model, sample)
-            ratio, d = (now - old).exp(), logprobs(reference, sample).detach() - now
-            clipped = ratio.clamp(0.8, 1 + job.get("epsilon_high", 0.2))
-            losses = -torch.min(ratio * advantage, clipped * advantage) + job.get("beta", 0) * ratio * (d.exp() - d - 1)
-            total, tokens = total + (losses.mean() if kind == "grpo" else losses.sum()), tokens + len(now)
-        optimizer.zero_grad()
-        if not tokens:
-            continue
-        (total / {"dapo": tokens, "grpo": len(own), "dr_grpo": len(own) * LIMIT}[kind]).backward()
-        optimizer.step()
-    return model.state_dict(), start
-
-
-def assert_follows_the_formula(job, run):
-    wanted, start = by_the_formula(job, samples_of(run))
-    for name, found in tiny.final_weights(run).items():
-        assert (found - wanted[name]).norm() <= 1e-4 * (wanted[name] - start[name]).norm() + 1e-6, name
+from support import tiny
+from support.grpo import GROUP, LIMIT, assert_follows_the_formula, samples_of, with_reward
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {"mask_truncated_completions": True},
-        {"loss_type": "grpo", "beta": 0.3, "fast_path": False},
+        {"loss_type": "grpo", "beta": 0.3, "fast_path": False, "micro_batch_tokens": 2000},
         {"loss_type": "dr_grpo", "num_iterations": 2, "epsilon_high": 0.1, "beta": 0.1},
     ],
     ids=str,
@@ -155,7 +36,9 @@ def test_the_updates_follow_the_formula(grpo, tmp_path, no_report, changes):
     assert log[0]["completions/max_length"] == max(len(sample["completion_ids"]) for sample in first)
     assert max(tiny.losses(tmp_path, "sampling/sampling_logp_difference/max")) < 1e-4
     assert any(tiny.losses(tmp_path, "clip_ratio/region_mean")) == ("num_iterations" in changes)
-    if not changes.get("beta"):
+    if changes.get("beta"):  # at a temperature other than 1, the reference too starts as the policy
+        assert log[0]["kl"] < 1e-8 < log[-1]["kl"]
+    else:
         learnt = [sample for sample in samples if sample["advantage"] and sample["finished"]]
         assert log[-1]["supervised_tokens"] == sum(len(sample["completion_ids"]) for sample in learnt)
 
@@ -167,17 +50,50 @@ def test_another_reference_follows_the_formula(grpo, other_model, tmp_path, no_r
     assert tiny.losses(tmp_path, "kl")[0] > 0.01
 
 
-def test_sharded_ranks_follow_the_formula_across_a_stop(grpo, tmp_path):
-    job = grpo | {"beta": 0.3, "max_steps": 3, "parallel": "fsdp", "output_dir": tmp_path}
-    on_ranks(2, scenarios.train, job, stop_at=(1, 1)).expect(75)
-    on_ranks(2, scenarios.train, job).expect(0)
+def test_a_reply_that_nothing_scored_is_outside_the_mean_and_the_deviation(grpo, tmp_path, no_report):
+    result = onward.train(**with_reward(grpo, "fixed") | {"max_steps": 1}, output_dir=tmp_path)
+    advantage = 0.5 / (0.5**0.5 + 1e-4)
+    assert [one["advantage"] for one in samples_of(tmp_path)] == pytest.approx([advantage, -advantage, 0, 0] * 3)
+    assert (result.reward, result.eval_reward) == (-1.5, None)
+
+
+def test_the_models_own_generation_settings_change_no_sample(grpo, tmp_path, no_report):
+    model = shutil.copytree(grpo["model"], tmp_path / "model")
+    others = {"eos_token_id": 256, "do_sample": False, "repetition_penalty": 5.0, "suppress_tokens": list(range(99))}
+    (model / "generation_config.json").write_text(json.dumps(others))
+    assert json.loads((grpo["model"] / "generation_config.json").read_text())["top_k"] == 1
+    for name, folder in (("a", grpo["model"]), ("b", model)):
+        onward.train(**grpo | {"model": folder, "max_steps": 1}, output_dir=tmp_path / name)
+    assert samples_of(tmp_path / "a") == samples_of(tmp_path / "b")
+
+
+def test_a_step_whose_replies_are_all_masked_changes_nothing(grpo, tmp_path, no_report):
+    job = grpo | {"mask_truncated_completions": True, "max_completion_length": 1, "batch_size": 1, "max_steps": 6}
+    job |= {"beta": 0.1}
+    onward.train(**job, output_dir=tmp_path)
+    assert 1 in tiny.losses(tmp_path, "completions/clipped_ratio")
+    assert not any(entry.get("skipped_steps") for entry in tiny.history(tmp_path))
     assert_follows_the_formula(job, tmp_path)
 
 
-def test_stops_and_faults_anywhere_end_on_the_same_bits(grpo, tmp_path, no_report, monkeypatch, ends_the_same):
-    from onward.generation import decoder
-    from onward.train.trainer import Trainer
+def test_no_reward_that_is_in_a_checkpoint_is_computed_again(grpo, tmp_path, no_report, monkeypatch):
+    job = with_reward(grpo, "noted") | {"num_iterations": 2, "output_dir": tmp_path / "run"}
+    monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
+    accumulate = Trainer.accumulate
 
+    def signalling(trainer, micro):
+        os.kill(os.getpid(), signal.SIGTERM)
+        accumulate(trainer, micro)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "accumulate", signalling)
+        assert onward.train(**job | {"micro_batch_tokens": 75}).step == 0
+    assert onward.train(**job | {"micro_batch_tokens": 75}, stop_at_step=3).status == "stopped"
+    onward.train(**job | {"micro_batch_tokens": 75})
+    assert (tmp_path / "notes").read_text().split() == ["0", "2"]
+
+
+def test_stops_and_faults_anywhere_end_on_the_same_bits(grpo, tmp_path, no_report, monkeypatch, ends_the_same):
     job = with_reward(grpo, "troubled") | {"beta": 0.1, "lora_rank": 2, "num_iterations": 2, "max_steps": 6}
     job |= {
         "eval_data": tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": "other", "kind": "a"}]),

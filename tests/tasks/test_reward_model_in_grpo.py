@@ -1,6 +1,5 @@
 """A reward model as a reward of GRPO, against stock transformers on the samples that the run wrote down."""
 
-import json
 import shutil
 
 import pytest
@@ -12,6 +11,7 @@ from onward.planner.plan import make_plan
 from onward.recipe.inputs import load_inputs
 from onward.settings.load import load_settings
 from support import tiny
+from support.grpo import samples_of
 from support.preferences import PAIRS
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -38,22 +38,18 @@ def grpo(policy, tmp_path):
     }
 
 
-def samples_of(job):
-    return [json.loads(line) for line in (job["output_dir"] / "completions.jsonl").read_text().splitlines()]
-
-
 def test_plain_rows_get_the_stock_scores_of_what_fits_its_positions(grpo, tmp_path, capsys):
     folder = tiny.write_reward_model(tmp_path / "short", "gpt2", max_position_embeddings=22)
     job = grpo | {"reward_funcs": [folder, lambda completions: [1] * len(completions)], "reward_weights": [2, 1]}
     result = onward.train(**job)
     model, cuts = AutoModelForSequenceClassification.from_pretrained(folder), []
-    for sample in samples_of(job):
+    for sample in samples_of(job["output_dir"]):
         ids = [*(sample["prompt"] + sample["completion"]).encode(), 256]
         assert sample["reward"] == pytest.approx(2 * model(torch.tensor([ids[-22:]])).logits.item() + 1, abs=1e-5)
         cuts.append(len(ids) > 22)
     assert tiny.losses(job["output_dir"], "rewards/short/clipped_ratio")[0] == sum(cuts[:6]) / 6 == 0.5
     assert capsys.readouterr().err.count("does not see the start of") == 1
-    assert result.reward == pytest.approx(sum(sample["reward"] for sample in samples_of(job)[6:]) / 6)
+    assert result.reward == pytest.approx(sum(sample["reward"] for sample in samples_of(job["output_dir"])[6:]) / 6)
 
 
 def test_a_run_with_an_adapter_scores_chats_in_its_own_template(grpo, dpo, other_model, tmp_path, cli):
@@ -66,7 +62,7 @@ def test_a_run_with_an_adapter_scores_chats_in_its_own_template(grpo, dpo, other
     assert cli("export", dpo["output_dir"], "--to", tmp_path / "merged", "--merge").returncode == 0
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
-    for sample in samples_of(job):
+    for sample in samples_of(job["output_dir"]):
         reply = {"role": "assistant", "content": sample["completion"]}
         chat = [{"role": "system", "content": "Judge."}, *sample["prompt"], reply]
         wanted = model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
