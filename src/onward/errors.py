@@ -1,6 +1,7 @@
 """The ways in which onward ends early, each with its exit code."""
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 EXIT_FAILED = 1
@@ -38,6 +39,14 @@ class Stopped(SystemExit):
     def __init__(self, reason: str = "stopped") -> None:
         super().__init__(EXIT_STOPPED)
         self.reason = reason
+
+
+def raise_all(faults: Sequence[InputError]) -> None:
+    """As one error with a line for each, if there are any."""
+    if len(faults) > 1:
+        raise InputError("\n".join(f"{fault.cause} {fault.remedy}".rstrip() for fault in faults)) from None
+    if faults:
+        raise faults[0] from None
 
 
 def is_clean_exit(error: BaseException | None) -> bool:

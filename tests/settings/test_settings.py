@@ -113,7 +113,22 @@ def test_a_bad_config_names_its_cause(from_yaml, text, named):
 def test_settings_that_conflict_are_refused_with_a_remedy(from_yaml, text, remedy):
     with pytest.raises(InputError, match="does not go with") as refusal:
         from_yaml(text)
-    assert remedy in refusal.value.remedy
+    assert remedy in str(refusal.value)
+
+
+def test_all_of_a_configs_faults_come_at_once(from_yaml):
+    text = "lerning_rate: 1\nseed: x\nmax_steps: 1\nnum_train_epochs: 1\ntask: distill\ntop_k: 3\nreport_to: aim"
+    with pytest.raises(InputError) as refusal:
+        from_yaml(text)
+    named = ("lerning_rate", "seed", "report_to", "alternatives", "teacher_model", "top_k")
+    lines = str(refusal.value).splitlines()
+    assert len(lines) == len(named) and all(any(word in line for line in lines) for word in named)
+
+
+def test_a_bad_value_does_not_make_faults_of_the_keys_that_need_it(from_yaml):
+    with pytest.raises(InputError) as refusal:
+        from_yaml("lora_rank: many\nlora_alpha: 8\ntask: dpoo\nbeta: 0.2")
+    assert [line.split()[1] for line in str(refusal.value).splitlines()] == ["task", "lora_rank"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ EXIT_INTERRUPTED = 130
 # Each is `command` in the module of its name.
 COMMANDS = (
     *("train", "generate", "chat", "eval", "data", "plan", "profile", "compare", "audit"),
-    *("status", "verify", "export", "report", "doctor"),
+    *("status", "verify", "export", "report", "convert", "doctor"),
 )
 
 

@@ -1,10 +1,10 @@
 """The one table of what goes together. Validation, the planner, the docs and the tests all read it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onward.errors import InputError
+from onward.errors import InputError, raise_all
 from onward.settings.schema import ALTERNATIVES, Settings, keys_tagged
 from onward.settings.tasks import TASK_SETTINGS
 
@@ -69,35 +69,40 @@ def conflict_in(chosen: Mapping[str, Any]) -> Conflict | None:
 
 
 def check_compatible(settings: Settings) -> None:
-    """Refuse settings that cannot be right together, and those that would be ignored."""
+    raise_all(list(incompatibilities(settings)))
+
+
+def incompatibilities(settings: Settings) -> Iterator[InputError]:
+    """Settings that cannot be right together, and those that would be ignored."""
     chosen = dict(settings)
-    if conflict := conflict_in(chosen):
+    for conflict in (one for one in CONFLICTS if one.holds(chosen)):
         first, second = (f"{key}: {str(chosen[key]).lower()}" for key in (conflict.key, conflict.other_key))
-        raise InputError(f"{first} does not go with {second}, because {conflict.reason}.", conflict.remedy)
+        yield InputError(f"{first} does not go with {second}, because {conflict.reason}.", conflict.remedy)
     for keys in ALTERNATIVES:
         if len(given := [key for key in keys if chosen[key]]) > 1:
-            raise InputError(f"{' and '.join(given)} are alternatives.", "Give only one of them.")
+            yield InputError(f"{' and '.join(given)} are alternatives.", "Give only one of them.")
     if not settings.data:
-        raise InputError("data is empty.", "Give at least one file, folder, glob or hf:owner/name.")
+        yield InputError("data is empty.", "Give at least one file, folder, glob or hf:owner/name.")
     if settings.from_scratch and settings.lora_rank:
-        raise InputError("lora_rank with from_scratch would freeze random weights.", "Leave out one of the two.")
+        yield InputError("lora_rank with from_scratch would freeze random weights.", "Leave out one of the two.")
     for keys, in_use, condition in _requirements(settings):
         for key in keys:
             if not in_use and chosen[key] != Settings.model_fields[key].default:
-                raise InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
-    TASK_SETTINGS[settings.task].check(settings)
+                yield InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
+    yield from TASK_SETTINGS[settings.task].faults(settings)
 
 
 def _requirements(settings: Settings) -> list[tuple[tuple[str, ...], bool, str]]:
     """The keys that need another setting, whether that setting is in use, and its name."""
     task = TASK_SETTINGS[settings.task]
+    task_keys = dict.fromkeys(key for other in TASK_SETTINGS.values() for key in other.keys)
     generates = settings.eval_metrics or settings.callbacks or "max_completion_length" in task.defaults_for(settings)
     return [
         (("max_completion_length",), bool(generates), "eval_metrics"),
         (tuple(sorted(keys_tagged("lora"))), settings.lora_rank > 0, "lora_rank"),
         (("decay_steps",), settings.lr_scheduler_type == "wsd", "lr_scheduler_type: wsd"),
         (("node_rank",), settings.nnodes > 1, "nnodes"),
-        *(((key,), key in task.keys, _tasks_with(key)) for other in TASK_SETTINGS.values() for key in other.keys),
+        *(((key,), key in task.keys, _tasks_with(key)) for key in task_keys),
     ]
 
 

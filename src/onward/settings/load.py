@@ -1,9 +1,11 @@
 """From a YAML file and flags to checked settings."""
 
 import difflib
+import json
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,10 +17,10 @@ from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor, Saf
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from onward.errors import InputError
+from onward.errors import InputError, raise_all
 from onward.logs.trackers import TRACKERS
-from onward.settings.compatibility import check_compatible
-from onward.settings.foreign import FOREIGN_KEYS
+from onward.settings.compatibility import incompatibilities
+from onward.settings.foreign import FOREIGN_KEYS, peer_of
 from onward.settings.schema import ALTERNATIVES, RecordSettings, ResultSettings, Settings, keys_tagged
 from onward.settings.values import DataEntry
 
@@ -26,31 +28,59 @@ MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
-Schema = TypeVar("Schema", bound=RecordSettings)
 Group = TypeVar("Group", bound=BaseModel)
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Overrides win over the file, and one of them replaces the file's alternative to it."""
-    values = _read_config(Path(config).expanduser()) if config else {}
+    values = _own_config(Path(config).expanduser()) if config else {}
     overrides = overrides or {}
     for alternatives in ALTERNATIVES:
         if any(key in overrides for key in alternatives):
             values = {key: value for key, value in values.items() if key not in alternatives}
-    settings = _validate(Settings, {**values, **overrides}, {key: config for key in values if key not in overrides})
-    _check_names("allow_changes", settings.allow_changes, (*ResultSettings.model_fields, *keys_tagged("code")))
-    check_compatible(settings)
+    origins = {key: config for key in values if key not in overrides}
+    values = {**values, **overrides}
+    try:
+        settings = validated(Settings, values, origins)
+    except InputError as error:
+        raise_all([error, *_faults_beside(values)])
+        raise
+    raise_all(list(_faults(settings)))
     return settings
+
+
+def _own_config(path: Path) -> dict[str, Any]:
+    values = read_config(path, _parse)
+    if peer := peer_of(values, path):
+        paths = shlex.join([str(path), "--to", f"{path.stem}-onward.yaml"])
+        raise InputError(f"{path} is a config of {peer}.", f"Write it as onward's with: onward convert {paths}")
+    return values
+
+
+def _faults(settings: Settings) -> Iterator[InputError]:
+    """Those that a value does not show by itself."""
+    yield from _unknown_names("report_to", settings.report_to, (*TRACKERS, "none"))
+    changeable = (*ResultSettings.model_fields, *keys_tagged("code"))
+    yield from _unknown_names("allow_changes", settings.allow_changes, changeable)
+    yield from incompatibilities(settings)
+
+
+def _faults_beside(values: Mapping[str, Any]) -> list[InputError]:
+    """Those of the good keys, so that one launch shows all. A fault that names a bad key may only follow from it."""
+    bad = set()
+    try:
+        Settings.model_validate(_given(values))
+    except ValidationError as error:
+        bad = {problem["loc"][0] for problem in error.errors()}
+    good = {key: value for key, value in _given(values).items() if key not in bad}
+    faults = _faults(Settings.model_validate({"model": "any", "data": "any"} | good))
+    return [fault for fault in faults if bad.isdisjoint(re.findall(r"\w+", fault.cause))]
 
 
 def load_record_settings(values: Mapping[str, Any]) -> RecordSettings:
     """Those of `values` that `onward.Run` shares with `onward train`."""
-    return _validate(RecordSettings, {key: values.get(key) for key in RecordSettings.model_fields}, {})
-
-
-def _validate(schema: type[Schema], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None]) -> Schema:
-    settings = validated(schema, values, origins)
-    _check_names("report_to", settings.report_to, (*TRACKERS, "none"))
+    settings = validated(RecordSettings, {key: values.get(key) for key in RecordSettings.model_fields})
+    raise_all(list(_unknown_names("report_to", settings.report_to, (*TRACKERS, "none"))))
     return settings
 
 
@@ -59,13 +89,17 @@ def validated(
 ) -> Group:
     """Checks each value by itself. `origins` has the file that a key was read from."""
     try:
-        # An empty key stands for its default, as in Axolotl's files.
-        return schema.model_validate({key: value for key, value in values.items() if value is not None})
+        return schema.model_validate(_given(values))
     except ValidationError as error:
         # A missing key comes last: it may only stand under another trainer's name.
         found = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
         problems = (_explain(problem, (origins or {}).get(problem["loc"][0])) for problem in found)
         raise InputError("\n".join(dict.fromkeys(problems))) from None
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """An empty key stands for its default, as in Axolotl's files."""
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def advice_for_unknown(key: str) -> str:
@@ -77,10 +111,10 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {matches[0]}?" if matches else ""
 
 
-def _check_names(key: str, names: Iterable[str], known: Iterable[str]) -> None:
+def _unknown_names(key: str, names: Iterable[str], known: Iterable[str]) -> Iterator[InputError]:
     for name in names:
         if name not in known:
-            raise InputError(f"{key} does not take {name!r}.", _nearest(name, known) or f"Use: {', '.join(known)}.")
+            yield InputError(f"{key} does not take {name!r}.", _nearest(name, known) or f"Use: {', '.join(known)}.")
 
 
 def _explain(problem: ErrorDetails, config: str | Path | None) -> str:
@@ -130,25 +164,31 @@ def _parser(read_scalar: Callable[[SafeConstructor, ScalarNode], Any]) -> YAML:
     return parser
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _parse(content: bytes, path: Path) -> Any:
+    check_size(content, path)
+    values = _parser(_text_or_integer).load(content)
+    # The schema gives every other value its type, but only the template knows the types of its arguments.
+    if isinstance(values, dict) and "chat_template_kwargs" in values:
+        values["chat_template_kwargs"] = _parser(_template_argument).load(content)["chat_template_kwargs"]
+    return values
+
+
+def read_config(path: Path, parse: Callable[[bytes, Path], Any]) -> dict[str, Any]:
     remedy = "A config is a flat YAML file with one `key: value` a line."
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over the limit of 1 MiB for a config.", "Is it the data? Give that as --data.")
-        _check_size(YAML().compose(content), path)
-        values = _parser(_text_or_integer).load(content)
-        # The schema gives every other value its type, but only the template knows the types of its arguments.
-        if isinstance(values, dict) and "chat_template_kwargs" in values:
-            values["chat_template_kwargs"] = _parser(_template_argument).load(content)["chat_template_kwargs"]
+        values = parse(content, path)
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from None
     except DuplicateKeyError as error:
         key = error.problem.split('"')[1] if '"' in error.problem else "<<"
         raise InputError(f"{path}, line {error.problem_mark.line + 1}: {key} is set twice.", "Keep one.") from None
     except (YAMLError, ValueError, AssertionError) as error:  # the last is for an unknown `%YAML` version
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}", remedy) from None
+        kind = "JSON" if isinstance(error, json.JSONDecodeError) else "YAML"
+        raise InputError(f"{path} is not valid {kind}: {' '.join(str(error).split())}", remedy) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", remedy) from None
     if not isinstance(values, dict | None):
@@ -156,9 +196,9 @@ def _read_config(path: Path) -> dict[str, Any]:
     return dict(values or {})
 
 
-def _check_size(root: Node | None, path: Path) -> None:
+def check_size(content: bytes, path: Path) -> None:
     """Aliases of aliases can make a small file expand without limit."""
-    waiting = [root]
+    waiting: list[Node | None] = [YAML().compose(content)]
     for _ in range(MAX_CONFIG_VALUES):
         if not waiting:
             return

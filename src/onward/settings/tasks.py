@@ -1,6 +1,6 @@
 """What each task adds to the settings. Its loss is in the file of its name in `onward.tasks`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from onward.errors import InputError
@@ -27,13 +27,13 @@ class TaskSettings:
         return cls.defaults
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        """Refuses what this task cannot train."""
-        if settings.loss_type and settings.loss_type not in cls.loss_types:
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        """What this task cannot train."""
+        if cls.loss_types and settings.loss_type and settings.loss_type not in cls.loss_types:
             cause = f"task: {settings.task} has no loss_type {settings.loss_type}."
-            raise InputError(cause, f"Use one of: {', '.join(cls.loss_types)}.")
+            yield InputError(cause, f"Use one of: {', '.join(cls.loss_types)}.")
         if settings.lora_dropout and not cls.has_dropout:
-            raise InputError(
+            yield InputError(
                 f"lora_dropout has no effect, since task: {settings.task} has no dropout.", "Leave it out."
             )
 
@@ -76,12 +76,12 @@ class PostTrainingSettings(TaskSettings):
         return 1e-5 if with_lora else 1e-6
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
         if cls.feedback and settings.train_on == "all":
-            raise InputError(f"task: {settings.task} judges replies, so train_on cannot be all.", "Leave it out.")
+            yield InputError(f"task: {settings.task} judges replies, so train_on cannot be all.", "Leave it out.")
         if cls.feedback and settings.beta == 0:
-            raise InputError(f"With beta 0, task: {settings.task} has no gradient.", "Use a beta such as 0.1.")
+            yield InputError(f"With beta 0, task: {settings.task} has no gradient.", "Use a beta such as 0.1.")
 
 
 class DpoSettings(PostTrainingSettings):
@@ -92,12 +92,12 @@ class DpoSettings(PostTrainingSettings):
     feedback = "pairs"
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
         kind = settings.loss_type or "sigmoid"
-        _require(settings, "label_smoothing", kind in ("robust", "simpo"), "loss_type: robust or simpo")
-        _require(settings, "simpo_gamma", kind == "simpo", "loss_type: simpo")
-        _require(settings, "ref_model", kind not in REFERENCE_FREE, "a loss_type that has a reference")
+        yield from _require(settings, "label_smoothing", kind in ("robust", "simpo"), "loss_type: robust or simpo")
+        yield from _require(settings, "simpo_gamma", kind == "simpo", "loss_type: simpo")
+        yield from _require(settings, "ref_model", kind not in REFERENCE_FREE, "a loss_type that has a reference")
 
 
 class KtoSettings(PostTrainingSettings):
@@ -107,10 +107,10 @@ class KtoSettings(PostTrainingSettings):
     feedback = "labels"
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
         if settings.batch_size == 1:
-            raise InputError("KTO's KL term needs another row of the same step.", "Use a batch_size of 2 or more.")
+            yield InputError("KTO's KL term needs another row of the same step.", "Use a batch_size of 2 or more.")
 
 
 class RewardSettings(PostTrainingSettings):
@@ -123,11 +123,11 @@ class RewardSettings(PostTrainingSettings):
         return 1e-3 if from_scratch else 1e-4
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
         if settings.max_train_tokens:
             cause = "max_train_tokens cannot give the run's length, since task: reward pads its pairs."
-            raise InputError(cause, "Use max_steps or num_train_epochs.")
+            yield InputError(cause, "Use max_steps or num_train_epochs.")
 
 
 class DistillationSettings(PostTrainingSettings):
@@ -140,22 +140,22 @@ class DistillationSettings(PostTrainingSettings):
         return {**cls.defaults, "beta": 1.0, "max_completion_length": 512} if settings.on_policy else cls.defaults
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
         if not settings.teacher_model:
-            raise InputError("task: distill needs a teacher_model.", "Name a model with the same tokenizer.")
+            yield InputError("task: distill needs a teacher_model.", "Name a model with the same tokenizer.")
         if (settings.beta or 0) > 1:
-            raise InputError(f"A divergence has no beta of {settings.beta:g}.", "Use a value from 0 to 1.")
+            yield InputError(f"A divergence has no beta of {settings.beta:g}.", "Use a value from 0 to 1.")
         for key in ("top_p", "top_k"):
-            _require(settings, key, settings.on_policy, "on_policy")
+            yield from _require(settings, key, settings.on_policy, "on_policy")
         if settings.on_policy and (settings.max_train_tokens or settings.batch_tokens):
             cause = "With on_policy, the replies are not known beforehand, so their tokens cannot be counted."
-            raise InputError(cause, "Use batch_size, and max_steps or num_train_epochs.")
+            yield InputError(cause, "Use batch_size, and max_steps or num_train_epochs.")
 
 
-def _require(settings: "Settings", key: str, is_met: bool, condition: str) -> None:
+def _require(settings: "Settings", key: str, is_met: bool, condition: str) -> Iterator[InputError]:
     if not is_met and getattr(settings, key) != type(settings).model_fields[key].default:
-        raise InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
+        yield InputError(f"{key} has no effect without {condition}.", f"Set {condition}, or leave {key} out.")
 
 
 class GrpoSettings(PostTrainingSettings):
@@ -170,20 +170,20 @@ class GrpoSettings(PostTrainingSettings):
     metric = "eval_reward"
 
     @classmethod
-    def check(cls, settings: "Settings") -> None:
-        super().check(settings)
-        _require(settings, "ref_model", bool(settings.beta), "a beta above 0")
+    def faults(cls, settings: "Settings") -> Iterator[InputError]:
+        yield from super().faults(settings)
+        yield from _require(settings, "ref_model", bool(settings.beta), "a beta above 0")
         functions, weights = len(settings.reward_funcs), len(settings.reward_weights)
         if not functions:
             remedy = "Name a function as file.py:name, a reward model's folder, or exact_match."
-            raise InputError("task: grpo needs reward_funcs.", remedy)
-        if weights not in (0, functions):
-            raise InputError(f"There are {weights} reward_weights for {functions} reward_funcs.", "Give one for each.")
+            yield InputError("task: grpo needs reward_funcs.", remedy)
+        if functions and weights not in (0, functions):
+            yield InputError(f"There are {weights} reward_weights for {functions} reward_funcs.", "Give one for each.")
         if settings.num_generations < 2:
-            raise InputError("With num_generations 1, no reply has another to be compared with.", "Use 2 or more.")
+            yield InputError("With num_generations 1, no reply has another to be compared with.", "Use 2 or more.")
         if settings.max_train_tokens:
             cause = "max_train_tokens cannot give the run's length, since its replies are not known beforehand."
-            raise InputError(cause, "Use max_steps or num_train_epochs.")
+            yield InputError(cause, "Use max_steps or num_train_epochs.")
 
 
 TASK_SETTINGS: dict[str, type[TaskSettings]] = {
