@@ -1,7 +1,11 @@
 """Pairs and labelled replies, in the forms in which people have them."""
 
+import shutil
+
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from onward.data.formats.records import Tokens
 from onward.data.pairs import comparable
@@ -88,6 +92,23 @@ def test_every_form_of_a_chat_pair_gives_the_same_two_sides(read, row):
 )
 def test_only_the_replies_are_supervised(read, row, sides):
     assert shown(read([row])) == sides
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_start_token_stands_once_and_never_before_a_reply(read, tiny_model, tmp_path, as_chat):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model, bos_token="<|pad|>")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|pad|> $A", special_tokens=[("<|pad|>", 257)])
+    tokenizer.save_pretrained(model := shutil.copytree(tiny_model, tmp_path / "model"))
+    (tmp_path / "template.jinja").write_text("{{ bos_token }}" + TEMPLATE)
+    sides = (ASKED, GOOD, BAD) if as_chat else ("Q ", "yes", "no")
+    inputs = read([dict(zip(("prompt", "chosen", "rejected"), sides, strict=True))], model=model)
+    prompt = f"user: Q{END}assistant: " if as_chat else "Q "
+    assert shown(inputs) == [f"<|pad|>{prompt}[{reply}{END}]" for reply in ("yes", "no")]
+
+
+def test_an_implicit_prompt_is_never_cut_inside_a_special_token(read):
+    row = {"chosen": f"Q is{END} then yes", "rejected": "Q is<|pad|> then no"}
+    assert shown(read([row])) == [f"Q is[{END} then yes{END}]", f"Q is[<|pad|> then no{END}]"]
 
 
 def test_pairs_that_teach_nothing_are_skipped_and_counted(read):

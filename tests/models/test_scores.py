@@ -112,12 +112,15 @@ def test_a_score_at_a_temperature_and_its_gradient_are_those_of_the_full_logits(
         }
         teacher_logits, _ = unrolled(teacher, examples)
         without_gradient = scorer_of(model, fast).score(batch, temperature=0.7, **requests[name])
-    scores = scorer_of(model, fast).score(batch, temperature=0.7, accuracy=True, **requests[name])
+    scores = scorer_of(model, fast).score(batch, temperature=0.7, accuracy=True, statistics=True, **requests[name])
     logits, targets = unrolled(stock, examples)
     expected = expected_score(name, logits / 0.7, teacher_logits / 0.7, targets, beta)
     assert_same_with_gradients(getattr(scores, name), model, expected, stock)
     torch.testing.assert_close(getattr(without_gradient, name), expected, rtol=1e-4, atol=2e-5)
     assert torch.equal(scores.correct, logits.argmax(-1) == targets)
+    statistics = torch.stack([Categorical(logits=logits / 0.7).entropy(), logits.mean(-1) / 0.7], 1)
+    torch.testing.assert_close(scores.statistics, statistics, rtol=1e-4, atol=2e-5)
+    assert not scores.statistics.requires_grad
     assert all(parameter.grad is None for parameter in teacher.parameters())
 
 

@@ -14,6 +14,7 @@ CLASSES = [{"text": row["prompt"], "label": "ab"[number % 2]} for number, row in
 WITH_PREFIX = [row | {"prompt": "Add the numbers up. " * 4 + row["prompt"]} for row in tiny.sum_rows(40)]
 PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in tiny.sum_rows(40)]
 LABELLED = [row | {"label": number % 2} for number, row in enumerate(tiny.sum_rows(40))]
+WIDE = {"hidden_size": 64, "intermediate_size": 128}
 
 
 def by_place(completions, **_):
@@ -34,13 +35,17 @@ JOBS = {
     "not deterministic": {"deterministic": False},
     "not deterministic, on the stock path": {"deterministic": False, "fast_path": False},
     "lora": {"lora_rank": 8, "lora_dropout": 0.1},
-    "qlora": {"lora_rank": 8, "load_in_4bit": True, "config": {"hidden_size": 64, "intermediate_size": 128}},
+    "qlora": {"lora_rank": 8, "load_in_4bit": True, "config": WIDE},
     "classify": {"task": "classify", "rows": CLASSES},
     "classify with lora": {"task": "classify", "rows": CLASSES, "lora_rank": 4},
     "held-out replies": {"eval_metrics": "exact_match", "max_completion_length": 3},
     "grpo": {"task": "grpo", "reward_funcs": by_place, "beta": 0.1, "num_generations": 2, "max_completion_length": 3},
     "dpo": {"task": "dpo", "rows": PAIRS},
     "kto": {"task": "kto", "rows": LABELLED},
+    "dpo with qlora": {"task": "dpo", "rows": PAIRS, "lora_rank": 8, "load_in_4bit": True, "config": WIDE},
+    "reward": {"task": "reward", "rows": PAIRS},
+    "reward on the stock path": {"task": "reward", "rows": PAIRS, "fast_path": False},
+    "distill": {"task": "distill"},
     "zo": {"gradient_method": "zo"},
     "fmad": {"gradient_method": "fmad"},
     "muon": {"optimizer": "muon"},
@@ -53,14 +58,20 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_job, whole_life, cli):
+def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_job, whole_life, cli, tmp_path):
     settings = gpu_job(**JOBS[name])
-    plan, classifies = whole_life(settings), settings.get("task") == "classify"
-    length = [] if classifies else ["--max-completion-length", 3]
+    if name == "distill":
+        settings["teacher_model"] = settings["model"]
+    plan = whole_life(settings)
+    answer, asked = {
+        "classify": ("label", ["--prompt", "1 + 2"]),
+        "reward": ("score", ["--data", tiny.write_rows(tmp_path / "reply.jsonl", tiny.sum_rows(1))]),
+    }.get(settings.get("task"), ("completion", ["--prompt", "1 + 2", "--max-completion-length", 3]))
     with null_gpu.counting() as counts:
-        generated = cli("generate", settings["output_dir"], "--prompt", "1 + 2", "--json", *length)
+        generated = cli("generate", settings["output_dir"], *asked, "--json")
     assert generated.returncode == 0 and counts.products, generated.stderr
-    assert ("label" if classifies else "completion") in json.loads(generated.stdout)
+    given = json.loads(generated.stdout)
+    assert answer in (given[0] if "--data" in asked else given)
     assert (plan["rounding"]["carried_prefix_tokens"] > 0) == (name == "shared prefixes")
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)

@@ -1,7 +1,10 @@
 """Pairs of bytes, and the stock model's figures for them, one text at a time."""
 
+import importlib
+
+import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import tiny
 
@@ -10,6 +13,8 @@ PAIRS = [
     {"prompt": f"Please say something about the number {7**n}: ", "chosen": "fine" * (1 + n % 3), "rejected": "no" * n}
     for n in range(1, 6)
 ]
+REWARDS = ("rewards/margins", "rewards/chosen", "rewards/rejected")
+OF_TOKENS = ("logps/chosen", "logps/rejected", "logits/chosen", "logits/rejected", "entropy")
 SGD = {
     "batch_size": len(PAIRS),
     "max_steps": 2,
@@ -49,6 +54,43 @@ def assert_follows(job, loss_of, model=None):
         optimizer.step()
     found = torch.tensor(tiny.losses(job["output_dir"]))
     torch.testing.assert_close(found, torch.stack(losses).detach(), rtol=1e-4, atol=1e-6)
+    _assert_same_change(job, start, model)
+
+
+def assert_follows_trl(job, trainer, rows, metrics, model=None, **arguments):
+    """The run's log and its change of the weights are those of TRL's trainer, with all `rows` as one batch."""
+    datasets, _ = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    module, _, name = trainer.rpartition(".")
+    library = importlib.import_module(module)
+    config = getattr(library, f"{name}Config")(
+        output_dir=f"{job['output_dir']}-trl",
+        per_device_train_batch_size=len(rows),
+        optim="sgd",
+        bf16=False,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        gradient_checkpointing=False,
+        **{key: job[key] for key in ("max_steps", "learning_rate", "lr_scheduler_type", "max_grad_norm")},
+        **arguments,
+    )
+    model = model or AutoModelForCausalLM.from_pretrained(job["model"], attention_dropout=0.0)  # TRL would leave it on
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
+    peer = getattr(library, f"{name}Trainer")(
+        model,
+        args=config,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(job["model"]),
+        **{"ref_model": load(job["ref_model"])} if "ref_model" in job else {},
+    )
+    peer.train()
+    for ours, theirs in zip(tiny.history(job["output_dir"]), peer.state.log_history[:-1], strict=True):
+        for key in ("loss", "grad_norm", *metrics):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), key
+    _assert_same_change(job, start, peer.model)
+
+
+def _assert_same_change(job, start, model):
     weights, wanted = tiny.final_weights(job["output_dir"]), model.state_dict()
     assert weights.keys() == wanted.keys()
     for name, weight in weights.items():

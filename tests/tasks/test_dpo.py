@@ -16,7 +16,7 @@ from onward.tasks.dpo import Dpo
 from onward.train import reference as stage
 from onward.train.trainer import Trainer
 from support import scenarios, tiny
-from support.preferences import PAIRS, assert_follows, load, token_logprobs
+from support.preferences import OF_TOKENS, PAIRS, REWARDS, assert_follows, assert_follows_trl, load, token_logprobs
 from support.ranks import on_ranks
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -65,10 +65,21 @@ def formula(job):
     ],
     ids=str,
 )
-def test_the_updates_follow_the_formula(dpo, other_model, changes):
+def test_the_updates_follow_the_formula_and_trl(dpo, other_model, changes):
     job = dpo | changes | ({"ref_model": other_model} if "ref_model" in changes else {})
     onward.train(**job)
     assert_follows(job, formula(job))
+
+    kind, smoothing = job.get("loss_type", "sigmoid"), job.get("label_smoothing", 0)
+    if kind == "simpo":
+        assert_follows_trl(job, "trl.experimental.cpo.CPO", PAIRS, REWARDS, loss_type=kind, cpo_alpha=0)
+    elif kind == "orpo":
+        metrics = (*REWARDS, "rewards/accuracies", "nll_loss", "log_odds_ratio", "log_odds_chosen")
+        assert_follows_trl(job, "trl.experimental.orpo.ORPO", PAIRS, metrics)
+    else:
+        losses = {"loss_type": [kind, "sft"], "loss_weights": [1, job.get("sft_weight", 0)]}
+        metrics = (*REWARDS, *OF_TOKENS, "mean_token_accuracy")
+        assert_follows_trl(job, "trl.DPO", PAIRS, metrics, label_smoothing=smoothing, **losses)
 
 
 def test_sharded_ranks_follow_the_formula_across_a_stop(dpo):
@@ -76,30 +87,6 @@ def test_sharded_ranks_follow_the_formula_across_a_stop(dpo):
     on_ranks(2, scenarios.train, job, stop_at=(1, 1)).expect(75)
     on_ranks(2, scenarios.train, job).expect(0)
     assert_follows(job, formula(job))
-
-
-def test_the_updates_and_the_metrics_are_trls(dpo, other_model, tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    dpo = dpo | {"model": other_model}  # TRL would leave the attention's dropout on
-    onward.train(**dpo)
-    options = {key: dpo[key] for key in ("max_steps", "learning_rate", "lr_scheduler_type", "max_grad_norm")}
-    config = trl.DPOConfig(
-        output_dir=str(tmp_path / "trl"),
-        per_device_train_batch_size=len(PAIRS),
-        optim="sgd",
-        bf16=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        **options,
-    )
-    trainer = trl.DPOTrainer(str(dpo["model"]), args=config, train_dataset=datasets.Dataset.from_list(PAIRS))
-    trainer.train()
-    for ours, theirs in zip(tiny.history(dpo["output_dir"]), trainer.state.log_history[:2], strict=True):
-        for key in ("loss", "grad_norm", "rewards/margins", "rewards/chosen", "rewards/rejected", "logps/chosen"):
-            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-5), key
-    for name, weight in tiny.final_weights(dpo["output_dir"]).items():
-        torch.testing.assert_close(weight, trainer.model.state_dict()[name], rtol=0, atol=1e-6)
 
 
 def test_stops_while_scoring_and_within_a_step_end_on_the_same_bits(dpo, tmp_path, monkeypatch, ends_the_same):
@@ -138,6 +125,19 @@ def test_stops_while_scoring_and_within_a_step_end_on_the_same_bits(dpo, tmp_pat
     figures = onward.evaluate(dpo["output_dir"], held_out, ref_model=dpo["model"])
     for key in ("loss", "rewards/margins", "rewards/accuracies"):
         assert figures[key] == pytest.approx(last[f"eval_{key}"], abs=1e-5)
+
+
+def test_rows_that_a_resume_brings_or_cuts_anew_are_scored_by_the_starting_model(dpo, tmp_path):
+    held_out = [row | {"prompt": "And? "} for row in PAIRS]
+    assert onward.train(**dpo, stop_at_step=1).status == "stopped"
+    onward.train(**dpo, eval_data=held_out, max_length=47, allow_changes=["eval_data", "data", "max_length"])
+    last = {key: value for entry in tiny.history(dpo["output_dir"]) for key, value in entry.items()}
+    start = load(dpo["model"]).requires_grad_(False)
+    for lead, rows in (("", PAIRS), ("eval_", held_out)):
+        sums = [token_logprobs(start, row["prompt"], row["chosen"])[: 47 - len(row["prompt"])].sum() for row in rows]
+        reward = last[f"{lead}rewards/chosen"]
+        assert abs(reward) > 0.01
+        assert last[f"{lead}logps/chosen"] - reward / 0.1 == pytest.approx(float(sum(sums)) / len(rows), abs=1e-3)
 
 
 def test_the_reference_has_the_adapter_that_the_run_began_from_and_only_the_rows_in_use(dpo, tmp_path):

@@ -1,4 +1,4 @@
-"""KTO against its formula on stock transformers."""
+"""KTO against its formula on stock transformers, and against TRL."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import onward
 from onward.engine.sampler import Sampler
 from support import scenarios, tiny
-from support.preferences import PAIRS, SGD, assert_follows, load, token_logprobs
+from support.preferences import OF_TOKENS, PAIRS, REWARDS, SGD, assert_follows, assert_follows_trl, load, token_logprobs
 from support.ranks import on_ranks
 
 LABELS = [True, "bad", 1, "desirable", 0, False, "true"]
@@ -22,6 +22,7 @@ def test_the_updates_follow_the_formula_for_any_split(policy, tmp_path, no_repor
     job = SGD | {"task": "kto", "model": policy, "data": tiny.write_rows(tmp_path / "rows.jsonl", ROWS)}
     job |= {"batch_size": batch_size, "max_steps": 3, "undesirable_weight": 0.2, "output_dir": tmp_path / "run"}
     if ranks == 1:
+        assert onward.train(**job, stop_at_step=1).status == "stopped"  # the resumed weights are not the reference
         onward.train(**job)
     else:
         on_ranks(ranks, scenarios.train, job).expect(0)
@@ -47,3 +48,12 @@ def test_the_updates_follow_the_formula_for_any_split(policy, tmp_path, no_repor
     for entry, figures in zip(tiny.history(job["output_dir"]), seen, strict=True):
         for key, value in figures.items():
             assert entry.get(key, float("nan")) == pytest.approx(value, abs=1e-4, nan_ok=True)
+
+
+def test_the_updates_and_the_metrics_are_trls(other_model, tmp_path, no_report):
+    """In a step of two rows, the next row is also the one before, which TRL takes for the KL term."""
+    rows = [ROWS[3] | {"label": True}, ROWS[1] | {"label": False}]
+    job = SGD | {"task": "kto", "model": other_model, "data": rows, "batch_size": 2, "output_dir": tmp_path / "run"}
+    onward.train(**job, undesirable_weight=0.7)
+    assert tiny.history(job["output_dir"])[-1]["kl"] > 0.01
+    assert_follows_trl(job, "trl.KTO", rows, ("kl", *REWARDS, *OF_TOKENS), undesirable_weight=0.7)

@@ -3,26 +3,38 @@
 import shutil
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaForSequenceClassification
 
 import onward
-from support import tiny
-from support.preferences import PAIRS, assert_follows, ids_of
+from onward.engine.examples import Example
+from onward.models.fast.reward_model import FastRewardModel
+from support import scenarios, tiny
+from support.preferences import PAIRS, assert_follows, assert_follows_trl, ids_of
+from support.ranks import on_ranks
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-def test_the_updates_follow_the_formula(dpo, tmp_path):
+@pytest.mark.parametrize("changes", [{"fast_path": False}, {"micro_batch_tokens": 70}, {"parallel": "fsdp"}], ids=str)
+def test_the_updates_follow_the_formula_and_trl(dpo, tmp_path, changes):
     model = AutoModelForSequenceClassification.from_pretrained(dpo["model"], num_labels=1, pad_token_id=257)
     model.save_pretrained(tmp_path / "start")
     AutoTokenizer.from_pretrained(dpo["model"]).save_pretrained(tmp_path / "start")
     rows = [row | ({"margin": n / 4} if n else {}) for n, row in enumerate(PAIRS)]
     job = dpo | {"task": "reward", "model": tmp_path / "start", "data": tiny.write_rows(tmp_path / "m.jsonl", rows)}
-    job |= {"center_rewards_coefficient": 0.2, "micro_batch_tokens": 250}
-    onward.train(**job)
+    job |= {"center_rewards_coefficient": 0.2, "micro_batch_tokens": 150} | changes
+    if "parallel" in changes:
+        on_ranks(2, scenarios.train, job, stop_at=(1, 1)).expect(75)
+        on_ranks(2, scenarios.train, job).expect(0)
+    else:
+        onward.train(**job)
+    if "fast_path" not in changes:
+        last = tiny.history(job["output_dir"])[-1]
+        assert last["computed_tokens"] <= last["total_tokens"] - 2 * sum(len(row["prompt"]) for row in rows)
 
     def loss_of(model, _):
         def of_row(row):
@@ -32,6 +44,33 @@ def test_the_updates_follow_the_formula(dpo, tmp_path):
         return torch.stack(list(map(of_row, rows))).mean()
 
     assert_follows(job, loss_of, model)
+    if "micro_batch_tokens" in changes:
+        start = AutoModelForSequenceClassification.from_pretrained(job["model"], attention_dropout=0.0)
+        metrics = ("accuracy", "margin", "min_reward", "mean_reward", "max_reward")
+        rows = [{"margin": 0.0} | row for row in rows]
+        assert_follows_trl(job, "trl.Reward", rows, metrics, start, center_rewards_coefficient=0.2)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "gpt2", "gpt_neox"])
+def test_the_fast_path_reads_a_score_where_transformers_does(model_type):
+    config = tiny.tiny_config(model_type, num_labels=1, pad_token_id=257, head_dim=8, initializer_range=0.2)
+    model = AutoModelForSequenceClassification.from_config(config, attn_implementation="eager").eval()
+    documents = [[5, 6, 7, 8], [5, 257, 9, 257, 257], [257, 257], [3]]
+    examples = [Example(np.array(ids), np.full(len(ids), -100), (len(ids),)) for ids in documents]
+    scorer = FastRewardModel(model, 8)
+    wanted = torch.cat([model(torch.tensor([ids])).logits for ids in documents])
+    torch.testing.assert_close(scorer.logits(scorer.collate(examples))(slice(None)), wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_a_head_that_reads_another_token_is_refused_the_fast_path(dpo, monkeypatch):
+    forward = LlamaForSequenceClassification.forward
+
+    def on_the_first_token(model, input_ids, **_):
+        return forward(model, input_ids[:, :1])
+
+    monkeypatch.setattr(LlamaForSequenceClassification, "forward", on_the_first_token)
+    with pytest.raises(onward.InputError, match="differs from stock transformers"):
+        onward.train(**dpo | {"task": "reward", "fast_path": True})
 
 
 def test_an_adapter_and_its_merge_score_chats_as_the_evaluation_did_where_pad_is_the_end(dpo, tmp_path, cli):

@@ -69,7 +69,7 @@ def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
             )
     return {
         **asdict(data.counts),
-        "shared_fraction": round(PrefixSurvey(inputs).shared, 4) if inputs.model_spec.kind.generates else None,
+        "shared_fraction": round(PrefixSurvey(inputs).shared, 4) if inputs.task.packs_documents else None,
         "sources": [{"name": part.name, "examples": len(part.source), "weight": part.weight} for part in data.train],
         "evaluation": [{"name": name, "examples": len(source)} for name, source in data.evaluation.items()],
         "label_names": data.label_names,

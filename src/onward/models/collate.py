@@ -23,6 +23,7 @@ class Batch:
     input_ids: torch.Tensor
     targets: torch.Tensor
     tokens: int  # real ones, never padding
+    segment_lengths: tuple[int, ...]
     extras: tuple[Mapping[str, Any], ...]  # of each example
     divisors: Mapping[str, float] = field(default_factory=dict)  # the task's, counted over the whole step
 
@@ -51,7 +52,6 @@ class PackedBatch(Batch):
 
     position_ids: torch.Tensor
     predictors: torch.Tensor  # for each target, the place of the token before it on its path
-    segment_lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
     segment_targets: tuple[int, ...]  # how many targets each segment has
     example_segments: tuple[int, ...]  # how many segments each example has
@@ -59,6 +59,10 @@ class PackedBatch(Batch):
     def sum_by_segment(self, values: torch.Tensor) -> torch.Tensor:
         """From one value for each target to one for each segment."""
         return torch.stack([part.sum() for part in values.split(self.segment_targets)])
+
+    def for_targets(self, flags: Sequence[bool]) -> torch.Tensor:
+        """From one flag for each segment to one for each target."""
+        return send(torch.tensor(np.repeat(flags, self.segment_targets)), self.targets.device)
 
     def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in self.sum_by_segment(values).split(self.example_segments)])
@@ -188,6 +192,7 @@ def pad(examples: Sequence[Example], pad_token_id: int) -> PaddedBatch:
         input_ids=torch.tensor(input_ids),
         targets=torch.tensor(labels[labels != IGNORED], dtype=torch.int64),
         tokens=int(lengths.sum()),
+        segment_lengths=tuple(lengths.tolist()),
         extras=tuple(example.extras for example in examples),
         attention_mask=torch.tensor(mask, dtype=torch.int64),
         token_type_ids=torch.tensor(types) if types.any() else None,

@@ -19,12 +19,13 @@ Logits = Callable[[Places], torch.Tensor]  # in fp32
 
 
 class Scores(NamedTuple):
-    """One value for each target of the batch, in its order. All but `correct` are ordinary autograd nodes."""
+    """One value for each target of the batch, in its order. All but `correct` and `statistics` have gradients."""
 
     logprobs: torch.Tensor
     correct: torch.Tensor | None = None
     entropy: torch.Tensor | None = None
     divergence: torch.Tensor | None = None
+    statistics: torch.Tensor | None = None  # two columns: the entropy, and the mean of the logits
     router_loss: torch.Tensor | float = 0.0  # for the whole batch: each document's, times its targets
 
 
@@ -35,6 +36,7 @@ class Request:
     temperature: float = 1.0
     accuracy: bool = False
     entropy: bool = False
+    statistics: bool = False  # for the log; unlike `entropy`, they need no second sweep and no whole rows
     teacher: Logits | None = None  # asks for the divergence from these logits
     beta: float = 0.0  # 0 for the forward KL divergence, 1 for the reverse one, and between them Jensen-Shannon's
 
@@ -94,7 +96,13 @@ def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: Plac
         correct=logits.argmax(-1) == targets if request.accuracy else None,
         entropy=-(logprobs.exp() * logprobs).sum(-1) if request.entropy else None,
         divergence=divergence,
+        statistics=_statistics(logits.detach(), logprobs.detach(), request.temperature) if request.statistics else None,
     )
+
+
+def _statistics(logits: torch.Tensor, logprobs: torch.Tensor, temperature: float) -> torch.Tensor:
+    entropy = -logprobs.exp().mul_(logprobs).nansum(-1)  # a word that a model rules out gives 0 times infinity
+    return torch.stack([entropy, logits.mean(-1, dtype=torch.float32) / temperature], 1)
 
 
 def logprob_sums(example: Example, logprobs: np.ndarray) -> list[float]:

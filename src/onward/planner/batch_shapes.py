@@ -11,6 +11,7 @@ from onward.engine.examples import Example, count_targets
 from onward.models.fast.attention import WHOLE_LENGTH
 from onward.recipe import sampling
 from onward.recipe.inputs import Inputs
+from onward.settings.tasks import TASK_SETTINGS
 
 _SAMPLED = 24  # of the longest examples, and as many of the rest
 _FORESEEN_EXAMPLES = 4096  # a run of no more than this is split in advance
@@ -32,11 +33,13 @@ class MicroBatchShape:
 
 
 class BatchShapes:
-    def __init__(self, inputs: Inputs, ranks: int, with_padding: Callable[[Sequence[int]], int] = sum) -> None:
+    def __init__(
+        self, inputs: Inputs, ranks: int, with_padding: Callable[[Sequence[int]], int] = sum, *, fast_path: bool = False
+    ) -> None:
         """`with_padding` gives the tokens that documents of these lengths take in one micro-batch."""
         self._with_padding = with_padding
         self._inputs, self._ranks = inputs, ranks
-        phases, self._pads = inputs.task.phases(inputs.data.source), not inputs.model_spec.kind.generates
+        phases, self._pads = inputs.task.phases(inputs.data.source), not (inputs.model_spec.kind.generates or fast_path)
         learning = max((phase for phase in phases if phase.learns), key=lambda phase: phase.examples.lengths.max())
         self._source, self._is_foreseen = learning.examples, learning.examples is inputs.data.source
         self._scored = [*inputs.data.evaluation.values(), *(phase.examples for phase in phases if not phase.learns)]
@@ -101,6 +104,8 @@ class BatchShapes:
     def _documents(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
         """An example that is longer than any document has several, which are taken to be as long as can be."""
         most = max(2, self._inputs.data.longest_document)
+        if self._pads and TASK_SETTINGS[self._inputs.settings.task].feedback:  # a pair is two rows
+            return tuple(max(2, length // 2) for length in lengths for _ in range(2))
         if self._pads or not self._is_foreseen:
             return lengths
         return tuple(part for length in lengths for part in _cut([most] * math.ceil(length / most), length))

@@ -67,8 +67,8 @@ def _check_parity(inputs: Inputs) -> tuple[bool, str]:
 
 
 def _obstacle(inputs: Inputs) -> str | None:
-    if not inputs.model_spec.kind.generates:
-        return "the fast path serves only language models"
+    if not inputs.task.packs_documents:
+        return "the fast path serves only language models and reward models"
     earlier = inputs.model_spec.adapter if inputs.settings.lora_rank else None
     if {"lm_head", "embed_out"} & {*inputs.settings.lora_target_modules, *(earlier.layers if earlier else ())}:
         return "the output layer has an adapter"

@@ -67,7 +67,8 @@ class MemoryEstimator:
 
     def __init__(self, inputs: Inputs, base: RuntimeConfig, ranks: int) -> None:
         self.inputs, self.ranks, self._settings, self._base = inputs, ranks, inputs.settings, base
-        self.batch_shapes = BatchShapes(inputs, ranks, sum if base.fast_path else self._with_padding)
+        with_padding = sum if base.fast_path else self._with_padding
+        self.batch_shapes = BatchShapes(inputs, ranks, with_padding, fast_path=base.fast_path)
         self.sharing = Sharing(inputs, self.batch_shapes, base.fast_path, ranks)
         self.estimated_because: str | None = None  # set once fake tensors have failed
         self.is_forward_only = inputs.settings.gradient_method in FORWARD_ONLY

@@ -13,6 +13,7 @@ from onward.engine.protocols import Method
 from onward.engine.seeds import derive_seed
 from onward.models.accelerator import accelerator_of
 from onward.models.adapter import Adapter
+from onward.models.fast.reward_model import FastRewardModel
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.fast.tiled_mlp import tile_mlps
 from onward.models.freezing import check_frozen, freeze
@@ -143,13 +144,10 @@ def adapt(
 
 
 def _scorer(model: Any, task: Task, choices: RuntimeConfig) -> Scorer:
-    if not task.model_kind.generates:
-        return Classifier(model)
     if not choices.fast_path:
-        return StockLanguageModel(model)
-    return FastLanguageModel(
-        model, choices.loss_chunk_tokens, compiled=choices.compile, by_prefixes=choices.by_prefixes
-    )
+        return StockLanguageModel(model) if task.model_kind.generates else Classifier(model)
+    fast = FastLanguageModel if task.model_kind.generates else FastRewardModel
+    return fast(model, choices.loss_chunk_tokens, compiled=choices.compile, by_prefixes=choices.by_prefixes)
 
 
 def make_train_state(

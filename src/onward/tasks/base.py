@@ -99,6 +99,7 @@ class Task(ABC):
     stores_reference = False  # whether `reference_examples` are scored before the run, for `reference_sums`
     evaluates_loss: ClassVar[bool] = True
     model_kind: ClassVar[ModelKind] = CAUSAL_LM
+    packs_documents: ClassVar[bool] = True  # whether its loss takes the fast path's batches
     evaluation_metrics: ClassVar[tuple[str, ...]] = ()  # beside the loss
     adds_up_over_documents: ClassVar[bool] = False  # an example's loss is the sum of its root segments' own
     defers_failures: ClassVar[bool] = False  # whether its loss calls the user's code, and so may set `failure`

@@ -15,6 +15,7 @@ from onward.tasks.base import Model, Sums, Task
 class Classification(Task):
     formats = CLASS_FORMATS
     model_kind = CLASSIFIER
+    packs_documents = False
     evaluation_metrics = ("accuracy",)
 
     def count(self, example: Example) -> dict[str, float]:

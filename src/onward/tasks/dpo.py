@@ -17,7 +17,7 @@ from onward.models.collate import PackedBatch
 from onward.settings.schema import Settings
 from onward.settings.tasks import REFERENCE_FREE
 from onward.tasks.base import Model, Preparation, Sums, Task
-from onward.tasks.preference import LOG_RATIO, length_metrics, made_up_pair, with_extras
+from onward.tasks.preference import LOG_RATIO, length_metrics, made_up_pair, token_metrics, with_extras
 
 _ALMOST_CERTAIN = -1e-6  # a log-probability of 0 has infinite odds
 
@@ -48,19 +48,25 @@ class Dpo(Task):
         return {"pairs": 1, "chosen": example.extras.get("lengths", targets)[0], "with_prompt": targets[0]}
 
     def loss(self, model: Model, batch: PackedBatch) -> Sums:
-        logprobs, lengths = model.score(batch).logprobs, batch.column("lengths")
-        is_orpo, pairs = self.loss_type == "orpo", len(lengths)
-        logps = _by_side(logprobs * batch.per_target("in_reply") if is_orpo else logprobs, batch)
+        scores, lengths = model.score(batch, accuracy=True, statistics=True), batch.column("lengths")
+        is_orpo, is_chosen = self.loss_type == "orpo", batch.for_targets([True, False] * len(lengths))
+        in_reply = batch.per_target("in_reply").bool() if is_orpo else torch.ones_like(is_chosen)
+        logps = _by_side(scores.logprobs * in_reply, batch)
         ratios = logps - batch.column("reference")
         terms = {"pairs": self._losses(ratios, ratios / lengths).sum()}
         if self.settings.sft_weight:
             terms["chosen"] = -self.settings.sft_weight * logps[:, 0].sum()
         if is_orpo:
-            terms["with_prompt"] = -_by_side(logprobs, batch)[:, 0].sum()
+            terms["with_prompt"] = -(scores.logprobs * is_chosen).sum()
 
-        logps, ratios = logps.detach(), ratios.detach()
+        metrics = self._metrics(logps.detach(), ratios.detach(), lengths)
+        if is_orpo:
+            metrics["nll_loss"] = Mean(terms["with_prompt"].detach(), is_chosen.sum())
+        return Sums(terms, metrics | token_metrics(scores, is_chosen & in_reply, ~is_chosen))
+
+    def _metrics(self, logps: torch.Tensor, ratios: torch.Tensor, lengths: torch.Tensor) -> dict[str, Metric]:
         rewards = self.beta * (ratios if self.stores_reference else ratios / lengths)
-        margins = _difference(rewards)
+        margins, pairs = _difference(rewards), len(lengths)
         metrics: dict[str, Metric] = {
             "rewards/accuracies": Mean((margins > 0).sum(), pairs),
             "rewards/margins": Mean(margins.sum(), pairs),
@@ -70,8 +76,14 @@ class Dpo(Task):
             metrics[f"rewards/{name}"] = Mean(rewards[:, side].sum(), pairs)
             metrics[f"logps/{name}"] = Mean(logps[:, side].sum(), pairs)
         if self.stores_reference:
-            metrics[LOG_RATIO] = Mean(ratios.abs().sum(), batch.target_count)
-        return Sums(terms, metrics)
+            metrics[LOG_RATIO] = Mean(ratios.abs().sum(), lengths.sum())
+        if self.loss_type == "orpo":
+            odds = _log_odds_ratio(logps / lengths)
+            metrics |= {
+                "log_odds_chosen": Mean(odds.sum(), pairs),
+                "log_odds_ratio": Mean(logsigmoid(odds).sum(), pairs),
+            }
+        return metrics
 
     def _losses(self, ratios: torch.Tensor, per_token: torch.Tensor) -> torch.Tensor:
         """Of each pair. Without a reference, the ratios are the log-probabilities themselves."""
@@ -90,8 +102,7 @@ class Dpo(Task):
                 z = beta * _difference(per_token) - self.settings.simpo_gamma
                 return -(1 - smoothing) * logsigmoid(z) - smoothing * logsigmoid(-z)
             case "orpo":
-                log_odds = per_token - (-per_token.clamp(max=_ALMOST_CERTAIN).expm1()).log()
-                return -beta * logsigmoid(_difference(log_odds))
+                return -beta * logsigmoid(_log_odds_ratio(per_token))
         return -logsigmoid(z)
 
     def made_up(self, lengths: Sequence[int], supervised: float) -> list[Example]:
@@ -102,6 +113,10 @@ class Dpo(Task):
 def _by_side(values: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
     """From a value for each target to a row for each pair, with the sums of its chosen and its rejected side."""
     return batch.sum_by_segment(values).view(-1, 2)
+
+
+def _log_odds_ratio(per_token: torch.Tensor) -> torch.Tensor:
+    return _difference(per_token - (-per_token.clamp(max=_ALMOST_CERTAIN).expm1()).log())
 
 
 def _difference(sides: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from onward.models.collate import PackedBatch
 from onward.models.scores import logprob_sums
 from onward.tasks.base import Model, Phase, Preparation, Sums, Task
 from onward.tasks.on_policy import WithLongestReply
-from onward.tasks.preference import LOG_RATIO, with_extras
+from onward.tasks.preference import LOG_RATIO, token_metrics, with_extras
 
 
 class Kto(Task):
@@ -51,7 +51,8 @@ class Kto(Task):
 
     def loss(self, model: Model, batch: PackedBatch) -> Sums:
         settings, beta, is_good = self.settings, self.settings.beta or 0.0, batch.column("label").bool()
-        logps = batch.sum_by_example(model.score(batch).logprobs)
+        scores = model.score(batch, statistics=True)
+        logps = batch.sum_by_example(scores.logprobs)
         ratios = logps - batch.column("reference")
         gains = beta * (ratios - batch.column("kl"))
         losses = torch.where(
@@ -67,7 +68,8 @@ class Kto(Task):
         if 0 < good < rows:  # weighted so that the mean over the step is the difference of the two means
             weights = torch.where(is_good, rows / good, -rows / (rows - good))
             metrics["rewards/margins"] = Mean((rewards * weights).sum(), len(rewards))
-        return Sums({"rows": losses.sum()}, metrics)
+        in_good = batch.for_targets([bool(extras["label"]) for extras in batch.extras])
+        return Sums({"rows": losses.sum()}, metrics | token_metrics(scores, in_good, ~in_good))
 
     def phases(self, rows: TokenizedDataset) -> Sequence[Phase]:
         longest = int(rows.lengths.max())

@@ -8,6 +8,7 @@ import torch
 
 from onward.engine.examples import IGNORED, Example
 from onward.engine.metrics import Mean, Metric
+from onward.models.scores import Scores
 
 # How far the replies are from the reference. It is 0 at the start, unless `ref_model` is another model.
 LOG_RATIO = "abs_log_ratio_per_token"
@@ -22,6 +23,19 @@ def made_up_pair(chosen: Example, rejected_length: int) -> Example:
     ids = np.ones(rejected_length, dtype=np.int64)
     labels = np.concatenate([chosen.labels, [IGNORED], ids[1:]])
     return Example(np.concatenate([chosen.input_ids, ids]), labels, (len(chosen.input_ids), rejected_length))
+
+
+def token_metrics(scores: Scores, chosen: torch.Tensor, rejected: torch.Tensor) -> dict[str, Metric]:
+    """The masks have a flag for each target."""
+    assert scores.statistics is not None
+    entropy, logits = scores.statistics.unbind(1)
+
+    def mean(values: torch.Tensor, among: torch.Tensor) -> Mean:
+        return Mean((values * among).sum(), among.sum())
+
+    metrics: dict[str, Metric] = {"entropy": mean(entropy, chosen | rejected)}
+    metrics |= {"logits/chosen": mean(logits, chosen), "logits/rejected": mean(logits, rejected)}
+    return metrics if scores.correct is None else metrics | {"mean_token_accuracy": mean(scores.correct, chosen)}
 
 
 def length_metrics(lengths: torch.Tensor, margins: torch.Tensor) -> dict[str, Metric]:

@@ -20,6 +20,8 @@ _DETAILS = (
     "eval_rewards/",
     "eval_frac_",
     "eval_logps/",
+    "eval_logits/",
+    "eval_log_odds_",
     "eval_longer/",
     "eval_abs_",
 )  # the log and the report have these

@@ -45,6 +45,17 @@ def _argmax_of_blocks(maxima: list[Any], words: int) -> torch.Tensor:
     return (block * words + columns.gather(0, block))[0]
 
 
+def _moments_of_block(logits: torch.Tensor) -> torch.Tensor:
+    """The logits' mean under the block's own softmax, and their plain sum."""
+    return torch.stack([logits.softmax(-1).mul_(logits).sum(-1), logits.sum(-1)])
+
+
+def _statistics_of_blocks(moments: list[torch.Tensor], log_sums: torch.Tensor, words: int) -> torch.Tensor:
+    expected, sums = torch.stack(moments).unbind(1)
+    entropy = (log_sums.softmax(0) * (log_sums.logsumexp(0) - expected)).sum(0)
+    return torch.stack([entropy, sums.sum(0) / words], 1)
+
+
 def softmax_of_block(
     logits: torch.Tensor, targets: torch.Tensor, transform: LogitTransform
 ) -> tuple[torch.Tensor, ...]:
@@ -84,11 +95,10 @@ class ChunkedHead:
         if request.entropy or request.teacher:
             return self._score_whole_rows(hidden, weight, targets, request)
         head = replace(self, transform=self.transform.at_temperature(request.temperature))
-        if torch.is_grad_enabled():
-            logprobs, correct = _Logprobs.apply(hidden, weight, targets, head, request.accuracy)
-        else:
-            logprobs, correct = head.logprobs(hidden, weight, targets, request.accuracy)
-        return Scores(logprobs, correct)
+        if not torch.is_grad_enabled():
+            return head.logprobs(hidden, weight, targets, request)
+        logprobs, correct, statistics = _Logprobs.apply(hidden, weight, targets, head, request)
+        return Scores(logprobs, correct, statistics=statistics)
 
     def logits(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return _adjusted(self._with_rows(hidden @ self._table(weight).T, hidden, weight, 0), self.transform)
@@ -126,25 +136,32 @@ class ChunkedHead:
             return concatenated([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks])
         return concatenated([score_chunk(*chunk) for chunk in chunks])
 
-    def logprobs(
-        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, accuracy: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """On request, also whether each target is the likeliest token. Every operation has a forward-mode rule."""
-        blocks, logprobs, correct = self._blocks(self._table(weight)), [], []
+    def logprobs(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request) -> Scores:
+        """On request, also the accuracy and the statistics. Every operation has a forward-mode rule."""
+        blocks, logprobs, correct, statistics = self._blocks(self._table(weight)), [], [], []
         for places in self._chunks(len(targets)):
-            log_sums, picked, likeliest = [], [], []
+            log_sums, picked, likeliest, moments = [], [], [], []
             for number, block in enumerate(blocks):
                 rows, start = hidden[places], number * len(blocks[0])
                 adjusted = _adjusted(self._with_rows(rows @ block.T, rows, weight, start), self.transform)
                 column, is_target = _place_in_block(targets[places, None] - start, len(block))
                 log_sums.append(adjusted.logsumexp(-1))
                 picked.append(torch.where(is_target, adjusted.gather(1, column), 0)[:, 0])
-                if accuracy:
+                if request.accuracy:
                     likeliest.append(adjusted.max(-1))
+                if request.statistics:
+                    moments.append(_moments_of_block(adjusted.detach()))
             logprobs.append(torch.stack(picked).sum(0) - torch.stack(log_sums).logsumexp(0))
-            if accuracy:
+            if request.accuracy:
                 correct.append(_argmax_of_blocks(likeliest, len(blocks[0])) == targets[places])
-        return torch.cat(logprobs), torch.cat(correct) if accuracy else None
+            if request.statistics:
+                words = len(self._table(weight))
+                statistics.append(_statistics_of_blocks(moments, torch.stack(log_sums).detach(), words))
+        return Scores(
+            torch.cat(logprobs),
+            torch.cat(correct) if correct else None,
+            statistics=torch.cat(statistics) if statistics else None,
+        )
 
     def backpropagate(
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, scales: torch.Tensor
@@ -199,15 +216,17 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, head: ChunkedHead, accuracy: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, head: ChunkedHead, request: Request
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         ctx.save_for_backward(hidden, targets)
         ctx.weight, ctx.head = weight, head  # the parameter itself, which knows its fp32 sum
-        logprobs, correct = head.logprobs(hidden, weight, targets, accuracy)
-        return logprobs, correct
+        scores = head.logprobs(hidden, weight, targets, request)
+        if scores.statistics is not None:
+            ctx.mark_non_differentiable(scores.statistics)
+        return scores.logprobs, scores.correct, scores.statistics
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor, *others: Any) -> tuple[Any, ...]:
         hidden, targets = ctx.saved_tensors
         _, for_hidden, for_weight = ctx.head.backpropagate(hidden, ctx.weight, targets, -gradient)
         return for_hidden, for_weight, None, None, None

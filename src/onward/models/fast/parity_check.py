@@ -16,14 +16,16 @@ from onward.models.collate import PackedBatch, pack, send
 from onward.models.fast import architectures, forms, shrinking
 from onward.models.fast.attention import BLOCK_LENGTH, SHORT_LENGTH, WHOLE_LENGTH, check_layer_types
 from onward.models.fast.recurrent.layers import check_served
+from onward.models.fast.reward_model import FastRewardModel
 from onward.models.fast.scorer import FastLanguageModel
+from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec, text_decoder
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.sharing.batch import SharedStep
 from onward.models.sharing.split import ByPrefixes
 from onward.models.sharing.trie import ExampleTrie
-from onward.models.stock import StockLanguageModel
+from onward.models.stock import Classifier, StockLanguageModel
 
 TOLERANCE = 1e-4
 
@@ -61,9 +63,13 @@ class _Result(NamedTuple):
 
 
 def small_model(model_spec: ModelSpec) -> ModelSpec:
-    """Raises `NotServed` for what the large model shows without being run."""
+    """A language model, also for a reward model. Raises `NotServed` for what the large one shows without being run."""
     check_layer_types(model_spec.config.get_text_config())
     with rng.preserved(host_only=True):
+        if not model_spec.kind.generates:
+            if not isinstance(getattr(model_spec.skeleton(), "score", None), torch.nn.Linear):
+                raise architectures.NotServed("the model's head is not one linear layer on its last token")
+            model_spec = dataclasses.replace(model_spec, kind=CAUSAL_LM)
         skeleton = dataclasses.replace(model_spec, loads_towers=False).skeleton()
         check_served(text_decoder(skeleton))
         architectures.check_parts(skeleton)
@@ -84,7 +90,25 @@ def micro_batches(longest_document: int) -> list[tuple[int, ...]]:
 def relative_error(model_spec: ModelSpec, longest_document: int = 0, lora_rank: int = 0) -> float:
     """The largest of the losses' and the gradients': uncompiled, in fp32 on the CPU, and without dropout."""
     cases = _cases(model_spec, longest_document, lora_rank)
-    return float(torch.stack([_error(_fast(case, _PLAIN), _stock(case, _PLAIN)) for case in cases]).max())
+    errors = [_error(_fast(case, _PLAIN), _stock(case, _PLAIN)) for case in cases]
+    if not model_spec.kind.generates:
+        errors.append(_error_of_rewards(model_spec))
+    return float(torch.stack(errors).max())
+
+
+@torch.no_grad()
+def _error_of_rewards(model_spec: ModelSpec) -> torch.Tensor:
+    """One of the documents ends on the pad token, which transformers passes over."""
+    small = dataclasses.replace(small_model(model_spec), kind=model_spec.kind)
+    small.config.get_text_config().pad_token_id = pad = 1
+    with rng.preserved(host_only=True):
+        rng.seed_host(0)
+        model, examples = shrinking.random_model(small, _SHORT_WINDOW), list(map(_example, _SHORT_DOCUMENTS))
+    examples[0].input_ids[-1] = pad
+    scorers: list[Scorer] = [Classifier(copy.deepcopy(model)), FastRewardModel(model, 1)]
+    stock, fast = (scorer.logits(scorer.collate(examples))(slice(None)) for scorer in scorers)
+    error: torch.Tensor = (fast - stock).norm() / stock.norm()
+    return error
 
 
 def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0, lora_rank: int = 0) -> float:

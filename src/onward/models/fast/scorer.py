@@ -9,6 +9,7 @@ from onward import compat
 from onward.engine.examples import starts_of
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
+from onward.models.fast.architectures import LogitTransform
 from onward.models.fast.compiled import OnFallback, compiled_kernels, compiled_softmax, warn_of_fallback
 from onward.models.fast.cpu_matmul import use_onednn_where_faster
 from onward.models.fast.embedding import add_embedding_gradients_in_place
@@ -44,7 +45,7 @@ class FastLanguageModel(Scorer):
         self._decoder = text_decoder(model)
         self._trained_rows = TrainedRows.of(model.get_output_embeddings())
         attention.check_layer_types(self._decoder.config)
-        self.head = ChunkedHead(logit_transform(model), loss_chunk_tokens)
+        self.head = ChunkedHead(self._logit_transform(), loss_chunk_tokens)
         kernels = written_kernels()
         if compiled:
             kernels = compiled_kernels(kernels, on_fallback)
@@ -55,6 +56,9 @@ class FastLanguageModel(Scorer):
         add_adapters_into_products(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
         follow_the_forest(self._decoder, self.patches)
+
+    def _logit_transform(self) -> LogitTransform:
+        return logit_transform(self.model)
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:
         """One row for each target: the state from which it is predicted."""

@@ -20,6 +20,7 @@ _OF_REWARDS = r"reward|reward_std|frac_reward_zero_std|rewards/.+"
 _OF_PREFERENCES = (
     r"rewards/(chosen|rejected|margins|accuracies)|(logps|logits)/(chosen|rejected)|longer/(chosen|preferred)"
     r"|margin|(mean|min|max)_reward|abs_log_ratio_per_token|kl|entropy|mean_token_accuracy"
+    r"|nll_loss|log_odds_(chosen|ratio)"
 )
 # TRL logs NaN for a function that returned None throughout a step.
 _UNSCORED = re.compile(r"non_finite/.*rewards/.+/(mean|std)")
