@@ -5,7 +5,7 @@ data: examples/orders/pairs.jsonl
 eval_fraction: 0.08
 batch_size: 8
 max_steps: 12
-learning_rate: 3e-5
+learning_rate: 1e-4
 sft_weight: 1
 eval_steps: 6
 save_total_limit: 1
