@@ -42,7 +42,7 @@ def cached_or_three(key):
 
 
 def entry_names():
-    return sorted(path.name for path in cache_folder().iterdir() if path.name != "locks")
+    return sorted(path.name for path in cache_folder().iterdir() if path.name not in ("locks", "memos"))
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_the_split_of_distinct_text_is_as_it_was_drawn(prepare, write):
     path = write("a.txt", prose(0, 2000))
     data, whole = prepare(path, eval_fraction=0.25, max_length=100), prepare(path, max_length=100)
     assert sorted(texts(data.source) + texts(data.evaluation["a"])) == sorted(texts(whole.source))
-    assert np.sum(data.source.lengths) + np.sum(data.evaluation["a"].lengths) == data.counts.tokens
+    assert data.source.lengths.sum() + np.sum(data.evaluation["a"].lengths) == data.counts.tokens
 
 
 def test_a_chat_that_learns_the_reply_of_a_shorter_or_longer_held_out_one_is_left_out(prepare, write, chatting):

@@ -58,6 +58,7 @@ class Origins(BaseModel):
     token_rows: dict[str, list[int]] | None = None  # those that train beside an adapter; None if none were looked for
     keeps_layout: bool = False  # as `ModelSpec.keeps_layout`, which decides the names in the checkpoints
     defaulted: list[str] = []  # the settings that the user left out, which a later release's defaults do not change
+    token_caches: list[str] = []  # the keys of the data's entries in the token cache, on any machine
     token_rules: int  # the version of the rules by which rows became tokens
 
 

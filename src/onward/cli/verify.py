@@ -15,15 +15,21 @@ from onward.errors import EXIT_FAILED
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
 def command(folder: Path, as_json: bool) -> int:
-    """Check a run's checkpoints and finished model against their checksums. DIR may also be one checkpoint."""
+    """Check a run's checkpoints, finished model and data against their checksums. DIR may also be one checkpoint."""
+    from onward.data.checking import check_data
+
     folders = list_folders(folder) or itself_as_checkpoint(folder)
     # A checkpoint is enough to rebuild run.json from, so its damage is told apart from a folder that holds no run.
     record = read_record(folder) if any(checkpoint.committed for checkpoint in folders) else inspect_run(folder)
     faults = find_losses(folder, record) if record else [f"{folder / RECORD} is missing or damaged"]
     results = [_check(checkpoint) for checkpoint in folders]
+    data = list(check_data(record.origins.token_caches)) if record and record.origins else []
+    # A complete run no longer needs its files, which their owner may well have edited since.
+    unsound = ("damaged",) if record and record.status == "complete" else ("damaged", "changed")
     is_whole = not faults and not any(result["status"] == "damaged" for result in results)
+    is_whole &= not any(one.status in unsound for one in data)
     if as_json:
-        print_json({"ok": is_whole, "checkpoints": results, "faults": faults})
+        print_json({"ok": is_whole, "checkpoints": results, "faults": faults, "data": [one._asdict() for one in data]})
     else:
         lines = [
             f"{result['name']}: {result['status']}" + "".join(f"\n  {fault}" for fault in result["faults"])
@@ -32,7 +38,9 @@ def command(folder: Path, as_json: bool) -> int:
         lines += [f"Fault: {fault}" for fault in faults]
         if record and record.final and record.status == "complete" and not faults:
             lines.append(f"{FINAL}: ok")
-        click.echo(console.printable("\n".join(lines) or "There is no checkpoint yet."))
+        lines = lines or ["There is no checkpoint yet."]
+        lines += [f"{one.name}: {one.status}" + (f" ({one.detail})" if one.detail else "") for one in data]
+        click.echo(console.printable("\n".join(lines)))
     return 0 if is_whole else EXIT_FAILED
 
 

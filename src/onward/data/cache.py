@@ -2,39 +2,39 @@
 
 An entry is built in a folder of its own and then renamed into place, its manifest last. It is never changed or removed
 after that, so nothing rests on the lock, which only saves several processes from doing the same work.
+The one exception is a mark of damage, for a large entry, whose blocks are checked only as they are read.
 """
 
 import contextlib
-import errno
 import itertools
 import json
 import os
 import socket
-import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import psutil
-from filelock import FileLock, Timeout
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
-from onward import console, signals
+from onward import console
+from onward.atomic_io import unreadable
 from onward.checksums import checksum_of_files, new_checksum
+from onward.data.blocks import CheckedArray, CheckedFile, DataFault, PassingDataFault
+from onward.data.cache_root import append, cache_folder, keep_private, lock_of, locked, own_folder, writing_cache
 from onward.data.counts import Tally
-from onward.errors import InputError, TemporaryError
+from onward.errors import TemporaryError
 
 _MANIFEST = "manifest.json"
 _BUILDER = "builder.json"
 _ENTRY_FILES = ("tokens.bin", "ends.bin", "labels.bin", "columns.bin", "column_ends.bin", _MANIFEST)
 _BUILDING = "building-"
-_LOCKS = "locks"
-_POLL_SECONDS = 0.2
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524)  # the last is the kernel's ENOTSUPP, from Cray's DVS
+_DAMAGED = "damaged"
+SMALL_FILE_BYTES = 2**22  # up to this, a file is checked whole at every launch
 
 
 class _Manifest(BaseModel):
@@ -70,6 +70,15 @@ class TokenChunk(NamedTuple):
     ends: ArrayLike  # counted from the start of these tokens
     labels: ArrayLike = ()
     columns: Sequence[bytes] = ()  # a JSON object for each example, in an entry that keeps them
+    uncopied: int = 0  # tokens that count in the entry, and stay in a shard
+
+
+class Readable(Protocol):
+    """An array that may be too large to read whole. Slices and arrays of indices give NumPy's arrays."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -79,11 +88,11 @@ class CachedTokens:
     tally: Tally
     fingerprint: str
     token_fingerprint: str  # without the columns
-    tokens: NDArray[Any]
-    ends: NDArray[np.int64]
-    labels: NDArray[np.int32]
-    columns: NDArray[np.uint8] | None = None  # JSON objects end to end, if the rows' other columns are kept
-    column_ends: NDArray[np.int64] | None = None
+    tokens: Readable
+    ends: NDArray[np.int64] | CheckedArray
+    labels: Readable
+    columns: Readable | None = None  # JSON objects end to end, if the rows' other columns are kept
+    column_ends: Readable | None = None
 
     def extras(self, index: int) -> dict[str, Any]:
         """The other columns of the row that gave this example, or nothing if they are not kept."""
@@ -91,6 +100,19 @@ class CachedTokens:
             return {}
         start = self.column_ends[index - 1] if index else 0
         return dict(json.loads(self.columns[start : self.column_ends[index]].tobytes()))
+
+    def as_chunk(self) -> TokenChunk:
+        """All of a small entry, to be added to a larger one."""
+        columns = []
+        if self.columns is not None and self.column_ends is not None:
+            edges = itertools.pairwise([0, *self.column_ends[:].tolist()])
+            columns = [self.columns[start:stop].tobytes() for start, stop in edges]
+        uncopied = int(self.ends[-1]) if len(self.ends) and not len(self.tokens) else 0
+        return TokenChunk(self.tokens[:], self.ends[:], self.labels[:], columns, uncopied)
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
 def _array_dtypes(token_dtype: str, has_columns: bool) -> dict[str, str]:
@@ -100,17 +122,12 @@ def _array_dtypes(token_dtype: str, has_columns: bool) -> dict[str, str]:
     return dtypes
 
 
-def _append(path: Path, content: bytes) -> None:
-    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-
-
 class Writer:
     """Builds one entry in an unfinished folder."""
 
     def __init__(self, folder: Path, key: str, vocab_size: int, has_columns: bool) -> None:
         self._folder, self._key, self._has_columns = folder, key, has_columns
-        self._dtypes = _array_dtypes("<u2" if vocab_size <= 2**16 else "<u4", has_columns)
+        self._dtypes = _array_dtypes(token_dtype(vocab_size), has_columns)
         self._checksums = {name: new_checksum() for name in self._dtypes}
         self._column_bytes = 0
         self.token_count = 0
@@ -126,9 +143,9 @@ class Writer:
         }
         for name, dtype in self._dtypes.items():
             content = np.asarray(arrays[name], dtype=dtype).tobytes()
-            _append(self._folder / f"{name}.bin", content)
+            append(self._folder / f"{name}.bin", content)
             self._checksums[name].update(content)
-        self.token_count += len(chunk.tokens)
+        self.token_count += len(chunk.tokens) + chunk.uncopied
         self._column_bytes += int(column_lengths.sum())
 
     def commit(self, tally: Tally) -> CachedTokens:
@@ -140,53 +157,40 @@ class Writer:
             checksums={name: checksum.hexdigest() for name, checksum in self._checksums.items()},
             tally=tally,
         )
-        _append(self._folder / _MANIFEST, manifest.model_dump_json().encode())
+        append(self._folder / _MANIFEST, manifest.model_dump_json().encode())
         root = self._folder.parent
         # A lock may hold on one machine only, so another machine may have finished first.
-        if found := _find(root, self._key, set()):
+        if found := find_entry(root, self._key):
             return found
         folder = _publish(self._folder, root, self._key)
         try:
             return _open(folder)
-        except ValueError:
+        except (ValueError, DataFault):
             raise TemporaryError(
                 f"The token cache in {folder} does not read back as it was written.",
                 "Run the same command again. If that fails too, set ONWARD_CACHE to a folder on another disk.",
             ) from None
 
 
-def cache_folder() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("ONWARD_CACHE") or Path(user_cache, "onward")).expanduser() / "tokens"
-
-
 @contextlib.contextmanager
 def open_cache_entry(key: str, vocab_size: int, *, has_columns: bool = False) -> Iterator[CachedTokens | Writer]:
     """The finished entry for `key`, or else a writer to build it with, while other processes wait."""
     root = cache_folder()
-    _keep_private(root)
+    keep_private(root)
     damaged: set[Path] = set()
-    if found := _find(root, key, damaged):
+    if found := find_entry(root, key, damaged):
         yield found
         return
-    try:
-        root.parent.parent.mkdir(parents=True, exist_ok=True)
-        for folder in (root.parent, root, root / _LOCKS):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        _remove_abandoned(root)
-        with _locked(root, key):
-            if found := _find(root, key, damaged):
+    with writing_cache():
+        _remove_abandoned(own_folder())
+        with locked(lock_of(key), doing="building the token cache"):
+            if found := find_entry(root, key, damaged):
                 yield found
                 return
             for folder in sorted(damaged):
                 console.warn(f"The token cache in {folder} is damaged, and may be deleted. Building it again.")
-            with _unfinished_folder(root) as folder:
-                yield Writer(folder, key, vocab_size, has_columns)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write the token cache in {root}: {error.strerror or error}.",
-            "Set ONWARD_CACHE to a folder of your own that you can write, with room for about the size of the data.",
-        ) from None
+            with new_entry(root, key, vocab_size, has_columns) as writer:
+                yield writer
 
 
 def _candidate_folders(root: Path, key: str) -> Iterator[Path]:
@@ -196,23 +200,35 @@ def _candidate_folders(root: Path, key: str) -> Iterator[Path]:
         yield root / f"{key}.{number}"
 
 
-def _find(root: Path, key: str, damaged: set[Path]) -> CachedTokens | None:
-    for folder in itertools.takewhile(os.path.lexists, _candidate_folders(root, key)):
-        if folder not in damaged and os.path.exists(folder / _MANIFEST):
+def _published_folders(root: Path, key: str) -> Iterator[Path]:
+    folders = itertools.takewhile(os.path.lexists, _candidate_folders(root, key))
+    return (folder for folder in folders if os.path.exists(folder / _MANIFEST))
+
+
+def times_published(root: Path, key: str) -> int:
+    """Sound or not: nothing is read."""
+    return sum(1 for _ in _published_folders(root, key))
+
+
+def find_entry(root: Path, key: str, damaged: set[Path] | None = None) -> CachedTokens | None:
+    """The folders in `damaged` are passed over, and those that fail their checks are added to it."""
+    damaged = set() if damaged is None else damaged
+    for folder in _published_folders(root, key):
+        if folder not in damaged:
             try:
                 return _open(folder)
-            except (OSError, ValueError):
+            except (OSError, ValueError, DataFault):
                 damaged.add(folder)
     return None
 
 
 @contextlib.contextmanager
-def _unfinished_folder(root: Path) -> Iterator[Path]:
+def new_entry(root: Path, key: str, vocab_size: int, has_columns: bool) -> Iterator[Writer]:
     folder = Path(tempfile.mkdtemp(prefix=_BUILDING, dir=root))
     try:
         owner = _BuildOwner(machine=_this_machine(), process=os.getpid())
-        _append(folder / _BUILDER, owner.model_dump_json().encode())
-        yield folder
+        append(folder / _BUILDER, owner.model_dump_json().encode())
+        yield Writer(folder, key, vocab_size, has_columns)
     finally:
         _remove_unfinished(folder)
 
@@ -233,9 +249,15 @@ def _open(folder: Path) -> CachedTokens:
     manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
     if manifest.token_dtype not in ("<u2", "<u4"):
         raise ValueError("unknown dtype of tokens")
+    if (folder / _DAMAGED).exists():
+        raise ValueError("it has failed a checksum before")
+    is_part = folder.parent != cache_folder()  # of a shared build, which reads it once and whole
     arrays: dict[str, Any] = {}
     for name, dtype in _array_dtypes(manifest.token_dtype, manifest.has_columns).items():
         path = folder / f"{name}.bin"
+        if path.stat().st_size > SMALL_FILE_BYTES and not is_part:
+            arrays[name] = _large_array(path, dtype, manifest.checksums.get(name, ""))
+            continue
         if checksum_of_files([path]) != manifest.checksums.get(name):
             raise ValueError(f"{path} fails its checksum")
         arrays[name] = np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
@@ -246,29 +268,47 @@ def _open(folder: Path) -> CachedTokens:
     return CachedTokens(**arrays, tally=manifest.tally, fingerprint=whole, token_fingerprint=of_tokens)
 
 
-@contextlib.contextmanager
-def _locked(root: Path, key: str) -> Iterator[None]:
-    # A lock's file cannot be deleted safely, so entries share a fixed set of them. A soft lock would outlive a kill.
-    lock = FileLock(root / _LOCKS / key[:2], mode=0o600, fallback_to_soft=False)
-    announced = False
-    while True:
-        try:
-            lock.acquire(timeout=_POLL_SECONDS)
+def _large_array(path: Path, dtype: str, checksum: str) -> CheckedArray:
+    def damaged(fault: str) -> Exception:
+        _mark_damaged(path.parent)
+        return PassingDataFault(
+            f"The token cache in {path.parent} is damaged. In {path.name}, {fault}.",
+            "Run the same command again, which builds it anew. The damaged folder may be deleted.",
+        )
+
+    file = CheckedFile(path, checksum, damaged)
+    file.hold_open()
+    return CheckedArray(file, dtype, len(file.mapped()) // np.dtype(dtype).itemsize)
+
+
+def _mark_damaged(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        append(folder / _DAMAGED, b"")
+
+
+def check_entry(key: str) -> tuple[Path | None, str | None]:
+    """Reads all of the entry that a launch would use. Gives its folder, if there is one, and its fault."""
+    result: tuple[Path | None, str | None] = None, None
+    for folder in _published_folders(cache_folder(), key):
+        result = folder, _fault_of(folder)
+        if result[1] is None:
             break
-        except Timeout:
-            signals.leave_if_stopped()
-            if not announced:
-                console.note("Waiting for another process that is building the token cache.")
-                announced = True
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            console.note(f"The file system of {root} has no locks, so each process tokenizes for itself.")
-            break
+        _mark_damaged(folder)
+    return result
+
+
+def _fault_of(folder: Path) -> str | None:
+    if (folder / _DAMAGED).exists():
+        return "it has failed a checksum before"
     try:
-        yield
-    finally:
-        lock.release()
+        for name, checksum in _Manifest.model_validate_json((folder / _MANIFEST).read_bytes()).checksums.items():
+            if checksum_of_files([folder / f"{name}.bin"]) != checksum:
+                return f"{name}.bin does not match its checksum"
+    except (ValueError, FileNotFoundError):
+        return "a file is missing, or its manifest cannot be read"
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    return None
 
 
 def _remove_abandoned(root: Path) -> None:
@@ -284,23 +324,3 @@ def _remove_unfinished(folder: Path) -> None:
         for name in (*_ENTRY_FILES, _BUILDER):
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
-
-
-def _keep_private(root: Path) -> None:
-    """Close the cache to other users, since tokens give away the text. What is not onward's keeps its mode."""
-    with contextlib.suppress(OSError):  # it may be absent or read-only, or on a file system without modes
-        if not root.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-            return
-        all_own = True
-        for folder in root.iterdir():
-            names = os.listdir(folder) if folder.is_dir() and os.access(folder, os.R_OK) else None
-            if names is not None and (folder.name == _LOCKS or ("tokens.bin" in names and "ends.bin" in names)):
-                with contextlib.suppress(PermissionError):
-                    folder.chmod(0o700)
-                    for name in names:
-                        if not (folder / name).is_symlink():
-                            (folder / name).chmod(0o600)
-            else:
-                all_own = False
-        if all_own:
-            root.chmod(0o700)

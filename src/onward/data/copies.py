@@ -1,6 +1,7 @@
 """Files of a folder that hold the same data twice: links, copies, and compressed or converted copies."""
 
 import contextlib
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,9 @@ from typing import Any
 
 from onward import signals
 from onward.checksums import new_checksum
+from onward.data.memos import remembered
 from onward.data.readers import READERS, ending_of, is_plain_text, stem_of
+from onward.data.readers.shards import is_shard
 from onward.data.rows import LongText, Reading
 from onward.errors import InputError
 
@@ -26,12 +29,15 @@ def find_copies(checksums: Mapping[Path, str]) -> dict[Path, Path]:
         original = by_content.setdefault(checksums[path], path)
         if original != path and path.stat().st_size:
             copies[path] = original
-        else:
+        elif not is_shard(path):
             # A folder may be named after the format of its files.
             folders = [part for part in path.parent.parts if f".{part.lower()}" not in READERS]
             namesakes[*folders, stem_of(path), is_plain_text(path)].append(path)
     for first, *others in namesakes.values():
-        copies |= {other: first for other in others if _is_copy(other, first)}
+        for other in others:
+            grounds = [(ending_of(path), checksums[path]) for path in (other, first)]
+            if remembered("copy", grounds, functools.partial(_is_copy, other, first), size=other.stat().st_size):
+                copies[other] = first
     return copies
 
 

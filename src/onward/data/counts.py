@@ -38,12 +38,29 @@ class Tally(BaseModel):
     classes: dict[str, RowIssue] = {}  # in the order of the numbers that the cache holds for them
 
 
-def record(issues: dict[str, RowIssue], what: str, origin: int, position: str, *, bounded: bool = True) -> None:
+def record(
+    issues: dict[str, RowIssue], what: str, origin: int, position: str, *, bounded: bool = True, count: int = 1
+) -> None:
     if bounded and what not in issues and len(issues) >= _MOST_REASONS:
         what = "other reasons"
     if what not in issues:
         issues[what] = RowIssue(origin=origin, position=position)
-    issues[what].count += 1
+    issues[what].count += count
+
+
+def add_tally(tally: Tally, later: Tally, first_origin: int) -> None:
+    """Adds the counts of later rows, whose files are numbered from `first_origin` on. They have no classes."""
+    tally.rows += later.rows
+    tally.targets += later.targets
+    tally.longest = max(tally.longest, later.longest)
+    tally.rendered = tally.rendered or later.rendered
+    for name in ("cut_short", "pretokenized", "several_documents"):
+        setattr(tally, name, getattr(tally, name) or getattr(later, name))
+    for name in ("forms", "formats", "advice"):
+        setattr(tally, name, list(dict.fromkeys(getattr(tally, name) + getattr(later, name))))
+    for name in ("skipped", "truncated", "remarks"):
+        for what, issue in getattr(later, name).items():
+            record(getattr(tally, name), what, first_origin + issue.origin, issue.position, count=issue.count)
 
 
 @dataclass(frozen=True)

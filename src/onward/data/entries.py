@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from onward import console
 from onward.console import counted
-from onward.data.cache import CachedTokens, open_cache_entry
+from onward.data.cache import CachedTokens, find_entry, open_cache_entry
+from onward.data.cache_root import cache_folder, keep_private
+from onward.data.checking import note_files
 from onward.data.counts import Counts, RowIssue
 from onward.data.datasets import MIN_PACKED_LENGTH, CachedDataset, ClassifiedDocuments, Documents, PackedText, combined
 from onward.data.encoder import Encoder
 from onward.data.entry_spec import EntrySpec
 from onward.data.formats.feedback import NO_LABEL, NO_REJECTED
-from onward.data.formats.layout import Named
+from onward.data.formats.layout import Named, RowLayout
 from onward.data.formats.recognise import named_fields
 from onward.data.formats.records import DatasetFormat, FormatKind
 from onward.data.origins import GivenRows, Origin, find_origins, short_name
@@ -22,6 +25,8 @@ from onward.data.readers import READERS
 from onward.data.readers.plain import read_plain_text
 from onward.data.records import RecordReader
 from onward.data.rows import place
+from onward.data.shards import ShardTokens, check_task_takes_shards, doubts_about, index_shards
+from onward.data.shared_build import SharedBuild, is_worth_sharing
 from onward.data.tokenize import RowTokenizer
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -48,16 +53,23 @@ class Entry:
         rendered = filter(None, [self.cached.tally.rendered])
         return combined(*(origin.checksum for origin in self.found), *rendered)
 
+    @property
+    def key(self) -> str:
+        """In the cache."""
+        return _key(self.spec, self.kind)
+
     def source(self, class_numbers: Mapping[str, int]) -> CachedDataset:
         if self.kind == "classes":
             return ClassifiedDocuments(self.cached, class_numbers)
         if self.kind == "supervised":
             return PaddedPairs(self.cached) if self.spec.feedback == "margins" else Documents(self.cached)
-        return PackedText(self.cached, self.window, self.spec.max_rows if self.has_text_files else None)
+        return PackedText(self.cached, self.window, self.spec.max_rows if self._limits_examples else None)
 
     @property
     def samples(self) -> int:
         """How much of `max_samples` the entry uses."""
+        if self.spec.has_shards:
+            return len(self.source({}))
         return max(self.cached.tally.rows, len(self.source({})) if self.has_text_files else 0)
 
     @property
@@ -68,8 +80,12 @@ class Entry:
         return self.cached.tally.longest
 
     @property
-    def has_text_files(self) -> bool:
+    def _limits_examples(self) -> bool:
         """The one row of a text file may be a whole corpus, so there `max_samples` limits the examples as well."""
+        return self.has_text_files or self.spec.has_shards
+
+    @property
+    def has_text_files(self) -> bool:
         return any(READERS.get(origin.format) is read_plain_text for origin in self.spec.origins)
 
     def counts(self, source: CachedDataset) -> Counts:
@@ -79,7 +95,7 @@ class Entry:
             examples=len(source),
             skipped=sum(issue.count for issue in tally.skipped.values()),
             truncated=sum(issue.count for issue in tally.truncated.values()),
-            tokens=int(source.token_counts.sum()),
+            tokens=source.token_count,
             supervised_tokens=source.count_targets() if isinstance(source, PackedText) else tally.targets,
             reasons={reason: issue.count for reason, issue in tally.skipped.items()},
             remarks={what: issue.count for what, issue in tally.remarks.items()},
@@ -94,7 +110,7 @@ class Entry:
             lines.append(f"{len(names):,} files: {', '.join(listed)}")
         if left_out := [origin.name for origin in self.found if origin.name not in names]:
             lines.append(f"{counted(len(left_out), 'file')} of eval_data left out of training (first: {left_out[0]})")
-        if tally.cut_short or (self.kind == "text" and self.source({}).ends[-1] < len(self.cached.tokens)):
+        if tally.cut_short or (self.kind == "text" and self.source({}).token_count < len(self.cached.tokens)):
             lines.append("max_samples leaves the rest out")
         lines += self.issues("skipped", tally.skipped) + self.issues("truncated", tally.truncated)
         lines += [f"{what}: {issue.count:,} ({self.first(issue)})" for what, issue in tally.remarks.items()]
@@ -220,35 +236,61 @@ def is_all_text(entries: Sequence[Entry]) -> bool:
 def _load_entry(
     name: str, path: str, spec: EntrySpec, other_files: Sequence[Path], *, window: int, found: Sequence[Origin]
 ) -> Entry:
-    kind = RecordReader(spec).first_kind()
+    if spec.has_shards:
+        check_task_takes_shards(path, spec)
+    reader = RecordReader(spec)
+    kind: FormatKind | None = "text" if spec.has_shards else reader.first_kind()
     if kind is None:
         raise InputError(f"{path} has no rows, so there is nothing to supervise.", "Give a file with data in it.")
     if kind == "text" and window < MIN_PACKED_LENGTH:
         raise InputError(f"max_length {window} is too short for text.", f"Use {MIN_PACKED_LENGTH} or more.")
-    cached = _tokens(name, spec, kind)
+    cached = _tokens(name, spec, kind, reader.first)
+    if spec.has_shards:
+        cached = _in_shards(cached, spec)
     if not spec.keep_columns:  # so that asking for eval_metrics changes no example
         cached = replace(cached, fingerprint=cached.token_fingerprint)
     entry = Entry(name, spec, kind, cached, other_files, window, found)
+    note_files(entry.key, (state for origin in spec.origins for state in origin.files))
     if not len(cached.ends):
         reasons = "".join(f"\n  {line}" for line in entry.issues("skipped", cached.tally.skipped))
         raise InputError(f"{path} has nothing to supervise.{reasons}", _remedy(" ".join(cached.tally.skipped)))
     return entry
 
 
-def _tokens(name: str, spec: EntrySpec, kind: FormatKind) -> CachedTokens:
-    has_columns = spec.keeps_extras and kind != "text"
-    with open_cache_entry(_key(spec, kind, has_columns), spec.vocab_size, has_columns=has_columns) as opened:
+def _tokens(name: str, spec: EntrySpec, kind: FormatKind, first: RowLayout | None) -> CachedTokens:
+    key, label = _key(spec, kind), f"{'Indexing' if spec.has_shards else 'Tokenizing'} {name}"
+    if is_worth_sharing(spec, kind):
+        keep_private(cache_folder())
+        if found := find_entry(cache_folder(), key):
+            return found
+        with stage(label) as shown:
+            return SharedBuild(spec, kind, first, lambda some: _key(some, kind), shown).run()
+    with open_cache_entry(key, spec.vocab_size, has_columns=spec.keeps_extras and kind != "text") as opened:
         if isinstance(opened, CachedTokens):
             return opened
-        with stage(f"Tokenizing {name}") as tokenizing:
+        with stage(label) as shown:
+            if spec.has_shards:
+                return opened.commit(index_shards(spec, opened))
             tokenizer = RowTokenizer(spec)
-            for chunk in tokenizer.chunks(kind):
+            for chunk in tokenizer.chunks(kind, tokenizer.batches(kind)):
                 opened.write(chunk)
-                tokenizing.progress = f"{opened.token_count:,} tokens so far"
+                shown.progress = f"{opened.token_count:,} tokens so far"
             return opened.commit(tokenizer.tally)
 
 
-def _key(spec: EntrySpec, kind: FormatKind, has_columns: bool) -> str:
+def _in_shards(cached: CachedTokens, spec: EntrySpec) -> CachedTokens:
+    for doubt in doubts_about(spec, cached.tally):
+        console.warn(f"{doubt} Check that this tokenizer wrote the shards.")
+    fingerprint = combined(cached.fingerprint, *(origin.checksum for origin in spec.origins))
+    tokens = ShardTokens(spec.origins, spec.vocab_size)
+    return replace(cached, tokens=tokens, fingerprint=fingerprint, token_fingerprint=fingerprint)
+
+
+def _key(spec: EntrySpec, kind: FormatKind) -> str:
+    if spec.has_shards:
+        marks = (spec.encoder.opening, spec.encoder.tokenizer.eos_token_id) if spec.encoder else None
+        return combined(TOKEN_RULES, "shards", [origin.checksum for origin in spec.origins], marks, spec.vocab_size)
+    has_columns = spec.keeps_extras and kind != "text"
     # Plain text is cut when it is read, so one entry serves every max_length.
     settings = spec.settings
     cutting = None if kind == "text" else (spec.max_length, settings.train_on)

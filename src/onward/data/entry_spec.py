@@ -33,6 +33,10 @@ class EntrySpec:
         return None if self.asks else TASK_SETTINGS[self.settings.task].feedback
 
     @property
+    def has_shards(self) -> bool:
+        return self.origins[0].shard is not None
+
+    @property
     def keeps_extras(self) -> bool:
         return self.keep_columns or self.keep_questions or self.asks or self.feedback in ("margins", "labels")
 

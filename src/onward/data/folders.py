@@ -10,9 +10,10 @@ from onward import console
 from onward.data import clutter
 from onward.data.readers import READERS, ending_of, is_plain_text, stem_of
 from onward.data.readers.opening import unreadable
+from onward.data.readers.shards import INDEX, SHARD, is_shard, shard_named_by
 from onward.errors import InputError
 
-_FORMATS = f"onward reads {', '.join(READERS)}, also compressed as .gz or .zst."
+_FORMATS = f"onward reads {', '.join(READERS)}, also compressed as .gz or .zst, and token shards (.bin)."
 _LISTED = 3
 
 _UNREAD_DATA = re.compile(
@@ -30,7 +31,11 @@ _SHARD_NUMBER = re.compile(r"[-_. ]*\d+(-of-\d+)?")
 def find_files(pattern: str, *, held_out: bool, output_dir: Path | None) -> tuple[list[Path], list[Path]]:
     """The data files in order of name, and the files and folders that are ignored."""
     path = Path(os.path.expanduser(pattern))
+    if shard := shard_named_by(path):
+        return [shard], []
     if os.path.isfile(path):
+        if ending_of(path) == SHARD:
+            raise InputError(f"{path} is compressed, and a token shard is read in place.", "Unpack it.")
         if ending_of(path) not in READERS:
             raise InputError(f"The ending of {path} names no known format.", f"{_FORMATS} Rename or export it.")
         return [path], []
@@ -52,13 +57,30 @@ def find_files(pattern: str, *, held_out: bool, output_dir: Path | None) -> tupl
     files = [file for file in found if ending_of(file) in READERS and not clutter.is_about_the_data(file)]
     if not all(map(is_plain_text, files)):
         files = [file for file in files if not clutter.is_note_on_rows(file)]
-    others = sorted({*found, *search.foreign} - set(files))
+    files = _or_shards(pattern, files, found)
+    indices = {file for file in found if file.suffix.lower() == INDEX} if files and is_shard(files[0]) else set()
+    others = sorted({*found, *search.foreign} - set(files) - indices)
     _check_nothing_is_missing(pattern, files, others)
     if not files:
         ignored = f" Ignored: {_listed(others)}. A file that is named on its own is read." if others else ""
         raise InputError(f"{pattern} holds no data file.", _FORMATS + ignored)
     chosen = _of_split(pattern, files, root, held_out=held_out)
     return chosen, [*sorted(set(files) - set(chosen)), *others]
+
+
+def _or_shards(pattern: str, files: list[Path], found: Sequence[Path]) -> list[Path]:
+    """Shards often lie beside the text that they were made from, so they count only where there is no other data."""
+    shards = sorted(filter(is_shard, found))
+    if files and shards:
+        console.warn(f"{pattern}: ignoring what may be token shards: {_listed(shards)}. To read them, give *.bin.")
+    if files or not shards:
+        return files
+    for file in found:
+        if ending_of(file) == SHARD and not is_shard(file):
+            raise InputError(f"{file} is compressed, and a token shard is read in place.", "Unpack it.")
+        if file.suffix.lower() == INDEX and (shard := shard_named_by(file)) and not os.path.lexists(shard):
+            raise InputError(f"{file} is the index of {shard.name}, which is missing.", "Copy or download it too.")
+    return shards
 
 
 def _matches(path: Path) -> tuple[Path, list[Path]]:
@@ -127,21 +149,21 @@ def _check_nothing_is_missing(pattern: str, files: Sequence[Path], others: Seque
         _check_is_there(file)
     read = {(file.parent, stem_of(file)) for file in files}
     series = {(parent, _SHARD_NUMBER.sub("", stem)) for parent, stem in read if _SHARD_NUMBER.search(stem)}
-    unread = []
+    unread, endings = [], {*READERS, *map(ending_of, files)}
     for other in others:
         inner = other.with_suffix("")
-        if other.suffix == ".dvc" and (ending_of(inner) in READERS or not inner.suffix):
+        if other.suffix == ".dvc" and (ending_of(inner) in endings or not inner.suffix):
             _check_is_there(inner)
-        if other.suffix == ".icloud" and ending_of(inner) in READERS:
+        if other.suffix == ".icloud" and ending_of(inner) in endings:
             raise InputError(f"{other} stands for a file that is only in iCloud.", "Download the folder in Finder.")
         if ending_of(other) in READERS or not _UNREAD_DATA.fullmatch(other.name):
             continue
-        is_packed = ending_of(inner) in READERS
+        is_packed = ending_of(inner) in endings
         stem = stem_of(inner if is_packed else other)
         if (other.parent, stem) in read or clutter.is_documentation(stem):
             continue  # what a data file was made from
-        is_shard = bool(_SHARD_NUMBER.search(stem)) and (other.parent, _SHARD_NUMBER.sub("", stem)) in series
-        if is_packed or is_shard:
+        is_of_series = bool(_SHARD_NUMBER.search(stem)) and (other.parent, _SHARD_NUMBER.sub("", stem)) in series
+        if is_packed or is_of_series:
             raise InputError(
                 f"{other} looks like a part of the data, but its ending names no known format.",
                 f"{_FORMATS} Unpack or convert it, or give a glob that leaves it out.",

@@ -7,6 +7,7 @@ copies are read whole. Where a copy is found, the same range of it is left out a
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,20 @@ from numpy.typing import NDArray
 
 from onward import signals
 from onward.checksums import new_checksum
+from onward.data.cache import Readable
 from onward.data.counts import Counts
-from onward.data.datasets import CachedDataset, Documents, PackedText, Range, Selection, TrimmedText
-from onward.data.entries import Entry
+from onward.data.datasets import (
+    CachedDataset,
+    Documents,
+    PackedText,
+    Range,
+    Remainder,
+    Selection,
+    TrimmedText,
+    checksum_of_indices,
+)
+from onward.data.entries import TOKEN_RULES, Entry
+from onward.data.memos import remembered
 from onward.engine.examples import TokenizedDataset, count_targets
 
 Places = NDArray[np.int64]
@@ -25,6 +37,7 @@ Places = NDArray[np.int64]
 _REASON = "also held out"
 _SAMPLED_TOKENS = 8
 _BLOCK = 2**20
+_PROBED_AT_ONCE = 2**16
 _RUN, _STRIDE, _EDGE = 12, 24, 2  # in tokens, for the search within a text file
 _MOST_ALIKE = 16  # of the pieces that share a run, so that boilerplate cannot make that search quadratic
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -32,28 +45,69 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Share:
-    """Some of an entry's examples."""
+    """Some of an entry's examples: all but the `listed` ones, or only those. The list is sorted, and is short."""
 
     entry: Entry
     source: CachedDataset
-    chosen: NDArray[np.bool_]  # for each example of the source
     counts: Counts  # of the whole entry
+    listed: Places
+    is_only_listed: bool = False
+
+    def __len__(self) -> int:
+        return len(self.listed) if self.is_only_listed else len(self.source) - len(self.listed)
+
+    @cached_property
+    def chosen(self) -> NDArray[np.bool_]:
+        """For each example of the source."""
+        chosen = np.full(len(self.source), not self.is_only_listed)
+        chosen[self.listed] = self.is_only_listed
+        return chosen
 
     def selection(self) -> TokenizedDataset:
-        return _selection(self.source, self.chosen)
+        return Selection(self.source, self.listed) if self.is_only_listed else _without(self.source, self.listed)
 
 
-def _selection(source: TokenizedDataset, chosen: NDArray[np.bool_]) -> TokenizedDataset:
-    return source if chosen.all() else Selection(source, np.flatnonzero(chosen))
+def _without(source: TokenizedDataset, removed: Places) -> TokenizedDataset:
+    return Remainder(source, removed) if len(removed) else source
+
+
+class _Repeats(NamedTuple):
+    """What a share loses, as JSON can hold it."""
+
+    dropped: list[int]
+    trimmed: list[tuple[int, list[Range]]]  # examples of packed text, with the pieces that they keep
+    losses: dict[str, int]  # for `Counts.without`
 
 
 def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list[tuple[TokenizedDataset, Counts]]:
     """What is left of each share to train on, and its entry's counts after that."""
     if not held_out:
         return [(share.selection(), share.counts) for share in shares]
+    grounds = [TOKEN_RULES, *([_grounds(share) for share in group] for group in (shares, held_out))]
+    size = sum(len(share.source.cached.tokens) for share in (*shares, *held_out))
+    found = remembered("repeats", grounds, lambda: list(_repeats(shares, held_out)), size=size)
+    return [_remainder(share, _Repeats(*repeats)) for share, repeats in zip(shares, found, strict=True)]
+
+
+def _grounds(share: Share) -> list[object]:
+    entry, listed = share.entry, checksum_of_indices(share.listed)
+    kinds = entry.kind, entry.has_text_files, entry.cached.tally.pretokenized
+    return [share.source.fingerprint, listed, share.is_only_listed, *kinds]
+
+
+def _remainder(share: Share, repeats: _Repeats) -> tuple[TokenizedDataset, Counts]:
+    source: TokenizedDataset = share.source
+    if repeats.trimmed:
+        assert isinstance(source, PackedText)
+        source = TrimmedText(source, {index: [(a, b) for a, b in kept] for index, kept in repeats.trimmed})
+    removed = np.union1d(share.listed, np.array(repeats.dropped, dtype=np.int64))
+    counts = share.counts.without(_REASON, **repeats.losses) if repeats.losses else share.counts
+    return _without(source, removed), counts
+
+
+def _repeats(shares: Sequence[Share], held_out: Sequence[Share]) -> Iterator[_Repeats]:
     documents = [_pieces(share, share.source.document_ends) for share in held_out]
     windows = [_pieces(share, share.source.ends) for share in held_out if isinstance(share.source, PackedText)]
-    remainders = []
     for share in shares:
         source = share.source
         copies = list(_copies(source, source.document_ends, documents))
@@ -62,11 +116,9 @@ def without_held_out(shares: Sequence[Share], held_out: Sequence[Share]) -> list
         if isinstance(source, PackedText) and share.entry.has_text_files:
             copies += _excerpts(source.cached.tokens, [one for one in documents if one.source is not source])
         if isinstance(source, PackedText):
-            trimmed = _trim_text(share, source, _merged(copies)) if copies else (share.selection(), share.counts)
-            remainders.append(trimmed)
+            yield _trim_text(share, source, _merged(copies)) if copies else _Repeats([], [], {})
         else:
-            remainders.append(_drop_examples(share, _whole_copies(share, copies) | _continuations(share, held_out)))
-    return remainders
+            yield _drop_examples(share, _whole_copies(share, copies) | _continuations(share, held_out))
 
 
 class _Pieces(NamedTuple):
@@ -95,16 +147,17 @@ def _starts(ends: Places) -> Places:
     return np.concatenate([[0], ends[:-1]])
 
 
-def _probes(tokens: NDArray[Any], starts: Places, ends: Places) -> NDArray[np.uint64]:
+def _probes(tokens: Readable, starts: Places, ends: Places) -> NDArray[np.uint64]:
     """A hash of each range's length and of a few of its tokens."""
     probes = (ends - starts).astype(np.uint64)
-    for first in range(0, len(probes), _BLOCK):
+    parts = np.arange(1, 2 * _SAMPLED_TOKENS, 2)
+    for first in range(0, len(probes), _PROBED_AT_ONCE):
         signals.leave_if_stopped()
-        block = slice(first, first + _BLOCK)
+        block = slice(first, first + _PROBED_AT_ONCE)
         lengths = ends[block] - starts[block]
-        for part in range(1, 2 * _SAMPLED_TOKENS, 2):
+        for sampled in tokens[starts[block, None] + lengths[:, None] * parts // (2 * _SAMPLED_TOKENS)].T:
             probes[block] *= _MULTIPLIER
-            probes[block] += tokens[starts[block] + lengths * part // (2 * _SAMPLED_TOKENS)]
+            probes[block] += sampled
     return probes
 
 
@@ -141,14 +194,14 @@ def _ranges_by_content(held_out: Sequence[_Pieces], probes: NDArray[np.uint64]) 
     return ranges
 
 
-def _digest(tokens: NDArray[Any], start: int, end: int) -> bytes:
+def _digest(tokens: Readable, start: int, end: int) -> bytes:
     checksum = new_checksum()
     for first in range(start, end, _BLOCK):
         checksum.update(tokens[first : min(first + _BLOCK, end)].tobytes())
     return checksum.digest()
 
 
-def _excerpts(tokens: NDArray[Any], held_out: Sequence[_Pieces]) -> Iterator[Range]:
+def _excerpts(tokens: Readable, held_out: Sequence[_Pieces]) -> Iterator[Range]:
     """Where a text file, which may be a whole corpus, holds a held-out piece at any place.
 
     Every _STRIDE-th run of the tokens is looked up among _STRIDE neighbouring runs from the middle of each piece.
@@ -161,10 +214,10 @@ def _excerpts(tokens: NDArray[Any], held_out: Sequence[_Pieces]) -> Iterator[Ran
     anchors = _run_hashes(sliding_window_view(around, _RUN, axis=1)[:, :_STRIDE]).ravel()
     order = np.argsort(anchors, kind="stable")
     anchors = anchors[order]
-    runs = sliding_window_view(tokens, _RUN)[::_STRIDE]
-    for first in range(0, len(runs), _BLOCK):
+    for first in range(0, (len(tokens) - _RUN) // _STRIDE + 1, _PROBED_AT_ONCE):
         signals.leave_if_stopped()
-        hashes = _run_hashes(runs[first : first + _BLOCK])
+        block = tokens[first * _STRIDE : (first + _PROBED_AT_ONCE) * _STRIDE]
+        hashes = _run_hashes(sliding_window_view(block, _RUN)[::_STRIDE])
         nearest = np.minimum(np.searchsorted(anchors, hashes), len(anchors) - 1)
         for hit in np.flatnonzero(anchors[nearest] == hashes).tolist():
             alike = slice(nearest[hit], nearest[hit] + _MOST_ALIKE)
@@ -231,7 +284,7 @@ def _whole_copies(share: Share, copies: Sequence[Range]) -> NDArray[np.bool_]:
 class _Replies(NamedTuple):
     """The supervised replies of a share, each as the range from its document's start to its own end."""
 
-    tokens: NDArray[Any]
+    tokens: Readable
     starts: Places
     ends: Places
     examples: Places
@@ -274,20 +327,17 @@ def _continuations(share: Share, held_out: Sequence[Share]) -> NDArray[np.bool_]
     return found
 
 
-def _drop_examples(share: Share, repeats: NDArray[np.bool_]) -> tuple[TokenizedDataset, Counts]:
+def _drop_examples(share: Share, repeats: NDArray[np.bool_]) -> _Repeats:
     source, dropped = share.source, share.chosen & repeats
     indices = np.flatnonzero(dropped).tolist()
-    if not indices:
-        return share.selection(), share.counts
     targets = sum(count_targets(source[index]) for index in indices)
     tokens = int(source.token_counts[dropped].sum())
-    counts = share.counts.without(_REASON, rows=len(indices), examples=len(indices), tokens=tokens, targets=targets)
-    return _selection(source, share.chosen & ~dropped), counts
+    return _Repeats(indices, [], {"rows": len(indices), "examples": len(indices), "tokens": tokens, "targets": targets})
 
 
-def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> tuple[TokenizedDataset, Counts]:
+def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> _Repeats:
     """The examples stay where they are cut, and lose the pieces that are held out."""
-    chosen, trimmed = share.chosen.copy(), {}
+    dropped, trimmed = [], []
     tokens = targets = 0
     for index in np.flatnonzero(share.chosen & (gaps.within(text.ends) > 0)).tolist():
         end = int(text.ends[index])
@@ -298,13 +348,11 @@ def _trim_text(share: Share, text: PackedText, gaps: _Gaps) -> tuple[TokenizedDa
         tokens += lost
         targets += lost - len(text.pieces(start, end)) + len(kept)
         if kept:
-            trimmed[index] = kept
+            trimmed.append((index, kept))
         else:
-            chosen[index] = False
-    documents = text.cached.ends
+            dropped.append(index)
+    documents = text.document_ends
     is_copy = gaps.within(documents) == np.diff(documents, prepend=0)
     examples_of_copies = np.searchsorted(text.ends, documents[is_copy & (documents <= text.ends[-1])])
     rows = int(np.count_nonzero(share.chosen[examples_of_copies]))
-    examples = int(np.count_nonzero(share.chosen & ~chosen))
-    counts = share.counts.without(_REASON, rows=rows, examples=examples, tokens=tokens, targets=targets)
-    return _selection(TrimmedText(text, trimmed) if trimmed else text, chosen), counts
+    return _Repeats(dropped, trimmed, {"rows": rows, "examples": len(dropped), "tokens": tokens, "targets": targets})

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +135,11 @@ def _is_temporary(error: BaseException) -> bool:
     # By name, since releases of huggingface_hub differ in their HTTP client.
     is_transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
     return is_transport or isinstance(error, ConnectionError | TimeoutError)
+
+
+def describe_view(dataset: Any) -> str:
+    """All that decides the rows of a freshly loaded dataset, besides its files and its split."""
+    return repr([version("datasets"), dataset.features.to_dict(), dataset.format])
 
 
 def dataset_rows(dataset: Any, reading: Reading) -> Iterator[Any]:

@@ -21,6 +21,7 @@ from onward.data.labels import Classes, find_classes
 from onward.data.origins import GivenRows
 from onward.data.system_prompt import read_system_prompt
 from onward.engine.examples import IGNORED, TokenizedDataset
+from onward.engine.lengths import Removal
 from onward.engine.seeds import derive_seed, shuffled
 from onward.errors import InputError
 from onward.settings.schema import ResolvedSettings, Settings
@@ -47,6 +48,7 @@ class PreparedData:
     train: tuple[DatasetPart, ...]
     source: TokenizedDataset  # the parts, one after another
     cached: tuple[CachedTokens, ...]  # that they are made from
+    cache_keys: tuple[str, ...]  # of all entries
     evaluation: dict[str, TokenizedDataset]
     label_names: tuple[str, ...]
     pretokenized: bool
@@ -135,6 +137,7 @@ def prepare_data(
         train=tuple(parts),
         source=parts[0].source if len(parts) == 1 else Concatenation([part.source for part in parts]),
         cached=tuple(entry.cached for entry in training),
+        cache_keys=tuple(entry.key for entry in entries),
         evaluation=evaluation,
         label_names=classes.names,
         pretokenized=any(entry.cached.tally.pretokenized for entry in entries),
@@ -156,18 +159,18 @@ def prepare_data(
 def _share(entry: Entry, classes: Classes) -> Share:
     """All of the entry's examples that have something to learn."""
     source = entry.source(classes.numbers)
-    chosen = np.ones(len(source), dtype=bool)
+    unlabelled = np.empty(0, dtype=np.int64)
     counts = entry.counts(source)
     if isinstance(source, ClassifiedDocuments) and (source.classes == IGNORED).any():
-        chosen = source.classes != IGNORED
-        count = int(np.count_nonzero(~chosen))
-        if not chosen.any():
+        unlabelled = np.flatnonzero(source.classes == IGNORED)
+        count = len(unlabelled)
+        if count == len(source):
             raise InputError(
                 f"{entry.name} has only the label -1, which marks a row without one.", "Give labelled rows."
             )
-        tokens = int(source.lengths[~chosen].sum())
+        tokens = int(source.lengths[unlabelled].sum())
         counts = counts.without("no label (-1)", rows=count, examples=count, tokens=tokens, targets=count)
-    return Share(entry, source, chosen, counts)
+    return Share(entry, source, counts, unlabelled)
 
 
 def _training_parts(
@@ -180,7 +183,7 @@ def _training_parts(
         all_counts.append(counts)
         notes += share.entry.notes(counts)
         if settings.eval_fraction:
-            notes.append(f"{name}: {counted(int(held_out[number].chosen.sum()), 'example')} held out for evaluation")
+            notes.append(f"{name}: {counted(len(held_out[number]), 'example')} held out for evaluation")
         if counts.tokens < share.counts.tokens:
             what = counted(counts.skipped - share.counts.skipped, "row")
             if share.entry.kind == "text":
@@ -249,16 +252,15 @@ def _check_settings(settings: Settings) -> None:
 
 def _hold_out(share: Share, settings: Settings) -> tuple[Share, Share]:
     """The examples to train on, and those that `eval_fraction` holds out."""
-    indices = np.flatnonzero(share.chosen)
-    if len(indices) < 2:
+    size = len(share)
+    if size < 2:
         raise InputError(
             f"{share.entry.name} gives a single example, so eval_fraction would leave none to train on.",
             "Give more data, a shorter max_length for plain text, or eval_data in place of eval_fraction.",
         )
-    count = min(max(1, round(settings.eval_fraction * len(indices))), len(indices) - 1)
-    drawn = np.zeros_like(share.chosen)
-    drawn[indices[_drawn(count, len(indices), derive_seed(settings.seed, "held out"))]] = True
-    return replace(share, chosen=share.chosen & ~drawn), replace(share, chosen=drawn)
+    count = min(max(1, round(settings.eval_fraction * size)), size - 1)
+    drawn = Removal(share.listed).original(np.sort(_drawn(count, size, derive_seed(settings.seed, "held out"))))
+    return replace(share, listed=np.union1d(share.listed, drawn)), replace(share, listed=drawn, is_only_listed=True)
 
 
 def _drawn(count: int, size: int, seed: int) -> NDArray[np.int64]:

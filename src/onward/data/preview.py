@@ -4,10 +4,10 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from onward.engine.examples import IGNORED, Example
+from onward.engine.lengths import AnyLengths, examples_by_length
 
 _BINS = 10
 
@@ -23,10 +23,11 @@ class TokenSpan(NamedTuple):
     supervised: bool
 
 
-def histogram(lengths: NDArray[np.int64]) -> list[Bin]:
-    shortest, longest = int(lengths.min()), int(lengths.max())
+def histogram(lengths: AnyLengths) -> list[Bin]:
+    examples = examples_by_length(lengths)
+    shortest, longest = min(examples), max(examples)
     width = (longest - shortest) // _BINS + 1
-    counts = np.bincount((lengths - shortest) // width)
+    counts = np.bincount((np.array(list(examples)) - shortest) // width, list(examples.values()))
     starts = range(shortest, longest + 1, width)
     return [Bin(start, min(start + width - 1, longest), int(n)) for start, n in zip(starts, counts, strict=True)]
 

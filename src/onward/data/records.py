@@ -39,11 +39,12 @@ class ConvertedRow(NamedTuple):
 
 
 class RecordReader:
-    def __init__(self, spec: EntrySpec) -> None:
+    def __init__(self, spec: EntrySpec, first: RowLayout | None = None) -> None:
+        """`first` is the layout of the entry's first row, where the spec has only some of its files."""
         self.spec = spec
         self.tally = Tally()
         self._place = RowLocation(0, "")
-        self._first: RowLayout | None = None
+        self.first = first
         self._account = FieldAccount(self.tally.formats)
 
     def first_kind(self) -> FormatKind | None:
@@ -154,10 +155,10 @@ class RecordReader:
         if layout.blank:
             return
         row_format, spec = layout.format, self.spec
-        self._first = self._first or layout
-        if self._first.format.kind != row_format.kind:
+        self.first = self.first or layout
+        if self.first.format.kind != row_format.kind:
             raise BadRow(
-                f"the row is {row_format.name}, and the rows before it are {self._first.format.name}",
+                f"the row is {row_format.name}, and the rows before it are {self.first.format.name}",
                 "Give them as separate entries of data.",
             )
         if spec.system_prompt and row_format not in WITH_PROMPTS:

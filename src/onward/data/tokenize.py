@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from onward import signals
 from onward.data.cache import TokenChunk
-from onward.data.counts import record
+from onward.data.counts import Tally, record
 from onward.data.datasets import NEXT_DOCUMENT, class_record
 from onward.data.encoder import SEGMENT_CHARACTERS, Encoder, Framed
 from onward.data.entry_spec import EntrySpec
@@ -47,19 +47,26 @@ class _Example(NamedTuple):
 class RowTokenizer:
     """Tokenizes one entry. Its `tally` is complete once all chunks have been taken."""
 
-    def __init__(self, spec: EntrySpec) -> None:
+    def __init__(self, spec: EntrySpec, reader: RecordReader | None = None) -> None:
+        """With a `reader`, the tally has only what tokenizing adds to the reader's own."""
         self._spec = spec
-        self._reader = RecordReader(spec)
-        self.tally = self._reader.tally
+        self._reader = reader or RecordReader(spec)
+        self.tally = Tally() if reader else self._reader.tally
 
-    def chunks(self, kind: FormatKind) -> Iterator[TokenChunk]:
+    def batches(self, kind: FormatKind) -> Iterator[list[Any]]:
+        """The rows, ready to be tokenized. No batch's tokens depend on another's, except for classes."""
         if kind == "text":
-            return self._text_chunks()
+            return _batches(self._segments(), lambda segment: len(segment.text))
+        return _batches(self._reader.converted_rows(), _size)
+
+    def chunks(self, kind: FormatKind, batches: Iterable[list[Any]]) -> Iterator[TokenChunk]:
+        if kind == "text":
+            return self._text_chunks(batches)
         if kind == "classes":
-            return self._class_chunks()
+            return self._class_chunks(batches)
         if self._spec.feedback:
-            return self._judged_chunks()
-        return self._prompt_chunks() if self._spec.asks else self._supervised_chunks()
+            return self._judged_chunks(batches)
+        return self._prompt_chunks(batches) if self._spec.asks else self._supervised_chunks(batches)
 
     @property
     def _encoder(self) -> Encoder:
@@ -70,10 +77,10 @@ class RowTokenizer:
     def _special(self) -> SpecialTokens:
         return SpecialTokens(self._encoder)
 
-    def _text_chunks(self) -> Iterator[TokenChunk]:
+    def _text_chunks(self, batches: Iterable[list[_Segment]]) -> Iterator[TokenChunk]:
         opening, ending = self._encoder.opening, [self._encoder.end_token]
         self._count_form("text")
-        for batch in _batches(self._segments(), lambda segment: len(segment.text)):
+        for batch in batches:
             pieces, ends, count = [], [], 0
             texts = [self._special.trimmed(one.text, start=one.first, end=one.last) for one in batch]
             for segment, ids in zip(batch, self._encoder.encode(texts), strict=True):
@@ -95,8 +102,8 @@ class RowTokenizer:
                     self._check_vocabulary(np.array(ids), segment.place)
             yield TokenChunk(tokens, ends)
 
-    def _supervised_chunks(self) -> Iterator[TokenChunk]:
-        for batch in _batches(self._reader.converted_rows(), _size):
+    def _supervised_chunks(self, batches: Iterable[list[ConvertedRow]]) -> Iterator[TokenChunk]:
+        for batch in batches:
             texts = [(place, item) for place, item, _ in batch if isinstance(item, Marked | Chat)]
             encoded = self._tokenize_marked(texts)
             examples = []
@@ -108,8 +115,8 @@ class RowTokenizer:
             if examples:
                 yield _chunk(examples)
 
-    def _judged_chunks(self) -> Iterator[TokenChunk]:
-        for batch in _batches(self._reader.converted_rows(), _size):
+    def _judged_chunks(self, batches: Iterable[list[ConvertedRow]]) -> Iterator[TokenChunk]:
+        for batch in batches:
             rows = [(place, item, columns) for place, item, columns in batch if isinstance(item, Judged)]
             encoded = self._tokenize_marked([(place, side) for place, item, _ in rows for side in item.sides])
             examples = []
@@ -127,10 +134,10 @@ class RowTokenizer:
             if examples:
                 yield _chunk(examples)
 
-    def _prompt_chunks(self) -> Iterator[TokenChunk]:
+    def _prompt_chunks(self, batches: Iterable[list[ConvertedRow]]) -> Iterator[TokenChunk]:
         """A prompt that is cut would ask another question, so one that is too long is skipped."""
         maker, limit = QuestionMaker(self._encoder), self._spec.max_length
-        for batch in _batches(self._reader.converted_rows(), _size):
+        for batch in batches:
             examples = []
             for place, item, extras in batch:
                 assert isinstance(item, Prompt)
@@ -184,10 +191,10 @@ class RowTokenizer:
             labels[np.cumsum(lengths[:-1])] = NEXT_DOCUMENT
         return Tokens(ids, labels)
 
-    def _class_chunks(self) -> Iterator[TokenChunk]:
+    def _class_chunks(self, batches: Iterable[list[ConvertedRow]]) -> Iterator[TokenChunk]:
         numbers: dict[str, int] = {}
         limit = self._spec.max_length
-        for batch in _batches(self._reader.converted_rows(), _size):
+        for batch in batches:
             rows = [(place, item, columns) for place, item, columns in batch if isinstance(item, Classified)]
             texts = [self._classified_text(item, place) for place, item, _ in rows if isinstance(item.content, str)]
             encoded = self._encoder.encode_framed(texts, limit) if texts else iter(())

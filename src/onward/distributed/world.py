@@ -53,8 +53,15 @@ class World:
 
     def on_all(self, work: Callable[[], T]) -> T:
         """Do `work` on every rank. If it fails or stops on one, it does on all, with the same message."""
+        return self._agreed(work, shares_results=False)[self.rank]
+
+    def gather_from_all(self, work: Callable[[], T]) -> list[T]:
+        """As `on_all`, with the results of all ranks."""
+        return self._agreed(work, shares_results=True)
+
+    def _agreed(self, work: Callable[[], T], *, shares_results: bool) -> list[T]:
         if self.size == 1:
-            return work()
+            return [work()]
         result: Any = None
         failure: tuple[Any, ...] | None = None
         try:
@@ -63,15 +70,12 @@ class World:
             failure = (type(error), error.cause, error.remedy)
         except Stopped as stop:
             failure = (Stopped, stop.reason)
-        for kind, *details in filter(None, self.gather(failure)):
+        failures, results = zip(*self.gather((failure, result if shares_results else None)), strict=True)
+        for kind, *details in filter(None, failures):
             agreed = kind(*details)
             agreed.is_on_all_ranks = True
             raise agreed
-        return result  # type: ignore[no-any-return]
-
-    def gather_from_all(self, work: Callable[[], T]) -> list[T]:
-        """As `on_all`, with the results of all ranks."""
-        return self.gather(self.on_all(work))
+        return list(results) if shares_results else [result] * self.size
 
     def on_rank0(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank alone, and give all ranks its result or its error."""

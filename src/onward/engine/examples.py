@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.engine.lengths import AnyLengths
+
 IGNORED = -100
 
 
@@ -63,7 +65,7 @@ class TokenizedDataset(Protocol):
         """Changes when, and only when, the examples do."""
 
     @property
-    def lengths(self) -> NDArray[np.int64]:
+    def lengths(self) -> AnyLengths:
         """The tokens in each example, so that micro-batches are planned without loading any."""
 
     def __len__(self) -> int: ...

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from onward.engine.lengths import AnyLengths, Lengths
 from onward.engine.seeds import derive_seed, shuffled
 
 Numbers = NDArray[np.int64]
@@ -76,9 +77,9 @@ class Sampler:
         first, each, last = (math.ceil(count / batch_size) for count in counts)
         return first + epochs * each + last
 
-    def position_after_tokens(self, cursor: int, tokens: int, lengths: Numbers | Sequence[int]) -> int:
+    def position_after_tokens(self, cursor: int, tokens: int, lengths: AnyLengths | Sequence[int]) -> int:
         """The first position by which `tokens` more tokens have been seen."""
-        lengths = np.asarray(lengths)
+        lengths = lengths if isinstance(lengths, Lengths) else np.asarray(lengths)
         while tokens > 0:
             if self.weights is None and cursor % self.size == 0:
                 epochs = (tokens - 1) // int(lengths.sum())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onward.engine.examples import Example, count_targets
+from onward.engine.lengths import examples_by_length, longest_indices
 from onward.models.fast.attention import WHOLE_LENGTH
 from onward.recipe import sampling
 from onward.recipe.inputs import Inputs
@@ -57,8 +58,8 @@ class BatchShapes:
     def _longest(self) -> list[int]:
         """The examples of the heaviest step that the order could draw, longest first."""
         count = min(max(self.step_examples, _SAMPLED), len(self._lengths))
-        places = np.argpartition(self._lengths, -count)[-count:]
-        return sorted(places.tolist(), key=lambda place: (-self._lengths[place], place))
+        places = longest_indices(self._lengths, count)
+        return [place for _, place in sorted(zip((-self._lengths[places]).tolist(), places, strict=True))]
 
     @functools.cached_property
     def _sample(self) -> list[Example]:
@@ -91,7 +92,7 @@ class BatchShapes:
         if any(len(example.segment_lengths) > 1 for example in self._sample):
             length, room = WHOLE_LENGTH, sum(long)
         else:
-            length = int(self._lengths.max(initial=0, where=self._lengths <= WHOLE_LENGTH))
+            length = max((one for one in examples_by_length(self._lengths) if one <= WHOLE_LENGTH), default=0)
             room = max(room, length)
         return _cut([length] * math.ceil(room / length), room) if length else long
 

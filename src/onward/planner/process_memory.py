@@ -6,6 +6,7 @@ and a plan that followed it could differ too. benchmarks/memory_grid.py checks t
 
 import torch
 
+from onward.engine.lengths import Lengths
 from onward.memory.allocator import CACHED_KERNELS
 from onward.planner import fast_path
 from onward.recipe.inputs import Inputs
@@ -19,7 +20,7 @@ _PEFT = 30 * MIB
 _THREAD = 6 * MIB  # its stack, and its buffers for products
 _KERNEL = MIB // 3
 _TOKEN = 900  # an entry of the tokenizer's vocabulary, with its merge
-_EXAMPLE = 24  # its length and its place
+_EXAMPLE = 24  # its length and its place, where those are held as arrays
 _GPU_WORKSPACES = 256 * MIB  # of cuBLAS and the attention kernels
 
 
@@ -36,5 +37,5 @@ def runtime_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:
         + _KERNEL * CACHED_KERNELS
         + _TOKEN * (0 if inputs.tokenizer is None else len(inputs.tokenizer))
         + _TOKEN * sum(len(model.inputs.tokenizer or ()) for model in inputs.other_models)
-        + _EXAMPLE * sum(map(len, sources))
+        + _EXAMPLE * sum(len(source) for source in sources if not isinstance(source.lengths, Lengths))
     )

@@ -1,5 +1,6 @@
 """Under LoRA, supervised tokens that the model has never learnt get their rows trained too."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from onward import console
 from onward.data.cache import CachedTokens
+from onward.data.memos import remembered
 from onward.models.token_rows import TokenRows
 from onward.recipe.inputs import Inputs
 from onward.recipe.token_rows import NONE, RowChoice, beyond, spelled
@@ -43,10 +45,17 @@ def with_token_rows(inputs: Inputs, rows: TokenRows) -> Inputs:
 
 
 def _targets(entries: Sequence[CachedTokens], size: int) -> list[int]:
-    is_target = np.zeros(size, dtype=bool)
+    found: set[int] = set()
     for entry in entries:
-        labels = entry.labels if len(entry.labels) else entry.tokens  # all of a plain text is learnt
-        for start in range(0, len(labels), _BLOCK_TOKENS):
-            block = labels[start : start + _BLOCK_TOKENS]
-            is_target[block[block >= 0]] = True
+        scan = functools.partial(_targets_of, entry, size)
+        found.update(remembered("targets", entry.token_fingerprint, scan, size=len(entry.tokens)))
+    return sorted(found)
+
+
+def _targets_of(entry: CachedTokens, size: int) -> list[int]:
+    is_target = np.zeros(size, dtype=bool)
+    labels = entry.labels if len(entry.labels) else entry.tokens  # all of a plain text is learnt
+    for start in range(0, len(labels), _BLOCK_TOKENS):
+        block = labels[start : start + _BLOCK_TOKENS]
+        is_target[block[block >= 0]] = True
     return np.flatnonzero(is_target).tolist()

@@ -56,7 +56,7 @@ class WithLongestReply:
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return self.prompts.lengths + self.limit
+        return np.asarray(self.prompts.lengths) + self.limit
 
     def __len__(self) -> int:
         return len(self.prompts)

@@ -8,7 +8,7 @@ from typing import Any
 
 from onward import signals
 from onward.checkpoint.run_dir import refuse_own_outputs
-from onward.data.cache import cache_folder
+from onward.data.cache_root import cache_folder
 from onward.data.origins import GivenRows
 from onward.distributed.world import World
 from onward.engine.directory import open_run_directory

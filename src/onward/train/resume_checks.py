@@ -87,6 +87,7 @@ def origins_of(inputs: Inputs, typed: Settings, new_weights: list[str], trained:
         keeps_layout=inputs.model_spec.keeps_layout,
         token_rows={layer: list(ids) for layer, ids in inputs.model_spec.token_rows.items()},
         defaulted=[key for key in ResultSettings.model_fields if key not in typed.model_fields_set],
+        token_caches=list(inputs.data.cache_keys),
         token_rules=TOKEN_RULES,
     )
 

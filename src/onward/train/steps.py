@@ -42,9 +42,13 @@ class Batcher:
     def of_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> "RankShare":
         """Rows that need no preparing, of which a rank loads only its own, unless their prefixes decide the split."""
         if getattr(self.objective.scorer, "by_prefixes", None):
-            return self.of_examples([source[index] for index in indices])
+            return self.of_examples(self.all_rows(source, indices))
         plan = self.split(source.lengths[list(indices)].tolist(), self.world.size)
         return self._share(plan, lambda place: source[indices[place]], [])
+
+    def all_rows(self, source: TokenizedDataset, indices: Sequence[int]) -> list[Example]:
+        """On every rank, each of which reads its own machine's copy."""
+        return self.world.on_all(lambda: [source[index] for index in indices])
 
     def of_examples(self, examples: Sequence[Example]) -> "RankShare":
         learnt = [example for example in examples if count_targets(example)]
@@ -60,9 +64,13 @@ class Batcher:
     def _share(
         self, plan: MicroBatchPlan, load: Callable[[int], Example], uncomputed: Sequence[Example]
     ) -> "RankShare":
-        rank = self.world.rank
-        own = {place: load(place) for groups in plan for place in groups[rank]}
-        counts = self.world.gather(self.objective.count(list(own.values())))
+        own: dict[int, Example] = {}
+
+        def load_own() -> dict[str, float]:
+            own.update({place: load(place) for groups in plan for place in groups[self.world.rank]})
+            return self.objective.count(list(own.values()))
+
+        counts = self.world.gather_from_all(load_own)  # one rank alone may meet a damaged block of the data
         unseen = self.objective.count(uncomputed)
         divisors = add_counts([*counts, unseen])
         return RankShare(self.objective, plan, lambda place: own.get(place) or load(place), divisors, unseen)
@@ -185,5 +193,5 @@ class TaskStream:
         if not self.batcher.objective.task.prepares:
             return self.batcher.of_rows(self.source, indices)
         if self.prepared.step != step and not self.repeats_rows_after(step - 1):
-            self.prepared.become(self.batcher.prepared([self.source[index] for index in indices], step))
+            self.prepared.become(self.batcher.prepared(self.batcher.all_rows(self.source, indices), step))
         return self.batcher.of_examples(self.prepared.examples)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from onward import console
+from onward.data.blocks import DataFault
 from onward.engine.dataloader import MicroBatch
 from onward.engine.loop import Loop
 from onward.engine.metrics import Mean, Metric
@@ -54,7 +55,7 @@ class Trainer:
                 if micro.last:
                     self.update(micro.step)
                     self.end_step()
-        except UserCodeError as error:
+        except (UserCodeError, DataFault) as error:
             if not self.scaler.faults:  # or the save might rotate the last good checkpoint away
                 self.loop.save_after(error)
             raise

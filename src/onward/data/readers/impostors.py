@@ -84,6 +84,11 @@ def _is_one_page(content: bytes) -> bool:
     return len(page) < _PAGE_BYTES and bool(re.search(rb"</title>|</body>", page, re.IGNORECASE))
 
 
+def binary_format(start: bytes) -> str | None:
+    """The other format that a file with this start has, if it is a known one."""
+    return next((what for pattern, what, _ in _BINARY_FORMATS if re.match(pattern, start, re.DOTALL)), None)
+
+
 def check_is_text(path: Path) -> None:
     with open_bytes(path) as file:
         start = file.read(_START_BYTES)

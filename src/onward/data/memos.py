@@ -1,0 +1,80 @@
+"""Answers that take a whole corpus to find, kept in the cache so that only a machine's first launch finds them.
+
+A memo is named after all that its answer depends on, and has a checksum. One that is lost or damaged is found again.
+"""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onward import __version__
+from onward.checksums import new_checksum
+from onward.data.cache_root import MEMOS, append, cache_folder, lock_of, locked, note_once, own_folder
+
+# An answer about fewer tokens or examples is found so quickly that it is not worth a file.
+LARGE = 2**22
+_CHECKSUM_BYTES = 16
+
+
+def memo_path(kind: str, grounds: object) -> Path:
+    return cache_folder() / MEMOS / f"{new_checksum(json.dumps(grounds).encode()).hexdigest()}-{kind}"
+
+
+def recall(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    content = stored[_CHECKSUM_BYTES:]
+    return content if new_checksum(content).digest() == stored[:_CHECKSUM_BYTES] else None
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """For `recall`. Several processes may write it at once."""
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        append(partial, new_checksum(content).digest() + content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def keep(path: Path, content: bytes) -> None:
+    try:
+        own_folder(MEMOS)
+        write_checked(path, content)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        note_once(f"Cannot write in {path.parent} ({cause}), so the next launch reads all of the data again.")
+
+
+def forget(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def recall_or_find(path: Path, find: Callable[[], bytes], *, wait: bool = True) -> bytes | None:
+    """One process finds the answer, and the others wait for it. One that does not `wait` gets None meanwhile."""
+    if (content := recall(path)) is not None:
+        return content
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # `keep` says so
+            if not held.enter_context(locked(lock_of(*path.name.split("-", 1)), wait=wait)):
+                return None
+        if (content := recall(path)) is None:
+            keep(path, content := find())
+        return content
+
+
+def remembered(kind: str, grounds: object, find: Callable[[], Any], *, size: int) -> Any:
+    """The answer, as JSON gives it back. `size` counts the tokens or examples that finding it goes through."""
+    if size < LARGE:
+        return json.loads(json.dumps(find()))
+    # Another release may find another answer, and must not give one that depends on what this machine has seen.
+    content = recall_or_find(memo_path(kind, [__version__, grounds]), lambda: json.dumps(find()).encode())
+    assert content is not None
+    return json.loads(content)
