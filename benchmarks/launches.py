@@ -2,9 +2,10 @@
 
     python benchmarks/launches.py dense lora stock      # under the null GPU's wrapper: see docs/benchmarks.md
 
-The model has Qwen2.5-0.5B's shape, with 24 layers. A step has 16 examples, with lengths like GSM8K's. Every other
-setting is the default. A launch is a kernel, a copy or a memset. The first two steps, which compile and make the
-optimizer's state, are left out.
+The model has Qwen2.5-0.5B's shape, with 24 layers. A step has 16 examples, with lengths like GSM8K's. With experts,
+each MLP is divided into 16, of which a token meets 4, and the router's loss is on. Every other setting is the default.
+A launch is a kernel, a copy or a memset. The first two steps, which compile and make the optimizer's state,
+are left out.
 """
 
 import argparse
@@ -41,12 +42,20 @@ QWEN = {
     "vocab_size": 151936,
     "tie_word_embeddings": True,
 }
+ROUTED = {"num_experts_per_tok": 4, "output_router_logits": True}
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 16, "moe_intermediate_size": 304, **ROUTED}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 16, "intermediate_size": 304, **ROUTED}
 JOBS: dict[str, dict[str, Any]] = {
     "dense": {},
     "lora": {"lora_rank": 16},
     "dense-uncompiled": {"compile": False},
     "lora-uncompiled": {"lora_rank": 16, "compile": False},
     "stock": {"fast_path": False},
+    "experts": {"config": EXPERTS},
+    "experts-lora": {"config": EXPERTS, "lora_rank": 16},
+    "experts-stock": {"config": EXPERTS, "fast_path": False},
+    "gpt-oss": {"config": GPT_OSS},
+    "gpt-oss-lora": {"config": GPT_OSS, "lora_rank": 16},
 }
 EXAMPLES = 16
 
@@ -63,8 +72,8 @@ def count(name: str) -> int:
     return ctypes.c_long.in_dll(ctypes.CDLL(None), f"null_{name}").value
 
 
-def write_job(folder: Path, steps: int) -> dict[str, Any]:
-    AutoConfig.for_model("qwen2", **QWEN).save_pretrained(folder / "model")
+def write_job(folder: Path, steps: int, config: dict[str, Any]) -> dict[str, Any]:
+    AutoConfig.for_model(**{"model_type": "qwen2"} | QWEN | config).save_pretrained(folder / "model")
     save_file({"unused": torch.zeros(1)}, folder / "model/model.safetensors")
     generator = np.random.default_rng(0)
     with open(folder / "rows.jsonl", "w") as file:
@@ -98,7 +107,8 @@ def steps_of(trainer: Any) -> Iterator[Step]:
 
 def measure(settings: dict[str, Any], steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(ModelSpec, "without_adapter", made_on_the_device):
-        given = write_job(Path(folder), steps + 3) | settings
+        given = dict(settings)
+        given |= write_job(Path(folder), steps + 3, given.pop("config", {}))
         with console.silenced(), open_job(load_settings(None, given), time.monotonic()) as job:
             taken = steps_of(job.trainer)
             counted = [next(taken) for _ in range(steps + 2)][2:]

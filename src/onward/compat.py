@@ -39,6 +39,9 @@ NAMES = {
     "cpu_has_avx512_bf16": "torch.cpu:_is_avx512_bf16_supported",
     "cpu_has_amx": "torch.cpu:_is_amx_tile_supported",
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "flash_attention_backward": "torch.nn.attention.varlen:_varlen_attn_backward",
+    "grouped_product": "transformers.integrations.moe:_grouped_mm",
+    "default_gate": "transformers.integrations.moe:_default_apply_gate",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
     "get_model_conversion_mapping": "transformers.conversion_mapping:get_model_conversion_mapping",
     "should_convert_module": "transformers.quantizers.quantizers_utils:should_convert_module",
@@ -162,6 +165,15 @@ def takes_dynamic_cache(model: Any) -> bool:
 def attention_name(config: Any) -> str | None:
     name: str | None = config._attn_implementation
     return name
+
+
+def apply_gate(experts: Any, gates_and_ups: Any) -> Any:
+    return experts._apply_gate(gates_and_ups)
+
+
+def has_plain_gate(experts: Any) -> bool:
+    """The activation of a row's first half, times its second half."""
+    return experts.has_gate and type(experts)._apply_gate is __getattr__("default_gate")  # type: ignore[no-any-return]
 
 
 def fp32_patterns(model: Any, *, in_fp16: bool) -> list[str]:

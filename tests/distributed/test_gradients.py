@@ -105,6 +105,19 @@ def test_weights_that_begin_at_random_train_as_on_one_rank(odd_model, tmp_path, 
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("extra", [{}, {"lora_rank": 3}], ids=["whole", "lora"])
+def test_sharded_experts_with_sinks_and_a_router_loss_train_as_on_one_ranks_stock_path(tmp_path, extra):
+    """The shortest row leaves most experts idle on its rank."""
+    routed = {"num_local_experts": 15, "head_dim": 8, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model = tiny.write_model(tmp_path / "model", "gpt_oss", **routed)
+    job = sgd_job(model, ROWS[::4], tmp_path) | extra | {"max_steps": 2, "learning_rate": 0.1}
+    on_ranks(1, scenarios.train, job | {"fast_path": False}).expect(0)
+    sharded = {"parallel": "fsdp", "fast_path": True, "activation_checkpointing": 0.5, "output_dir": tmp_path / "fsdp"}
+    on_ranks(2, scenarios.train, job | sharded).expect(0)
+    found, wanted = tiny.final_weights(tmp_path / "fsdp"), tiny.final_weights(job["output_dir"])
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-6)
+
+
 def test_zeroth_order_steps_as_on_one_rank(odd_model, tmp_path):
     """A difference of two losses magnifies their rounding, hence the wide perturbation."""
     job = sgd_job(odd_model, ROWS, tmp_path) | {"gradient_method": "zo", "zo_epsilon": 0.01, "learning_rate": 0.01}

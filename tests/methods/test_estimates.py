@@ -19,7 +19,7 @@ MODELS = {
     "classify, dropout": {"task": "classify", "model_type": "bert"},
     "classify, LoRA": {"task": "classify", "model_type": "bert", "config": NO_BERT_DROPOUT, "lora_rank": 2},
 }
-EXPERTS = {"fast": False, "model_type": "mixtral", "config": {"num_local_experts": 4, "output_router_logits": True}}
+EXPERTS = {"model_type": "mixtral", "config": {"num_local_experts": 4, "output_router_logits": True}}
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
 
@@ -46,7 +46,9 @@ def along_directions(method, gradient):
     ]
 
 
-@pytest.mark.parametrize("model", [*MODELS.values(), EXPERTS, EXPERTS | {"lora_rank": 2}], ids=str)
+@pytest.mark.parametrize(
+    "model", [*MODELS.values(), EXPERTS | {"fast": False}, EXPERTS, EXPERTS | {"lora_rank": 2}], ids=str
+)
 def test_fmad_gives_the_gradient_dotted_with_each_direction(train_state_and_batch, model):
     train_state, batch = train_state_and_batch(**model, gradient_method="fmad", directions=2)
     expected = along_directions(train_state.method, gradient(train_state, batch))

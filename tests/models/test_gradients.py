@@ -46,7 +46,7 @@ CASES = {
     "bloom": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0},
 }
-ON_THE_STOCK_PATH = {"mamba", "mixtral", "qwen3_moe", "bloom", "opt"}
+ON_THE_STOCK_PATH = {"mamba", "bloom", "opt"}
 SERVED = [model_type for model_type in CASES if model_type not in ON_THE_STOCK_PATH]
 
 

@@ -57,6 +57,7 @@ def predicted_and_real(inputs, fast_path=True, **changes):
         ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
         ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
         ("mixtral", {}, {"fast_path": False}),
+        ("mixtral", {"precision": "bf16"}, {}),
         ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),
     ],
 )
@@ -64,6 +65,13 @@ def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, cha
     estimator, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
     assert estimator.estimated_because is None
     assert predicted == pytest.approx(real, rel=0.1)
+
+
+def test_the_prediction_covers_the_logits_of_recomputed_routers(inputs_for):
+    routed = {"num_hidden_layers": 12, "num_local_experts": 64, "head_dim": 8, "output_router_logits": True}
+    inputs = inputs_for("gpt_oss", routed | {"intermediate_size": 8}, lora_rank=1, lora_target_modules="q_proj")
+    estimator, predicted, real = predicted_and_real(inputs, recomputed_blocks=12)
+    assert estimator.estimated_because is None and real <= predicted < 1.5 * real
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,16 @@ def test_a_run_computes_its_prefix_once_a_step_and_resumes_within_one(train, tmp
         assert tiny.losses(tmp_path / "resplit", key) == pytest.approx(tiny.losses(plain, key), rel=1e-4)
 
 
+def test_a_router_loss_is_carried_with_its_prefix_through_a_stop(train, tmp_path, ends_the_same):
+    model = tiny.write_model(tmp_path / "experts", "mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    assert train("whole", model=model).returncode == 0
+    with installed(AuditHooks(str(tmp_path / "stopped"), stop_at=(1, 1))):
+        assert train("stopped", model=model).returncode == 75
+    assert "prefix/loads" in json.loads(max((tmp_path / "stopped").glob("checkpoints/*/tensors.json")).read_text())
+    assert train("stopped", model=model).returncode == 0
+    ends_the_same(tmp_path / "stopped", tmp_path / "whole")
+
+
 def test_data_and_plan_say_how_much_is_shared(cli, shared_job):
     flags = tiny.flags(**shared_job | {"eval_fraction": 0})
     data, plan = (json.loads(cli(command, *flags, "--json").stdout) for command in ("data", "plan"))

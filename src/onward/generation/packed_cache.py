@@ -17,7 +17,9 @@ from onward.engine.examples import paths_of
 from onward.models.collate import send
 from onward.models.fast import attention
 from onward.models.fast.cpu_matmul import product
+from onward.models.fast.experts import group_experts
 from onward.models.fast.layout import Layout
+from onward.models.fast.sinks import softmax_beside
 from onward.models.patches import Patches
 from onward.models.prefixes import Node, trie_of
 
@@ -58,6 +60,8 @@ class PackedCache:
         self._lengths, self._capacity = np.zeros(0, dtype=np.int64), 0
         self._patches = Patches()
         self._patches.add(model.config.get_text_config(), compat.ATTENTION_ATTRIBUTE, _NAME)
+        self._patches.add(model.config.get_text_config(), "output_router_logits", False)
+        group_experts(model, self._patches, only_adapted=True)  # for the others, transformers has kernels for few rows
         for module in model.modules() if device.type == "cpu" else ():
             if type(module) is nn.Linear:
                 self._patches.add(module, "forward", functools.partial(_project, module))
@@ -148,17 +152,22 @@ class PackedCache:
     ) -> tuple[torch.Tensor, None]:
         """One token of each row. The query heads that share a key head stand as the queries of that head."""
         scale = options.get("scaling") or query.shape[-1] ** -0.5
-        window, cap = options.get("sliding_window"), options.get("softcap")
+        window, cap, sinks = map(options.get, ("sliding_window", "softcap", "s_aux"))
         rows = len(self._lengths)
         length = self._capacity if query.is_cpu else _rounded_up(int(self._lengths.max()) + 1)
         keys, values = (cached[:rows, :, :length] for cached in self._store(module, slots, key, value))
         queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
         if window not in self._masks:
             self._masks[window] = _mask(slots[1], length, window, query.dtype)
-        if cap or (query.is_cpu and query.dtype != torch.float32):  # there the fused kernel is the slower
+        # The fused kernel has no cap and no sinks, and in 16 bits on a CPU it is the slower.
+        if cap or sinks is not None or (query.is_cpu and query.dtype != torch.float32):
             scores = (queries @ keys.mT).float() * scale
-            scores = torch.tanh(scores / cap) * cap if cap else scores
-            output = (scores + self._masks[window]).softmax(-1).to(query.dtype) @ values
+            scores = (torch.tanh(scores / cap) * cap if cap else scores) + self._masks[window]
+            if sinks is None:
+                weights = scores.softmax(-1)
+            else:
+                weights = softmax_beside(scores, sinks.view(keys.shape[1], -1, 1).expand(rows, -1, -1, -1))
+            output = weights.to(query.dtype) @ values
         else:
             output = functional.scaled_dot_product_attention(queries, keys, values, self._masks[window], scale=scale)
         return output.reshape(1, rows, query.shape[1], -1), None

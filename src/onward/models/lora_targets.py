@@ -65,6 +65,10 @@ def new_targets(model: Any, settings: Settings, whole: Sequence[str], frozen: Se
     return targets
 
 
+def default_targets(model: Any) -> Targets:
+    return Targets(_linear_layers(model) - _idle_layers(model), fused_experts(model))
+
+
 def stored_targets(model: Any, settings: Settings, trained: Sequence[str]) -> Targets:
     """Those of a stored run, which trains these parameters, whatever this version would choose."""
     adapted = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in trained if ".lora_" in name}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from onward.errors import OnwardError
 from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models import padding
+from onward.models.fast import router_loss
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.models.prequantized import bytes_beyond_nf4
 from onward.planner import fake_trace
@@ -114,8 +115,17 @@ class MemoryEstimator:
         key = shape, min(choices.loss_chunk_tokens, shape.targets) * choices.fast_path, choices.tiled_mlp
         if key not in self._activations:
             activations = self._traced(choices, shape) or self._estimated(choices, shape)
+            if choices.fast_path and self._routed_bytes:
+                routed = activations.outside + self._routed_bytes * shape.tokens
+                activations = dataclasses.replace(activations, outside=routed)
             self._activations[key] = activations.times(self._room_for_padding(choices, shape))
         return self._activations[key]
+
+    @functools.cached_property
+    def _routed_bytes(self) -> int:
+        """Of a token in the routers' loss, which takes all blocks' logits at once. A trace runs only a few blocks."""
+        has_loss = padding.has_router_loss(self.inputs.model_spec.config)
+        return router_loss.bytes_per_token(self.skeleton) if has_loss else 0
 
     @functools.cached_property
     def _shares_calls(self) -> bool:

@@ -50,7 +50,8 @@ class SharedShape(MicroBatchShape):
         """From a batch of its documents."""
         ids, predictors = (torch.zeros(size, dtype=torch.int64) for size in (sum(self.segments), batch.target_count))
         prefix = _BlankPrefix(self.carried, gradients) if self.carried else None
-        return SharedBatch(**vars(batch), forest=Forest(ids, ids, predictors, self.segments, self.parents, prefix))
+        forest = Forest(ids, ids, predictors, self.segments, self.parents, prefix, ends=(0,) * len(batch.parents))
+        return SharedBatch(**vars(batch), forest=forest)
 
 
 class _BlankPrefix(CarriedPrefix):
@@ -65,14 +66,14 @@ class _BlankPrefix(CarriedPrefix):
 
 
 def _dropout(inputs: Inputs) -> str | None:
-    """The name of a dropout that is on in training."""
+    """The name of a dropout, or of a router's noise, that is on in training."""
     settings, adapter = inputs.settings, inputs.model_spec.adapter
     if not TASK_SETTINGS[settings.task].has_dropout:
         return None
     if settings.lora_dropout or (settings.lora_rank and adapter and adapter.config.get("lora_dropout")):
         return "lora_dropout"
     for key, value in inputs.model_spec.config.get_text_config().to_dict().items():
-        if "drop" in key and value and not key.startswith(("classifier_", "summary_")):
+        if ("drop" in key or "jitter" in key) and value and not key.startswith(("classifier_", "summary_")):
             return str(key)
     return None
 

@@ -43,8 +43,9 @@ def obstacle(config: Any, longest_document: int) -> str | None:
 def check_parts(model: Any) -> None:
     """Refuses the modules that the fast path does not implement. The model has no adapters, and needs no weights."""
     modules = list(text_decoder(model).modules())
-    if any(hasattr(one, "experts") or re.search("Experts|Router|Gating", type(one).__name__) for one in modules):
-        raise NotServed("the fast path does not implement mixtures of experts")
+    routes = any(hasattr(one, "experts") or re.search("Experts|Router|Gating", type(one).__name__) for one in modules)
+    if routes and not any(map(is_fused_experts, modules)):
+        raise NotServed("the model's experts do not use transformers' grouped products")
     if not any(map(_uses_attention_interface, set(map(type, modules)))):
         raise NotServed("the model does not use transformers' attention interface")
     head = model.get_output_embeddings()
@@ -57,6 +58,11 @@ def check_parts(model: Any) -> None:
 def _uses_attention_interface(kind: Any) -> bool:
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return "ALL_ATTENTION_FUNCTIONS" in getattr(code, "co_names", ())
+
+
+def is_fused_experts(module: Any) -> bool:
+    """Those behind transformers' interface for experts."""
+    return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj"))
 
 
 def is_bidirectional(config: Any) -> bool:

@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 from onward.models.accelerator import accelerator_of
 from onward.models.fast.architectures import NotServed
 from onward.models.fast.layout import Layout, Reordering, reorder
+from onward.models.fast.sinks import FlashWithSinks, softmax_beside
 from onward.models.row_sums import copies_of_rows
 
 NAME = "onward_forest"
@@ -43,6 +44,7 @@ class Variant:
     window: int | None = None
     cap: float | None = None
     dropout: float = 0.0
+    sinks: torch.Tensor | None = None  # a logit for each head
 
 
 def attend(
@@ -57,13 +59,14 @@ def attend(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """In transformers' attention interface: (1, heads, tokens, size) in, and (1, tokens, heads, size) out."""
     if layout is None:
         raise NotImplementedAttention("the model does not hand further arguments on to its attention")
     _refuse_what_is_not_implemented(module, {"attention_mask": attention_mask, **others})
-    variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    variant = Variant(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout, s_aux)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if layout.with_prefix:
         key = layout.with_prefix(f"keys.{module.layer_idx}", key)
@@ -124,8 +127,11 @@ def attend_varlen(
         options["enable_gqa"] = True
     elif shared > 1:
         key, value = (tensor[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2) for tensor in (key, value))
-    longest = max(layout.lengths), max(layout.key_lengths)
-    output: Any = varlen_attn(query, key, value, layout.query_offsets, layout.key_offsets, *longest, **options)
+    bounds = layout.query_offsets, layout.key_offsets, max(layout.lengths), max(layout.key_lengths)
+    if variant.sinks is None:
+        output: Any = varlen_attn(query, key, value, *bounds, **options)
+    else:
+        output = FlashWithSinks.apply(query, key, value, variant.sinks, bounds, options)
     return output  # type: ignore[no-any-return]
 
 
@@ -182,8 +188,8 @@ def _attend_group(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Lay
 
 def _fused_kernel_suits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, variant: Variant) -> bool:
     keys = k.shape[1]
-    if variant.cap or (variant.window and variant.window < keys):
-        return False  # it has no cap and no window
+    if variant.cap or variant.sinks is not None or (variant.window and variant.window < keys):
+        return False  # it has no cap, no sinks and no window
     if keys > 2 * q.shape[1]:
         return False  # over a quarter of its work would be for blank queries
     if variant.dropout and not torch.is_grad_enabled():
@@ -206,8 +212,12 @@ def _products(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout,
         scores = torch.tanh(torch.bmm(q, k.mT) * (variant.scale / variant.cap)) * variant.cap + mask
     else:
         scores = torch.baddbmm(mask, q, k.mT, alpha=variant.scale)
-    weights = functional.dropout(scores.softmax(-1), variant.dropout)
-    return torch.bmm(weights, v).view(rows, queries, shared, -1)
+    if variant.sinks is None:
+        weights = scores.softmax(-1)
+    else:  # the rows take the key heads in turn
+        sinks = variant.sinks.view(-1, shared)
+        weights = softmax_beside(scores, sinks.repeat(rows // len(sinks), queries)[..., None])
+    return torch.bmm(functional.dropout(weights, variant.dropout), v).view(rows, queries, shared, -1)
 
 
 def _mask(layout: Layout, queries: int, keys: int, shared: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onward import compat, console
-from onward.models.fast import kernels
+from onward.models.fast import experts, kernels
 from onward.models.fast.head import fusible_softmax_of_block, softmax_of_block
 from onward.models.fast.written_kernels import has_plain_form
 from onward.stages import stage
@@ -139,6 +139,10 @@ def compiled_kernels(written: kernels.Kernels, on_fallback: OnFallback) -> kerne
         return (written.rotate if query.is_cpu else rotation)(stock, query, *others)
 
     return kernels.Kernels(normalise, gate, rotate)
+
+
+def compiled_experts_gate(on_fallback: OnFallback) -> experts.Gate:
+    return Region("experts' gate", experts.weighted_gate, (None, 0, 0), experts.written_gate, on_fallback)
 
 
 def compiled_softmax(on_fallback: OnFallback) -> Callable[..., Any]:

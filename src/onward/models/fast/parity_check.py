@@ -20,6 +20,7 @@ from onward.models.fast.reward_model import FastRewardModel
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec, text_decoder
+from onward.models.lora_targets import default_targets
 from onward.models.mixed_precision import TrainedWeights
 from onward.models.scores import Scorer
 from onward.models.sharing.batch import SharedStep
@@ -117,7 +118,7 @@ def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0,
     The truth is stock transformers in fp32 on the CPU. Twice its own error under `setup` is allowed, or the tolerance.
     """
     excesses = []
-    for case in _cases(model_spec, longest_document, lora_rank):
+    for case in _cases(model_spec, longest_document, lora_rank, setup):
         excesses.append(_excess(case, setup))
         setup = dataclasses.replace(setup, compiled=False)  # the later cases differ only in their attention
     return float(torch.stack(excesses).max())
@@ -125,7 +126,7 @@ def excess_error(model_spec: ModelSpec, setup: Setup, longest_document: int = 0,
 
 def excess_error_of_sharing(model_spec: ModelSpec, setup: Setup, lora_rank: int = 0) -> float:
     """The same, for a step whose examples share a prefix."""
-    case = _case(small_model(model_spec), tuple(_PREFIX + length for length in _BRANCHES), _PREFIX, lora_rank)
+    case = _case(_small_for(model_spec, setup), tuple(_PREFIX + length for length in _BRANCHES), _PREFIX, lora_rank)
     for example in case.examples:
         example.input_ids[:_PREFIX] = case.examples[0].input_ids[:_PREFIX]
     return float(_excess(case, setup, _BY_PREFIXES))
@@ -143,12 +144,17 @@ def _error(result: _Result, truth: _Result) -> torch.Tensor:
     return torch.maximum(gradient_error, (result.loss / truth.loss - 1).abs())
 
 
-def _cases(model_spec: ModelSpec, longest_document: int, lora_rank: int) -> Iterator[_Case]:
+def _small_for(model_spec: ModelSpec, setup: Setup) -> ModelSpec:
+    small = small_model(model_spec)
+    return small if setup.dtype == torch.float32 else shrinking.with_every_expert_chosen(small)
+
+
+def _cases(model_spec: ModelSpec, longest_document: int, lora_rank: int, setup: Setup = _PLAIN) -> Iterator[_Case]:
     short, *longer = micro_batches(longest_document)
     window = getattr(model_spec.config.get_text_config(), "sliding_window", None) or 0
     if window < longest_document:  # it cuts the job's documents, so it must cut the check's
         window = _LONG_WINDOW
-    small = small_model(model_spec)
+    small = _small_for(model_spec, setup)
     yield _case(small, short, _SHORT_WINDOW, lora_rank, with_forest=True)
     for lengths in longer:
         yield _case(small, lengths, window, lora_rank)
@@ -166,14 +172,17 @@ def _case(
         if with_forest:
             forest = _example(sum(_FOREST_LENGTHS))
             examples.append(dataclasses.replace(forest, segment_lengths=_FOREST_LENGTHS, parents=_FOREST_PARENTS))
-    return _Case(model.eval(), examples)
+    model.eval().training = True  # of the outermost module alone: the router's loss counts, and nothing drops out
+    return _Case(model, examples)
 
 
 def _add_adapters(model: Any, rank: int) -> None:
-    """Random ones, on every linear layer. All else trains too, as `lora_modules_to_save` may ask."""
+    """Random ones, on every linear layer and on the experts. All else trains too, as `lora_modules_to_save` may ask."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", init_lora_weights=False)
+    targets = default_targets(model)
+    places: dict[str, Any] = {"target_modules": sorted(targets.layers), "target_parameters": sorted(targets.experts)}
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, init_lora_weights=False, **places)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")
         inject_adapter_in_model(config, model)

@@ -10,15 +10,23 @@ from onward.engine.examples import starts_of
 from onward.models.collate import PackedBatch
 from onward.models.fast import attention
 from onward.models.fast.architectures import LogitTransform
-from onward.models.fast.compiled import OnFallback, compiled_kernels, compiled_softmax, warn_of_fallback
+from onward.models.fast.compiled import (
+    OnFallback,
+    compiled_experts_gate,
+    compiled_kernels,
+    compiled_softmax,
+    warn_of_fallback,
+)
 from onward.models.fast.cpu_matmul import use_onednn_where_faster
 from onward.models.fast.embedding import add_embedding_gradients_in_place
+from onward.models.fast.experts import group_experts, written_gate
 from onward.models.fast.forms import logit_transform
 from onward.models.fast.head import ChunkedHead
 from onward.models.fast.kernels import replace_regions
 from onward.models.fast.layout import Layout
 from onward.models.fast.lora_product import add_adapters_into_products
 from onward.models.fast.recurrent.layers import follow_the_forest
+from onward.models.fast.router_loss import RouterLoss
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.row_sums import copies_of_rows
@@ -27,6 +35,8 @@ from onward.models.sharing.batch import Forest, SharedBatch, forest_of
 from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
 from onward.models.sharing.split import ByPrefixes
 from onward.models.token_rows import TrainedRows
+
+_Decoded = tuple[torch.Tensor, torch.Tensor | None]  # the tokens' states, and their loads for the router's loss
 
 
 class FastLanguageModel(Scorer):
@@ -55,6 +65,8 @@ class FastLanguageModel(Scorer):
         use_onednn_where_faster(self._decoder, self.patches)
         add_adapters_into_products(self._decoder, self.patches)
         replace_regions(self._decoder, kernels, self.patches)
+        group_experts(self._decoder, self.patches, compiled_experts_gate(on_fallback) if compiled else written_gate)
+        self._router_loss = RouterLoss.of(model)
         follow_the_forest(self._decoder, self.patches)
 
     def _logit_transform(self) -> LogitTransform:
@@ -62,21 +74,25 @@ class FastLanguageModel(Scorer):
 
     def hidden(self, batch: PackedBatch) -> torch.Tensor:
         """One row for each target: the state from which it is predicted."""
+        return self._hidden_and_router_loss(batch)[0]
+
+    def _hidden_and_router_loss(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
         forest = forest_of(batch)
         # Another model, such as a teacher, computes a carried prefix like any other.
         prefix = forest.prefix if forest.prefix and forest.prefix.gradients is self.prefix_gradients else None
         if prefix and not forest.closes:
-            hidden = self._after(prefix, forest)
+            hidden, loads = self._after(prefix, forest)
         else:
             layout = Layout(forest.lengths, forest.parents, forest.input_ids.device)
             if prefix:
                 prefix.recorded.clear()
                 layout = dataclasses.replace(layout, with_prefix=prefix.settle, prefix_ends=forest.prefix_ends)
-            hidden = self._decode(forest, slice(None), layout)
+            hidden, loads = self._decode(forest, slice(None), layout)
         select = copies_of_rows if isinstance(batch, SharedBatch) else lambda rows, ids: rows.index_select(0, ids)
-        return select(hidden, forest.predictors)
+        router_loss = self._router_loss.total(loads, forest, batch) if self._router_loss and loads is not None else None
+        return select(hidden, forest.predictors), router_loss
 
-    def _after(self, prefix: CarriedPrefix, forest: Forest) -> torch.Tensor:
+    def _after(self, prefix: CarriedPrefix, forest: Forest) -> _Decoded:
         """The states of the whole forest, of which only what follows the prefix is computed now."""
         device, starts = forest.input_ids.device, starts_of(forest.lengths)
         first = starts.index(prefix.tokens)
@@ -94,11 +110,15 @@ class FastLanguageModel(Scorer):
         layout = Layout(forest.lengths[first:], own, device, prefix.prepend, prefix.tokens, inherited)
         return self._decode(forest, slice(prefix.tokens, None), layout)
 
-    def _decode(self, forest: Forest, tokens: slice, layout: Layout) -> torch.Tensor:
+    def _decode(self, forest: Forest, tokens: slice, layout: Layout) -> _Decoded:
         inputs = {"input_ids": forest.input_ids[None, tokens], "position_ids": forest.position_ids[None, tokens]}
         with self.patches.applied():
-            hidden: torch.Tensor = self._decoder(**inputs, use_cache=False, layout=layout).last_hidden_state.squeeze(0)
-        return layout.with_prefix("hidden", hidden) if layout.with_prefix else hidden
+            output = self._decoder(**inputs, use_cache=False, layout=layout)
+        with_prefix = layout.with_prefix or (lambda name, rows: rows)
+        hidden = with_prefix("hidden", output.last_hidden_state.squeeze(0))
+        if self._router_loss and self.model.training:
+            return hidden, with_prefix("loads", self._router_loss.loads(output.router_logits))
+        return hidden, None
 
     def _output_layer(self) -> tuple[ChunkedHead, Any]:
         """The head and the weight to give it. Asked for at each use, since FSDP swaps the weights."""
@@ -108,7 +128,9 @@ class FastLanguageModel(Scorer):
 
     def _score(self, batch: PackedBatch, request: Request) -> Scores:
         head, weight = self._output_layer()
-        return head.score(self.hidden(batch), weight, batch.targets, request)
+        hidden, router_loss = self._hidden_and_router_loss(batch)
+        scores = head.score(hidden, weight, batch.targets, request)
+        return scores if router_loss is None else scores._replace(router_loss=router_loss)
 
     def logits(self, batch: PackedBatch) -> Logits:
         hidden, (head, weight) = self.hidden(batch), self._output_layer()
@@ -122,4 +144,8 @@ class FastLanguageModel(Scorer):
         if not torch.is_grad_enabled():
             return super().scaled_cross_entropy(batch, weights, scale)
         head, weight = self._output_layer()
-        return head.scaled_cross_entropy(self.hidden(batch), weight, batch.targets, weights, scale)
+        hidden, router_loss = self._hidden_and_router_loss(batch)
+        scaled, summed = head.scaled_cross_entropy(hidden, weight, batch.targets, weights, scale)
+        if router_loss is None:
+            return scaled, summed
+        return scaled + router_loss * scale, summed + router_loss.detach()

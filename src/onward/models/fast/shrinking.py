@@ -16,6 +16,8 @@ VOCABULARY = 96
 
 _MOST_WEIGHTS = 40_000_000
 _HEADS = 4
+_EXPERTS = 4
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
 # Each replaces a value that the config has. Caps shrink too, so that small scores still meet them.
 _SMALLER = {
     "vocab_size": VOCABULARY,
@@ -25,6 +27,13 @@ _SMALLER = {
     "n_inner": 32,
     "ffn_dim": 48,
     "num_attention_heads": _HEADS,
+    **dict.fromkeys(("moe_intermediate_size", "expert_ffn_hidden_size", "shared_intermediate_size"), 16),
+    **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 16),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), _EXPERTS),
+    **dict.fromkeys(_CHOSEN_EXPERTS, 2),
+    "n_group": 2,
+    "topk_group": 1,
+    "router_aux_loss_coef": 1.0,
     "q_lora_rank": 24,
     "kv_lora_rank": 16,
     "attn_logit_softcapping": 0.5,
@@ -54,6 +63,13 @@ def shrunken(model_spec: ModelSpec, skeleton: Any) -> ModelSpec:
         if set(kinds) <= {_kind(block) for block in transformer_blocks(model)}:
             return small
     raise NotServed("the model cannot be made small enough for the fast path's check")
+
+
+def with_every_expert_chosen(small: ModelSpec) -> ModelSpec:
+    """In 16 bits, rounding sends a few tokens to other experts, which would drown a comparison in chance."""
+    config = copy.deepcopy(small.config)
+    _replace(config.get_text_config(), dict.fromkeys(_CHOSEN_EXPERTS, _EXPERTS) | {"topk_group": 2})
+    return dataclasses.replace(small, config=config)
 
 
 def random_model(small: ModelSpec, window: int) -> Any:

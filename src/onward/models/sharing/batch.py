@@ -25,6 +25,7 @@ class Forest(NamedTuple):
     parents: tuple[int | None, ...]
     prefix: CarriedPrefix | None = None  # the first segments, where other micro-batches have them too
     closes: bool = False  # whether this is the last of them
+    ends: tuple[int, ...] = ()  # the place of the last token of each of the batch's segments
 
     @property
     def prefix_ends(self) -> tuple[int, ...]:
@@ -44,7 +45,12 @@ class SharedBatch(PackedBatch):
 def forest_of(batch: PackedBatch) -> Forest:
     if isinstance(batch, SharedBatch):
         return batch.forest
-    return Forest(batch.input_ids, batch.position_ids, batch.predictors, batch.segment_lengths, batch.parents)
+    tensors = batch.input_ids, batch.position_ids, batch.predictors
+    return Forest(*tensors, batch.segment_lengths, batch.parents, ends=tuple(_last_tokens(batch)))
+
+
+def _last_tokens(batch: PackedBatch) -> list[int]:
+    return [stop - 1 for stop in itertools.accumulate(batch.segment_lengths)]
 
 
 def spared_tokens(batch: Batch) -> int:
@@ -77,5 +83,6 @@ class SharedStep:
         if not prefix and len(merged.input_ids) >= batch.tokens:
             return batch
         ids, positions, where = map(torch.tensor, (merged.input_ids, merged.positions, merged.places))
-        forest = Forest(ids, positions, where[batch.predictors], merged.lengths, merged.parents, prefix, closes)
+        ends = tuple(merged.places[_last_tokens(batch)].tolist())
+        forest = Forest(ids, positions, where[batch.predictors], merged.lengths, merged.parents, prefix, closes, ends)
         return SharedBatch(**vars(batch), forest=forest)
