@@ -5,6 +5,7 @@
 
 The file has Alpaca rows with `chosen` and `rejected`. Seconds are those of the reference's scores and of the steps,
 without loading and saving. A TRL contestant is a micro-batch in pairs, and ends in `p` to precompute its reference.
+Peaks need 2 steps or more, since the optimizer's state does not exist during the first.
 """
 
 import argparse

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertModel, LlamaForSequenceClassification
 
 import onward
 from onward.engine.examples import Example
@@ -109,3 +109,12 @@ def test_an_adapter_and_its_merge_score_chats_as_the_evaluation_did_where_pad_is
     program, names = textwrap.dedent(card[card.index("    import") : card.index("## ")]), {}
     exec(program.replace('folder = "."', f"folder = {str(run / 'final')!r}"), names)
     assert names["score"] == pytest.approx(merged(torch.tensor([names["ids"]])).logits.item(), abs=1e-5)
+
+
+def test_an_encoder_trains_on_padded_rows_and_says_why(dpo, tmp_path):
+    config = tiny.tiny_config("bert", pad_token_id=257)
+    BertModel(config).save_pretrained(tmp_path / "encoder")
+    AutoTokenizer.from_pretrained(dpo["model"]).save_pretrained(tmp_path / "encoder")
+    run = onward.train(**dpo | {"task": "reward", "model": tmp_path / "encoder"})
+    assert run.status == "complete"
+    assert "not one linear layer on its last token" in tiny.record(run.output_dir)["plan"]["reasons"]["fast_path"]
