@@ -11,20 +11,34 @@ GPU_PYTHON ?= 3.12
 # Each of these tests starts several ranks, so they have a target of their own.
 RANK_TESTS := tests/distributed tests/launcher
 
-.PHONY: install test test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
+# The tests of remote_dir need a MinIO server, which micromamba installs from conda-forge.
+REMOTE_TESTS := tests/remote
+MINIO := .minio/bin/minio
+MINIO_VERSION := 2025.01.20.14.49.07
+
+.PHONY: install test test-remote minio test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[datasets,tensorboard,wandb,qlora,dev,bench]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[datasets,tensorboard,wandb,qlora,remote,dev,bench]"
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS))
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS) $(REMOTE_TESTS))
 
 test-ranks: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --quiet $(RANK_TESTS)
+
+minio: $(MINIO)
+
+$(MINIO):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.minio --override-channels --channel conda-forge \
+		minio-server=$(MINIO_VERSION)
+
+test-remote: $(INSTALLED) $(MINIO)
+	$(BIN)/python -m pytest --numprocesses 2 --quiet $(REMOTE_TESTS)
 
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -1,5 +1,6 @@
 # Two machines of eight GPUs. Pods are replaced after exit 75, and the Job fails on exit 2.
-# Needs Kubernetes 1.31, an image with onward, and a ReadWriteMany volume that holds job.yaml and the data.
+# Needs Kubernetes 1.31, a bucket, a Secret with its keys, and an image with onward[remote] and /job/job.yaml.
+# The pods share no volume. The data comes from the image, from the Hub, or from a read-only volume that you add.
 apiVersion: v1
 kind: Service
 metadata:
@@ -34,14 +35,16 @@ spec:
     spec:
       subdomain: onward
       restartPolicy: Never # which podFailurePolicy requires
-      terminationGracePeriodSeconds: 300 # one micro-batch and one save
+      terminationGracePeriodSeconds: 420 # one micro-batch, one save, and remote-timeout for its upload
       containers:
         - name: onward
           image: YOUR_IMAGE
           # With no shell in between, since only the container's first process gets SIGTERM.
-          command: [onward, train, /shared/job.yaml]
+          command: [onward, train, /job/job.yaml]
           args:
-            - --output-dir=/shared/runs/onward
+            - --output-dir=/scratch/run
+            - --remote-dir=s3://YOUR_BUCKET/runs/onward
+            - --remote-timeout=5m
             - --nnodes=2
             - --nproc-per-node=8
             - --node-rank=$(NODE_RANK)
@@ -51,16 +54,18 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-            - { name: ONWARD_CACHE, value: /shared/token-cache }
-            - { name: HF_HOME, value: /shared/huggingface } # so that a new pod downloads nothing
+            - { name: ONWARD_CACHE, value: /scratch/token-cache }
+            - { name: HF_HOME, value: /scratch/huggingface }
+          envFrom:
+            - secretRef: { name: YOUR_SECRET } # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION
           resources:
             limits:
               nvidia.com/gpu: 8
           volumeMounts:
-            - { name: shared, mountPath: /shared }
+            - { name: scratch, mountPath: /scratch }
             - { name: shm, mountPath: /dev/shm } # NCCL needs more than the default 64 MiB
       volumes:
-        - name: shared
-          persistentVolumeClaim: { claimName: YOUR_CLAIM }
+        - name: scratch # it goes with the pod
+          emptyDir: {}
         - name: shm
           emptyDir: { medium: Memory }

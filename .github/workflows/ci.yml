@@ -24,7 +24,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make lint test test-ranks
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make lint test test-ranks test-remote
 
   # On a runner of its own, whose disk holds only one CUDA build of torch.
   cuda-path:

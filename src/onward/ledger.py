@@ -71,7 +71,7 @@ def is_within_folder(name: str) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
-def set_aside(folder: Path, name: str) -> None:
+def set_aside(folder: Path, name: str, because: str = "onward cannot confirm that it wrote it") -> None:
     """Moves `folder/name`, if there is one, to a place where it is in nobody's way, and says so."""
     if not os.path.lexists(folder / name):
         return
@@ -80,4 +80,4 @@ def set_aside(folder: Path, name: str) -> None:
     place = next(place for place in places if not os.path.lexists(place))
     place.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(folder / name, place)
-    console.note(f"Moved {folder / name} to {place}, since onward cannot confirm that it wrote it.")
+    console.note(f"Moved {folder / name} to {place}, since {because}.")

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from onward.errors import EXIT_BAD_INPUT, EXIT_STOPPED
+from onward.settings.units import parse_duration
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -48,5 +49,21 @@ def test_the_kubernetes_job_follows_the_exit_codes_and_its_own_names():
     assert job["spec"]["activeDeadlineSeconds"] > 0  # the one bound on exits that are ignored
     flags = dict(argument.split("=") for argument in pod["containers"][0]["args"])
     assert int(flags["--nnodes"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    assert parse_duration(flags["--remote-timeout"]) < pod["terminationGracePeriodSeconds"] and flags["--remote-dir"]
     assert pod["subdomain"] == service["metadata"]["name"]
     assert flags["--rdzv-endpoint"].startswith(f"{job['metadata']['name']}-0.{pod['subdomain']}:")
+
+
+def test_the_skypilot_job_gives_each_machine_its_place_and_passes_exit_75_on(tmp_path):
+    task = yaml.safe_load((EXAMPLES / "skypilot.yaml").read_text())
+    (tmp_path / "onward-venv/bin").mkdir(parents=True)
+    (tmp_path / "onward-venv/bin/activate").write_text(f"PATH={tmp_path}:$PATH")
+    (tmp_path / "onward").write_text('#!/bin/sh\necho "$@"; exit 75\n')
+    (tmp_path / "onward").chmod(0o755)
+    given = {"NUM_NODES": "2", "NUM_GPUS_PER_NODE": "8", "NODE_RANK": "1", "NODE_IPS": "a\nb"}
+    variables = {f"SKYPILOT_{name}": value for name, value in given.items()} | task["envs"]
+    variables |= {"HOME": str(tmp_path), "PATH": os.defpath}
+    result = subprocess.run(["bash", "-c", task["run"]], env=variables, capture_output=True, text=True)
+    assert [result.returncode] == task["resources"]["job_recovery"]["recover_on_exit_codes"]
+    assert "--nnodes 2 --nproc-per-node 8 --node-rank 1 --rdzv-endpoint a:29400" in result.stdout
+    assert f"--remote-dir {task['envs']['REMOTE_DIR']}" in result.stdout

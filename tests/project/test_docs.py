@@ -14,7 +14,7 @@ from support import PROJECT, tiny
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 SCRIPTS = [*PROJECT.glob("examples/*.sh"), *PROJECT.glob("examples/*.sbatch")]
-CONFIGS = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "apiVersion" not in path.read_text()]
+CONFIGS = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "resources:" not in path.read_text()]
 
 
 def blocks(page, language):

@@ -11,7 +11,7 @@ from support import PROJECT, tiny
 # As if no extra were installed.
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["datasets", "tensorboard", "wandb", "bitsandbytes", "matplotlib", "trl"]))
+sys.modules.update(dict.fromkeys(["datasets", "tensorboard", "wandb", "bitsandbytes", "obstore", "matplotlib", "trl"]))
 import onward.cli.main
 print(onward.__file__)
 onward.cli.main.main(sys.argv[1:])

@@ -35,7 +35,7 @@ class AuditHooks(LoopHooks):
 
     def options(self, options: Options) -> Options:
         """The run's own, but for those that would touch its folder and trackers, or save and stop it elsewhere."""
-        quiet = {"report_to": (), "stop_at_step": None, "time_limit": None}
+        quiet = {"report_to": (), "stop_at_step": None, "time_limit": None, "remote_dir": None}
         unsaved = {"save_steps": 0, "save_minutes": 0, "keep_steps": 0, "save_total_limit": 1} if self.trace else {}
         return options.model_copy(update={"output_dir": self.folder, **quiet, **unsaved})
 

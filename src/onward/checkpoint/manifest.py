@@ -29,7 +29,7 @@ class DamagedCheckpoint(OnwardError):
     pass
 
 
-def refuse_newer_format(document: Any, path: Path) -> None:
+def refuse_newer_format(document: Any, path: Path | str) -> None:
     version = document.get("format_version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
@@ -133,12 +133,16 @@ def _sealed(manifest: Mapping[str, Any]) -> bytes:
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
-        content = path.read_bytes()
-        manifest = json.loads(content)
+        return parse_manifest(path.read_bytes(), path)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedCheckpoint(f"{path} is missing") from None
     except OSError as error:
         raise atomic_io.unreadable(path, error) from None
+
+
+def parse_manifest(content: bytes, path: Path | str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(content)
     except (ValueError, RecursionError):
         raise DamagedCheckpoint(f"{path} is not valid JSON") from None
     refuse_newer_format(manifest, path)

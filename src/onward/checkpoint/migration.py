@@ -50,6 +50,8 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "scale_rewards": "group",
     "mask_truncated_completions": False,
     "system_prompt": None,
+    "remote_dir": None,
+    "remote_timeout": "5m",
 }
 # The same for the fields of a plan's `RuntimeConfig`.
 _ADDED_CHOICES: dict[str, Any] = {

@@ -100,12 +100,15 @@ def write_safetensors(path: Path, tensors: Mapping[str, Writable]) -> FileEntry:
 class TensorReader:
     """Reads with pread: a mapped file would count as resident memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, provide: Callable[[Path], None] | None = None) -> None:
+        """`provide` is told of a file before it is opened, and may fetch it."""
+        self._folder, self._provide = folder, provide
         self._open: dict[str, Any] = {}
 
     def read(self, file: str, key: str) -> torch.Tensor:
         if file not in self._open:
+            if self._provide:
+                self._provide(self._folder / Path(file).name)
             self._open[file] = safe_open(self._folder / Path(file).name, "pt", backend="pread")
         tensor: torch.Tensor = self._open[file].get_tensor(key)
         return tensor

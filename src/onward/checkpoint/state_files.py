@@ -1,7 +1,7 @@
 """The files of state in one checkpoint: a JSON tree for each rank, and one table of all tensors."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,12 +64,12 @@ def tensor_table(ranks: Sequence[RankFiles]) -> dict[str, dict[str, Any]]:
 class CheckpointReader:
     """A verified checkpoint's state, as one rank sees it. Tensors are read only when they are asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, rank: int = 0) -> None:
+    def __init__(self, checkpoint: Checkpoint, rank: int = 0, provide: Callable[[Path], None] | None = None) -> None:
         self.checkpoint = checkpoint
         manifest = checkpoint.manifest()
         self.ranks: int = manifest["ranks"]
         self.trees = migrate_state(checkpoint.read_json(_state_file(rank % self.ranks)), manifest["format_version"])
-        self._reader = TensorReader(checkpoint.path)
+        self._reader = TensorReader(checkpoint.path, provide)
 
     @functools.cached_property
     def _table(self) -> dict[str, Any]:

@@ -2,11 +2,16 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from onward import console, stages
 from onward.cli.options import json_option, print_json
+from onward.remote.reading import MirroredRun, mirror_address, reading
+
+if TYPE_CHECKING:
+    from onward.report.parse.run_log import RunLog
 
 
 @click.command("report")
@@ -16,9 +21,8 @@ from onward.cli.options import json_option, print_json
 def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
     """Summarise and plot runs and logs, from any trainer.
 
-    A PATH is a run's folder, a log, a folder of logs or a glob. The format is told by the content.
+    A PATH is a run's folder or remote_dir, a log, a folder of logs or a glob. The format is told by the content.
     """
-    from onward.report.parse.read import read_runs
     from onward.report.summary import summarise
     from onward.report.terminal import as_text
 
@@ -27,7 +31,7 @@ def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
 
         check_page_path(html, [Path(path) for path in paths])
     with stages.stage("Reading the logs"):
-        summaries = summarise(run for path in paths for run in read_runs(path))
+        summaries = summarise(run for path in paths for run in _read(path))
     for summary in summaries:
         for warning in summary.run.warnings:
             console.warn(f"{summary.run.name}: {warning}")
@@ -39,3 +43,16 @@ def command(paths: tuple[str, ...], html: Path | None, as_json: bool) -> None:
     else:
         encoding = sys.stdout.encoding or "utf-8"
         click.echo(as_text(summaries).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _read(path: str) -> list["RunLog"]:
+    from onward.report.parse.read import read_runs
+
+    def read_mirror(run: MirroredRun) -> list["RunLog"]:
+        for fault in run.fetch_logs(with_completions=True):
+            console.warn(f"{fault}.")
+        run.require_record()
+        return read_runs(run.folder)
+
+    address = mirror_address(path)
+    return reading(address, read_mirror) if address else read_runs(path)

@@ -43,6 +43,9 @@ def make_trials(settings: Settings, methods: str, seeds: str | None) -> list[Tri
     _refuse_repeats("--methods", [label for label, _ in variants])
     _refuse_repeats("--seeds", numbers)
     common: dict[str, Any] = {**_ONE_RANK, "compile": False, "logging_steps": settings.eval_steps}
+    if settings.remote_dir:
+        console.warn("A comparison is not mirrored, so remote_dir is left as it is.")
+        common["remote_dir"] = None
     if settings.precision == "auto" and any(own["gradient_method"] in FORWARD_ONLY for _, own in variants):
         common["precision"] = "fp32"
     trials = []

@@ -47,7 +47,7 @@ class Checkpointer:
         self._damaged = set(point.damaged)
         self._newest = newest = None if point.is_branch else point.checkpoint
         held = self._world.on_rank0(lambda: list_checkpoints(directory.path))
-        self._steps_held = {one.step for one in held if newest and one <= newest and not one.passes}
+        self._steps_held = {one.step for one in held if newest and one.step <= newest.step and not one.passes}
 
     def describe_job(self, stream: BatchStream, total_steps: int, epoch: float) -> None:
         epoch_steps = math.ceil(stream.order.size / stream.batch_size)
@@ -90,18 +90,20 @@ class Checkpointer:
     def save(self, step: int, micro_batches: int, states: Mapping[str, Any], *, keep: bool = False) -> Checkpoint:
         began, checkpoint = time.perf_counter(), Checkpoint.at(self._directory.path, step, micro_batches)
         if checkpoint != self._newest:
-            self._write(checkpoint, states, keep)
+            written = self._write(checkpoint, states, keep)
             self._newest = checkpoint
+            self._directory.mirror.saved(checkpoint, written.files)
             self._steps_held = self._world.on_rank0(lambda: self._prune(checkpoint))
             self._launch.update(save_seconds=self._world.on_rank0(lambda: round(time.perf_counter() - began, 3)))
         elif not self._world.on_rank0(lambda: self._damaged):  # those stay until there is a new one
             best = self.best()  # which an evaluation after the save may have changed
             self._launch.update(best_step=best.step if best else None)
             self._steps_held = self._world.on_rank0(lambda: self._prune(checkpoint))  # a kill may have cut it short
+        self._directory.mirror.pruned()
         self._world.on_rank0(self.write_logs)
         return checkpoint
 
-    def _write(self, checkpoint: Checkpoint, states: Mapping[str, Any], keep: bool) -> None:
+    def _write(self, checkpoint: Checkpoint, states: Mapping[str, Any], keep: bool) -> RankFiles:
         best = self.best(None if checkpoint.passes else checkpoint.step)
         record_fields = {
             "last_checkpoint": checkpoint.name,
@@ -109,24 +111,21 @@ class Checkpointer:
             "kept_steps": sorted({*self._launch.record.kept_steps, *([checkpoint.step] if keep else [])}),
         }
 
-        def begin() -> None:
-            with self._directory.held.writing(checkpoint.path) as ledger:
-                checkpoint.begin(ledger)
-
         def write() -> RankFiles:
             with atomic_io.writing(checkpoint.path):
                 return write_rank(checkpoint.path, self._world.rank, states)
 
         try:
-            self._world.on_rank0(begin)
+            self._directory.on_keepers(checkpoint.begin, checkpoint.path)
             written = self._world.gather_from_all(write)
             self._world.on_rank0(lambda: self._commit(checkpoint, written, record_fields, best))
         except OnwardError:
-            if self._world.is_first and not checkpoint.committed:
+            if self._directory.is_keeper and not checkpoint.committed:
                 with contextlib.suppress(OnwardError), self._directory.held.writing() as ledger:
                     checkpoint.remove(ledger)  # gives a full disk its space back
             raise
         self._launch.update(**record_fields)
+        return written[self._world.rank]
 
     def _commit(
         self, checkpoint: Checkpoint, written: Sequence[RankFiles], record_fields: dict[str, Any], best: LogEntry | None
@@ -146,11 +145,15 @@ class Checkpointer:
     def _prune(self, newest: Checkpoint) -> set[int]:
         """Returns the steps that still have a checkpoint at their end."""
         record, limit = self._launch.record, self._options.save_total_limit
-        protected = {record.best_step, *record.kept_steps}
+        protected, waiting = {record.best_step, *record.kept_steps}, self._directory.mirror.waiting()
+
+        def must_stay(held: Checkpoint) -> bool:
+            return held.name in waiting or (not held.passes and held.step in protected)
+
         self._damaged.discard(newest)
         with self._directory.held.writing() as ledger:
             try:
-                prune(ledger, newest, limit, lambda held: not held.passes and held.step in protected, self._damaged)
+                prune(ledger, newest, limit, must_stay, self._damaged)
                 self._damaged.clear()
             except OSError as error:
                 console.warn(f"An old checkpoint was not removed ({error}). The next save tries again.")

@@ -76,7 +76,7 @@ class Loop:
         self._seed, self._timer = seed, Timer(options, started)
         self._restorer: Restorer | None = None
         if point.checkpoint:
-            reader = CheckpointReader(point.checkpoint, self.world.rank)
+            reader = CheckpointReader(point.checkpoint, self.world.rank, directory.mirror.provide)
             self._restorer = Restorer(reader, self.registry, options.allow_changes, hooks.restores)
             self.metrics_logger.load_history(read_history(point.checkpoint))
         self._outdated: set[str] = set()
@@ -86,6 +86,7 @@ class Loop:
         self._step_start: _StepStart | None = None
         self._stop_reason, self._save_requested, self._step_was_skipped = "", False, False
         self._has_worked = self._save_is_wanted = False
+        self._checkpoint_bytes = 0
         self.track({CLOCK: self.clock, STREAM: self.cursor, LOG: self.metrics_logger})
         self.registry.add({RANDOM: rng.RandomState()})
 
@@ -153,7 +154,7 @@ class Loop:
         self._checkpointer.describe_job(stream, total_steps, self.epoch)
         self._checkpointer.refresh_logs(now=True)
 
-        size = self.registry.expected_bytes()
+        self._checkpoint_bytes = size = self.registry.expected_bytes()
         self._timer.save_seconds = self.launch.record.save_seconds or size / self.directory.bytes_per_second
         self._timer.pending_share = self.registry.pending_bytes() / max(size, 1)
         if self.world.is_first:
@@ -333,11 +334,17 @@ class Loop:
 
     def should_stop(self) -> bool:
         """Agreed over the ranks, so all must ask together."""
-        reason = signals.received() or self._stop_reason
+        reason, mirror = signals.received() or self._stop_reason, self.directory.mirror
         # A launch always gets some work done, or a job with too short a limit would be requeued for ever.
-        if self._timer.is_running_out() and self._has_worked and not reason:
+        if (
+            self._timer.is_running_out(mirror.seconds_to_upload(self._checkpoint_bytes))
+            and self._has_worked
+            and not reason
+        ):
             reason = "time_limit"
-        stop, save = self.world.all_max(_STOP_REASONS.index(reason), self._save_requested)
+        stop, save, lost = self.world.all_max(_STOP_REASONS.index(reason), self._save_requested, mirror.is_lost)
+        if lost:
+            raise mirror.loss()
         self._stop_reason, self._save_requested = _STOP_REASONS[stop], bool(save)
         return bool(stop)
 

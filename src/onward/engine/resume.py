@@ -10,6 +10,7 @@ from onward.checkpoint import changes
 from onward.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, list_folders, open_checkpoint
 from onward.checkpoint.run_record import Change, RunRecord, read_record
 from onward.distributed.world import World
+from onward.engine.mirror import Found
 from onward.errors import InputError, OnwardError
 from onward.settings.schema import keys_tagged
 
@@ -65,14 +66,16 @@ class ResumePoint:
             )
 
 
-def find_resume_point(folder: Path, world: World, branch_from: Path | None = None) -> ResumePoint:
-    """`branch_from` counts only for a run that has no checkpoint of its own."""
+def find_resume_point(
+    folder: Path, world: World, branch_from: Path | None = None, found: Found | None = None
+) -> ResumePoint:
+    """`branch_from` counts only for a run that has no checkpoint of its own. A mirror gives `found`."""
     previous, folders = world.on_rank0(lambda: (read_record(folder), list_folders(folder)))
-    checkpoint, damaged = _newest_whole(folders, world)
+    checkpoint, damaged = found or _newest_whole(folders, world)
     if checkpoint:
         return ResumePoint(folder, previous, checkpoint, read_record(checkpoint.path), damaged)
     if damaged or (previous and previous.last_checkpoint):
-        stored = previous or RunRecord(id=secrets.token_hex(8), last_checkpoint=folders[-1].name)
+        stored = previous or RunRecord(id=secrets.token_hex(8), last_checkpoint=max(damaged).name)
         return ResumePoint(folder, previous, None, stored, damaged)
     if previous:
         console.note(f"The earlier launch in {folder} ended before its first checkpoint, so the run starts again.")
@@ -89,18 +92,18 @@ def branched(point: ResumePoint, path: Path | None, world: World) -> ResumePoint
             f"resume_from_checkpoint names a checkpoint of this same run, {point.folder}.",
             "Leave it out to resume from the newest one, or give a new output_dir to branch from it.",
         )
-    if faults := _faults(checkpoint, world):
+    if faults := shared_faults(checkpoint, world):
         raise InputError(f"Cannot branch from {path}: {'; '.join(faults)}.", "Choose an earlier checkpoint.")
     return replace(point, checkpoint=checkpoint, stored=read_record(checkpoint.path), is_branch=True)
 
 
-def _newest_whole(folders: Sequence[Checkpoint], world: World) -> tuple[Checkpoint | None, frozenset[Checkpoint]]:
+def _newest_whole(folders: Sequence[Checkpoint], world: World) -> Found:
     """The newest whole checkpoint, and the damaged ones that are newer."""
     damaged: set[Checkpoint] = set()
     for checkpoint in reversed(folders):
         if not world.on_rank0(lambda: checkpoint.committed):  # noqa: B023
             console.note(f"Skipping {checkpoint.path}: it is unfinished, with no {MANIFEST}.")
-        elif faults := _faults(checkpoint, world):
+        elif faults := shared_faults(checkpoint, world):
             console.warn(f"Skipping the damaged checkpoint {checkpoint.name}: {'; '.join(faults)}.")
             damaged.add(checkpoint)
         else:
@@ -108,7 +111,7 @@ def _newest_whole(folders: Sequence[Checkpoint], world: World) -> tuple[Checkpoi
     return None, frozenset(damaged)
 
 
-def _faults(checkpoint: Checkpoint, world: World) -> list[str]:
+def shared_faults(checkpoint: Checkpoint, world: World) -> list[str]:
     shares = world.gather_from_all(lambda: checkpoint.faults(world.rank, world.size))
     return list(dict.fromkeys(fault for share in shares for fault in share))
 

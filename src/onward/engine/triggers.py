@@ -61,10 +61,10 @@ class Timer:
             seconds = self._save_minutes * 60 or math.inf
         return time.monotonic() - self._saved_at >= seconds
 
-    def is_running_out(self) -> bool:
+    def is_running_out(self, upload_seconds: float = 0.0) -> bool:
         """Whether one more micro-batch, as long as the longest recent one, would leave too little time to save."""
         now = time.monotonic()
         self._gaps.append(now - self._looked_at)
         self._looked_at = now
-        saving = self.save_seconds * (1 + self.pending_share)
+        saving = (self.save_seconds + upload_seconds) * (1 + self.pending_share)
         return now + max(self._gaps) + _SAVE_MARGIN * saving + _LEAVING_SECONDS > self._deadline

@@ -17,6 +17,7 @@ MIB = 2**20
 _LIBRARIES = 405 * MIB  # Python, torch and transformers, with the code that a step runs
 _CUDA_LIBRARIES = 250 * MIB  # a CUDA build of torch loads them on a CPU too
 _PEFT = 30 * MIB
+_MIRROR = 96 * MIB  # obstore, and the parts that are on their way
 _THREAD = 6 * MIB  # its stack, and its buffers for products
 _KERNEL = MIB // 3
 _TOKEN = 900  # an entry of the tokenizer's vocabulary, with its merge
@@ -33,6 +34,7 @@ def runtime_bytes(inputs: Inputs, choices: RuntimeConfig) -> int:
         + _CUDA_LIBRARIES * bool(torch.version.cuda)
         + _PEFT * bool(inputs.settings.lora_rank or inputs.model_spec.adapter)
         + fast_path.COMPILER_BYTES * choices.compile
+        + _MIRROR * bool(inputs.settings.remote_dir)
         + _THREAD * torch.get_num_threads()
         + _KERNEL * CACHED_KERNELS
         + _TOKEN * (0 if inputs.tokenizer is None else len(inputs.tokenizer))

@@ -24,6 +24,7 @@ FOLDER = "profile"
 _ONLY_STEPS = {
     "compile": False,
     "resume_from_checkpoint": None,
+    "remote_dir": None,
     "save_steps": 0,
     "save_minutes": 0,
     "keep_steps": 0,

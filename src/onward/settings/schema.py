@@ -33,6 +33,7 @@ from onward.settings.values import (
     Numbers,
     Positive,
     Ratio,
+    RemotePlace,
     Rewards,
     Separator,
     Size,
@@ -337,6 +338,14 @@ class RecordSettings(_Group):
     """Settings that never change the weights"""
 
     output_dir: LocalPath = _key("runs/default", "The run's folder.", "machine")
+    remote_dir: RemotePlace | None = _key(
+        None,
+        "Mirror to `s3://`, `gs://`, `az://` or a folder. The same command resumes from it on an empty machine.",
+        "machine",
+    )
+    remote_timeout: Duration = _key(
+        "5m", "The longest that a stop waits for its upload, and that a finished run waits while none gets on."
+    )
     overwrite_output_dir: bool = _key(
         False, "Replace a run that has other settings. A run with the same settings still resumes."
     )

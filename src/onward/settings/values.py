@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from onward.settings.addresses import bucket_address
 from onward.settings.units import parse_duration, parse_size
 from onward.usercode import Reference
 
@@ -59,6 +60,10 @@ def _local_path(text: str) -> str:
     if path.startswith("~"):
         raise ValueError(f"{path.partition('/')[0]} has no value here, so write the path out")
     return path
+
+
+def _remote_place(text: str) -> str:
+    return bucket_address(os.path.expandvars(text)) or _local_path(text)
 
 
 def _input_path(text: str) -> str:
@@ -145,6 +150,7 @@ _STEP_ADVICE = "write a whole number of steps, or a fraction of the run below 1"
 Lower = BeforeValidator(_lower)
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 LocalPath = Annotated[Text, AfterValidator(_local_path)]
+RemotePlace = Annotated[Text, AfterValidator(_remote_place)]
 InputPath = Annotated[Text, AfterValidator(_input_path)]
 ModelName = Annotated[Text, AfterValidator(_model_name)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]

@@ -32,6 +32,7 @@ from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, give_frozen_model, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
 from onward.recipe.untrained_tokens import find_token_rows, with_token_rows
+from onward.remote.mirror import mirrored
 from onward.settings.code import user_code
 from onward.settings.schema import Settings
 from onward.stages import stage
@@ -99,10 +100,14 @@ def open_job(
         world = held.enter_context(joined_world(typed))
         world.on_all(lambda: held.enter_context(user_code(typed)))
         given_callbacks = world.on_all(lambda: load_callbacks(typed))
-        directory = held.enter_context(open_run_directory(Path(typed.output_dir), world))
+        directory = held.enter_context(
+            open_run_directory(Path(typed.output_dir), world, may_be_apart=bool(typed.remote_dir))
+        )
+        if typed.remote_dir:
+            directory = held.enter_context(mirrored(directory, typed))
         branch_from = Path(typed.resume_from_checkpoint) if typed.resume_from_checkpoint else None
         with stage("Checking the checkpoints"):
-            point = find_resume_point(directory.path, world, branch_from)
+            point = find_resume_point(directory.path, world, branch_from, directory.mirror.restore())
 
         # 2. The model's config and the tokens, and whether they are those of the stored run.
         inputs = _load_inputs(typed, point, rows, world)
@@ -234,7 +239,7 @@ def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[Res
     found = world.on_rank0(
         lambda: resume_checks.with_branch_point(point, inputs.settings, resume_checks.fingerprints_of(inputs))
     )
-    return world.on_rank0(lambda: resume_checks.restated(point, inputs, found)), found
+    return replace(point, stored=world.on_rank0(lambda: resume_checks.restated(point, inputs, found).stored)), found
 
 
 @stage("Planning")

@@ -7,7 +7,8 @@ from typing import Any
 from onward import console
 from onward.checkpoint.lock import FolderLost
 from onward.checkpoint.log_history import read_history
-from onward.checkpoint.model_folder import FINAL, remove_final, writing_final
+from onward.checkpoint.manifest import Checkpoint
+from onward.checkpoint.model_folder import FINAL, final_step, remove_final, writing_final
 from onward.checkpoint.run_dir import REPORT, faults_of_results
 from onward.checkpoint.run_record import FinalModel
 from onward.distributed.world import World
@@ -69,6 +70,9 @@ def send_missing_entries(point: ResumePoint, settings: Settings) -> None:
 
 def write_final(loop: Loop, inputs: Inputs) -> None:
     folder, launch = loop.directory.path, loop.launch
+    last = Checkpoint.at(folder, loop.clock.step, loop.clock.passes)
+    best_step = final_step(launch.record)
+    loop.directory.mirror.gather(last if best_step == last.step else Checkpoint.at(folder, best_step))
     chosen = final_checkpoint(loop)
 
     def record(final: FinalModel) -> None:
