@@ -189,7 +189,7 @@ def test_grpo_is_exact_unless_its_reward_never_repeats(cli, grpo, forked):
     assert result.returncode == 0, result.stderr
     assert [case[1:3] for case in cases(result.stdout)] == [(runner.BOUNDARY, "true"), (runner.WITHIN, "true")]
     result = cli("audit", *tiny.flags(**with_reward(grpo, "unrepeatable")), "--steps", 4)
-    print(result.stdout, result.stderr)
+    assert "A reward may give two values" in result.stderr
     assert result.returncode == 1 and cases(result.stdout)[0][1:3] == ("repeat", "false")
 
 

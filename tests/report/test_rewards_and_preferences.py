@@ -132,6 +132,11 @@ def test_the_figures_of_rewards_are_drawn(saved, cli, report, tmp_path):
     assert (run["reward"], run["eval_reward"]) == pytest.approx((grpo()["reward"][-8:].mean(), 0.66))
 
 
+def test_the_share_of_cut_rows_is_not_drawn_as_a_reward(saved, cli, tmp_path):
+    log = {key: value for key, value in grpo().items() if "tidy" not in key} | {"rewards/is_right/clipped_ratio": 0.0}
+    assert "Reward by function" not in titles(cli, saved(log), tmp_path / "page.html")
+
+
 def test_the_accuracy_of_pairs_is_not_that_of_tokens(saved, cli, report, tmp_path):
     path = saved({"mean_token_accuracy": 0.3} | dpo())
     assert {"Margin", "Preference accuracy", "Implicit rewards"} <= titles(cli, path, tmp_path / "page.html")

@@ -13,7 +13,7 @@ from onward.generation import decoder
 from onward.train.trainer import Trainer
 from onward.usercode import UserCodeError
 from support import tiny
-from support.grpo import GROUP, LIMIT, assert_follows_the_formula, samples_of, with_reward
+from support.grpo import GROUP, LIMIT, ROWS, assert_follows_the_formula, samples_of, with_reward
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,12 @@ def test_no_reward_that_is_in_a_checkpoint_is_computed_again(grpo, tmp_path, no_
     assert onward.train(**job | {"micro_batch_tokens": 75}, stop_at_step=3).status == "stopped"
     onward.train(**job | {"micro_batch_tokens": 75})
     assert (tmp_path / "notes").read_text().split() == ["0", "2"]
+
+
+def test_the_plans_work_counts_every_sample_with_its_longest_reply(grpo, cli):
+    plan = json.loads(cli("plan", *tiny.flags(**grpo, num_iterations=2), "--json").stdout)
+    assert plan["tokens"] == 4 * GROUP * sum(len(row["prompt"] + "\n") + LIMIT for row in ROWS)
+    assert "samples no replies" in plan["checked"]["memory"]
 
 
 def test_stops_and_faults_anywhere_end_on_the_same_bits(grpo, tmp_path, no_report, monkeypatch, ends_the_same):

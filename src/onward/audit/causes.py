@@ -19,6 +19,11 @@ def why_not_repeated(first: AuditTrace, second: AuditTrace) -> str:
     changed = _changed(first.start, second.start)
     if generators := [name for name in changed if first.start["untracked"][name][0] == GENERATOR]:
         return f"the random generator {_listed(generators)} has no fixed seed. Seed it, and track it."
+    if any(name.startswith("completions") for name in differing(first.last, second.last, "state")):
+        return (
+            "the samples or their rewards differ. A reward may give two values for the same reply, "
+            "or a GPU kernel may not be deterministic."
+        )
     return (
         "something in the step is not deterministic: a generator with no seed, the time of day, the order of a set, "
         "or a GPU kernel (see torch.use_deterministic_algorithms)."

@@ -54,15 +54,19 @@ def _checked(proposal: Proposal) -> dict[str, str]:
         or settings.optimizer == "adamw_8bit",
         "the benchmark uses backprop": estimator.is_forward_only,
         "the benchmark has no classifier": not estimator.inputs.model_spec.kind.generates,
+        "the benchmark samples no replies": estimator.inputs.task.takes_prompts,
         "the benchmark takes the fast path": not choices.fast_path,
         "the benchmark does not compile": choices.compile,
     }
     reason = next((reason for reason, holds in unchecked.items() if holds), None)
+    time = "not checked against a measurement: it follows from the assumed FLOP/s, and leaves out communication"
+    if estimator.inputs.task.takes_prompts:
+        time += ". It takes every reply to reach max_completion_length, and decoding is slower than its FLOPs suggest"
     return {
         "memory": f"not checked against a measurement: {reason}"
         if reason
         else "checked against measured peaks of jobs of this kind, with small models, by benchmarks/memory_grid.py",
-        "time": "not checked against a measurement: it follows from the assumed FLOP/s, and leaves out communication",
+        "time": time,
     }
 
 

@@ -234,13 +234,13 @@ class MemoryEstimator:
         return bytes_beyond_nf4(self.skeleton, transformer_blocks(self.skeleton), self._base.dtype)
 
     @functools.cached_property
-    def _other_skeletons(self) -> dict[str, Any]:
+    def other_skeletons(self) -> dict[str, Any]:
         with quiet_transformers():
             return {model.key: model.model_spec.skeleton(self._base.dtype) for model in self.inputs.other_models}
 
     @functools.cached_property
     def _frozen_bytes(self) -> dict[str, int]:
-        return {key: sum(weight.nbytes for weight in one.parameters()) for key, one in self._other_skeletons.items()}
+        return {key: sum(weight.nbytes for weight in one.parameters()) for key, one in self.other_skeletons.items()}
 
     @property
     def _held_frozen_bytes(self) -> int:
@@ -264,7 +264,7 @@ class MemoryEstimator:
     def _scoring(self, model: RewardModel, choices: RuntimeConfig) -> int:
         """A call without gradients holds one block's values at a time, and the mask of its padded rows."""
         shape = MicroBatchShape(model.call_lengths(choices), supervised=0)
-        activations = estimate_activations(self._other_skeletons[model.frozen.key], choices, shape, adapted=True)
+        activations = estimate_activations(self.other_skeletons[model.frozen.key], choices, shape, adapted=True)
         return max(activations.kept, default=0) // 2 + activations.outside + _FP32 * shape.tokens * model.limit
 
     @functools.cached_property

@@ -118,5 +118,8 @@ def _ways(estimator: MemoryEstimator, leanest: RuntimeConfig) -> list[str]:
         ways.append("4 bits for the frozen weights (load_in_4bit, with LoRA)")
     if not conflict_in(chosen | {"parallel": "fsdp"}):
         ways.append("more ranks (nproc_per_node, nnodes), over which fsdp shards the weights and the optimizer")
-    ways.append(f"a shorter max_length: the longest example has {estimator.inputs.longest_example:,} tokens")
+    inputs = estimator.inputs
+    ways += ["a smaller reward model, since each is held whole on every rank"] if inputs.reward_models else []
+    keys = "max_completion_length or max_length" if inputs.reply_room else "max_length"
+    ways.append(f"a shorter {keys}: the longest example has {inputs.longest_example:,} tokens")
     return ways

@@ -41,8 +41,11 @@ def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: 
     inputs, ranks = estimator.inputs, estimator.ranks
     steps = sampling.total_steps(inputs)
     tokens = round(sum(times * int(part.source.lengths.sum()) for part, times in sampling.times_seen(inputs, steps)))
-    share = estimator.sharing.computed_share(choices)
+    share, preparing = estimator.sharing.computed_share(choices), 0.0
+    if inputs.task.takes_prompts:
+        tokens, preparing = _with_replies(estimator, steps, tokens, share)
     flops = tokens * (share * flops_per_token(estimator, choices) + (1 - share) * _head_flops_per_token(estimator))
+    flops += preparing
     each = _RATES[choices.device][choices.precision != "fp32"]
     rate = each * (threads if choices.device == "cpu" else 1)
     size = _checkpoint_bytes(estimator)
@@ -53,6 +56,19 @@ def summarise_plan(estimator: MemoryEstimator, choices: RuntimeConfig, threads: 
     return PlanSummary(
         steps, tokens, round(share * tokens), flops, rate, assumed_for, flops / rate / ranks, size, count
     )
+
+
+def _with_replies(estimator: MemoryEstimator, steps: int, prompt_tokens: int, share: float) -> tuple[int, float]:
+    """The tokens that are learnt if every reply reaches the limit, and the FLOPs of sampling and scoring them."""
+    inputs, task = estimator.inputs, estimator.inputs.task
+    rows = round(sum(times * len(part.source) for part, times in sampling.times_seen(inputs, steps)))
+    written = rows * task.samples_per_row * inputs.reply_room
+    sampled = task.samples_per_row * prompt_tokens + written
+    passes = (task.steps_per_preparation > 1) + bool(task.keeps_initial_weights or inputs.settings.ref_model)
+    own = estimator.model_states.count * (prompt_tokens + written + passes * share * sampled)
+    judges = sum(estimator.other_skeletons[one.frozen.key].num_parameters() for one in inputs.reward_models)
+    uses = steps / math.ceil(steps / task.steps_per_preparation)
+    return round(uses * sampled), 2 * (own + judges * sampled)
 
 
 def _checkpoint_bytes(estimator: MemoryEstimator) -> int:

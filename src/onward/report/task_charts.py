@@ -103,5 +103,6 @@ def _longer(run: RunLog) -> dict[str, Curve]:
 def _functions(run: RunLog) -> dict[str, Curve]:
     """Older versions of TRL log a function's mean without `/mean`."""
     matches = (re.fullmatch("(?:train/)?rewards/(.+?)(?:/mean)?", key) for key in (*run.curves, *run.aliases))
-    curves = {match[1]: run.curve(match[0]) for match in matches if match and not match[1].endswith("/std")}
+    others = ("/std", "/clipped_ratio")
+    curves = {match[1]: run.curve(match[0]) for match in matches if match and not match[1].endswith(others)}
     return dict(list(curves.items())[:_MOST_FUNCTIONS]) if len(curves) > 1 else {}

@@ -30,7 +30,8 @@ function drawChart(plot, { traces, marks, xLabel, yAxis, rules = [] }) {
     line: { color: colour(`series-${group.colour % 10}`), width: 1.5, dash: "2px,3px" },
   }));
   const axis = { gridcolor: colour("rule"), zeroline: false, automargin: true, nticks: 7, ticklabelstandoff: 4 };
-  const isTiny = traces.every((trace) => trace.y.every((y) => Math.abs(y) < 1e-3));
+  const values = traces.flatMap((trace) => trace.y);
+  const isTiny = values.some(Boolean) && values.every((y) => Math.abs(y) < 1e-3);
   const yNumbers = {
     hoverformat: ".6~g",
     tickformat: isTiny ? ".4~e" : "",
