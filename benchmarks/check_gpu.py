@@ -106,7 +106,7 @@ def tests(part: Part) -> bool:
             outcomes[match[1]] = match[2].lower()
             part.save()
 
-    options = ["-m", "gpu", "--verbose", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+    options = ["-m", "gpu", "--verbose", "--tb=short", "--show-capture=no", "--color=no", "-p", "no:cacheprovider"]
     if failure := part.run(["-m", "pytest", *options, *files], read):
         part.figures["error"] = failure
     elif "passed" not in outcomes.values():

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import onward
+from onward.data.tokenizer import byte_tokenizer
 from onward.models.fast import attention
 from onward.models.fast.layout import Layout
 from onward.optim.blockwise import AdamW8bit
@@ -95,7 +96,7 @@ def stock_gradients(folder, dtype, adapters):
     ("model", "settings"),
     [
         *((model, {}) for model in MODELS),
-        ("llama 1b", {"lora_rank": 16}),
+        ("llama 1b", {"lora_rank": 16, "lora_trainable_tokens": "none"}),
         ("qwen2.5 0.5b", {"precision": "fp16"}),
         ("qwen2.5 0.5b", {"precision": "fp32"}),
         ("qwen2.5 0.5b", {"fast_path": False}),
@@ -155,6 +156,27 @@ def test_a_run_learns_and_resumes_bit_for_bit(wide_job, tmp_path, settings):
     assert tiny.history(whole) == tiny.history(job["output_dir"])
     assert tiny.losses(whole)[-1] < tiny.losses(whole)[0] or null_gpu.is_loaded()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def by_place(completions, **_):
+    return [place % 2 + len(text) / 100 for place, text in enumerate(completions)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"task": "dpo"}, {"task": "grpo", "reward_funcs": by_place, "num_generations": 4, "max_completion_length": 8}],
+    ids=lambda settings: settings["task"],
+)
+def test_the_other_tasks_resume_bit_for_bit(wide_job, tmp_path, settings):
+    """Both share their prompts, so attention takes its route for forests."""
+    job = wide_job("qwen2.5 0.5b", {"vocab_size": 320}, **settings, learning_rate=1e-4, save_total_limit=1)
+    byte_tokenizer().save_pretrained(job["model"])
+    replies = {"chosen": " yes" * 10, "rejected": " no" * 10} if settings["task"] == "dpo" else {}
+    tiny.write_rows(job["data"], [{"prompt": row["prompt"] * 20} | replies for row in tiny.sum_rows(16)])
+    whole = onward.train(**job | {"output_dir": tmp_path / "whole"}).output_dir
+    assert [onward.train(**job, stop_at_step=2).status for _ in range(2)] == ["stopped", "complete"]
+    assert tiny.last_state(whole) == tiny.last_state(job["output_dir"])
+    assert tiny.history(whole) == tiny.history(job["output_dir"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

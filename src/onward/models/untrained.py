@@ -19,7 +19,9 @@ from onward.models.sharded_load import module_names
 # another. The turn markers of SmolLM2-Instruct, which tuning alone has trained, are 0.17 away, and words 0.25 or more.
 _ALIKE = 0.1
 _SKETCH_WIDTH = 64  # a random projection to this many columns keeps distances within about a tenth
-_BLOCK_NUMBERS = 2**21  # of the table, or of distances, at a time
+_FIRST_COLUMNS = 16
+_BLOCK_NUMBERS = 2**21  # of the table at a time
+_TILE = 512  # rows against as many others at a time, so that their distances stay in the processor's cache
 
 
 def untrained_rows(files: ModelFiles, skeleton: Any, layer: str, tokens: Sequence[int]) -> list[int]:
@@ -53,13 +55,23 @@ def _sketch(read: Callable[[slice], torch.Tensor], size: int, width: int) -> tor
 
 def rows_like_others(table: torch.Tensor, tokens: Sequence[int]) -> list[int]:
     """Those of `tokens` whose row can hardly be told from another row, or from zero."""
-    lengths, centred = table.norm(dim=1), table - table.mean(0)
-    squares = centred.square().sum(1)
-    limit = _ALIKE**2 * squares.median()
-    found: list[int] = []
-    for ids in torch.tensor(tokens, dtype=torch.long).split(max(1, _BLOCK_NUMBERS // len(table))):
-        distances = torch.addmm(squares, centred[ids], centred.T, alpha=-2)  # squared, less the row's own square
-        distances[torch.arange(len(ids)), ids] = torch.inf
-        nearest = torch.minimum(distances.amin(1) + squares[ids], lengths[ids].square())
-        found += ids[nearest <= limit].tolist()
-    return found
+    centred, ids = table - table.mean(0), torch.tensor(tokens, dtype=torch.long)
+    limit = _ALIKE**2 * centred.square().sum(1).median()
+    # Rows that are apart in a few columns are apart in all, which spares most of the work.
+    suspects = ids[_nearest(centred[:, :_FIRST_COLUMNS].contiguous(), ids) <= limit]
+    twins = suspects[_nearest(centred, suspects) <= limit]
+    return ids[torch.isin(ids, twins) | (table[ids].square().sum(1) <= limit)].tolist()
+
+
+def _nearest(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """The squared distance from each of these rows to the nearest other row."""
+    squares, nearest = table.square().sum(1), torch.full((len(ids),), torch.inf)
+    for some, least in zip(ids.split(_TILE), nearest.split(_TILE), strict=True):
+        rows = table[some]
+        for start in range(0, len(table), _TILE):
+            others = slice(start, start + _TILE)
+            distances = torch.addmm(squares[others], rows, table[others].T, alpha=-2)  # less the row's own square
+            is_here = some // _TILE == start // _TILE
+            distances[is_here, some[is_here] - start] = torch.inf
+            torch.minimum(least, distances.amin(1), out=least)
+    return nearest + squares[ids]
