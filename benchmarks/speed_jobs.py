@@ -56,7 +56,7 @@ JOBS = {
     # 151M active parameters of 406M.
     "experts": architecture_job(
         "qwen3_moe",
-        {"bf16": "4,eager,looped", "fp32": "4,sdpa"},
+        {"bf16": "8,eager", "fp32": "8,sdpa"},
         hidden_size=768,
         num_hidden_layers=18,
         num_attention_heads=12,

@@ -102,7 +102,7 @@ def load_model(job: Job, precision: str, attention: str):
 
 
 def choose_experts(model, switches: list[str]) -> None:
-    """Autocast does not reach the grouped products, so in bf16 the loop over the experts can be the faster."""
+    """Autocast does not reach the grouped products, so in bf16 the loop over the experts is worth a trial."""
     if has_experts(model):
         model.set_experts_implementation("eager" if "looped" in switches else "grouped_mm")
 

@@ -14,7 +14,7 @@ from onward import compat
 from onward.engine.examples import Example
 from onward.generation.packed_cache import PackedCache
 from onward.models.collate import pack
-from onward.models.fast import attention, parity_check, router_loss
+from onward.models.fast import attention, cpu_matmul, parity_check, router_loss
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec
@@ -86,6 +86,13 @@ def test_a_forests_router_loss_is_that_of_its_paths_and_only_in_training():
     expected = StockLanguageModel(model).score(batch).router_loss
     torch.testing.assert_close(FastLanguageModel(model, 64).score(batch).router_loss, expected)
     assert expected > 1 and FastLanguageModel(model.eval(), 64).score(batch).router_loss == 0
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("by_onednn", [False, torch.backends.mkldnn.is_available()])
+def test_idle_experts_through_either_library(monkeypatch, model_type, by_onednn):
+    monkeypatch.setattr(cpu_matmul, "_onednn_is_faster_in_fp32", lambda: by_onednn)
+    check_gradient(random_model(model_type, num_local_experts=16), [example(tokens(4))], PACKED)
 
 
 def test_sinks_in_blocks_of_a_long_document(monkeypatch):

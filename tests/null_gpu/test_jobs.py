@@ -54,6 +54,7 @@ JOBS = {
     "gemma 2": {"model_type": "gemma2", "config": {"head_dim": 8}},
     "gpt-2": {"model_type": "gpt2"},
     "mixtral": {"model_type": "mixtral", "config": {"output_router_logits": True}},
+    "gpt-oss with lora": {"model_type": "gpt_oss", "config": {"head_dim": 8, "num_local_experts": 4}, "lora_rank": 2},
 }
 
 
@@ -73,6 +74,7 @@ def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_jo
     given = json.loads(generated.stdout)
     assert answer in (given[0] if "--data" in asked else given)
     assert (plan["rounding"]["carried_prefix_tokens"] > 0) == (name == "shared prefixes")
+    assert plan["rounding"]["fast_path"] or name not in ("mixtral", "gpt-oss with lora")
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
         assert plan["rounding"]["fast_path"] and plan["rounding"]["precision"] == ("bf16" if has_bf16 else "fp16")
@@ -86,9 +88,9 @@ def test_a_reward_model_and_a_teacher_score_the_models_own_replies(gpu_job, whol
     assert onward.train(**job | {"output_dir": tmp_path / "student"}).status == "complete"
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", "mamba"])
 def test_a_model_is_sampled_and_scored_on_rows_of_uneven_lengths(model_type, gpu_job, cli):
-    """Llama takes onward's own cache, and Mixtral that of transformers."""
+    """Llama takes onward's own cache, and Mamba that of transformers."""
     settings = gpu_job(model_type, rows=tiny.sum_rows(5))
     given = (settings["model"], "--data", settings["data"], "--max-completion-length", 3, "--json")
     sampled = cli("generate", *given, "--temperature", 0.8, "--top-p", 0.9, "--top-k", 20)

@@ -58,6 +58,15 @@ def test_a_step_of_24_layers_takes_few_launches_and_waits_only_at_its_end(full_s
     assert "on cuda in bf16, compiled" in plan.reasons["fast_path"] and "uncompiled" not in capsys.readouterr().err
 
 
+def test_a_step_with_experts_never_reads_its_routing(full_size_job, capsys):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("torch has no grouped kernel for this GPU, and reads the experts' counts for its loop")
+    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 304, "output_router_logits": True}
+    (within,), update, _ = third_step(full_size_job("qwen3_moe", QWEN_SMALL | experts, LIKE_GSM8K))
+    assert within.launches + update.launches <= 4600 and not within.waits
+    assert "uncompiled" not in capsys.readouterr().err
+
+
 def test_a_compiled_norm_serves_a_large_micro_batch_that_is_recomputed(full_size_job, capsys):
     config = tiny.SIZES | {"hidden_size": 2048, "num_hidden_layers": 1, "head_dim": 64}
     settings = full_size_job("gemma", config, [500] * 48, activation_checkpointing="full", precision="fp16")

@@ -67,6 +67,12 @@ def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, cha
     assert predicted == pytest.approx(real, rel=0.1)
 
 
+def test_a_token_costs_only_the_experts_that_it_meets(inputs_for):
+    few, many = (sized(inputs_for("mixtral", DEEP | {"num_local_experts": count})) for count in (2, 16))
+    assert flops_per_token(*many) == pytest.approx(flops_per_token(*few), rel=0.03)
+    assert many[0].active_share * many[0].model_states.count == pytest.approx(few[0].model_states.count, rel=0.03)
+
+
 def test_the_prediction_covers_the_logits_of_recomputed_routers(inputs_for):
     routed = {"num_hidden_layers": 12, "num_local_experts": 64, "head_dim": 8, "output_router_logits": True}
     inputs = inputs_for("gpt_oss", routed | {"intermediate_size": 8}, lora_rank=1, lora_target_modules="q_proj")

@@ -34,7 +34,7 @@ class Footprint:
         heads = most("num_attention_heads")
         size = most("head_dim", "qk_head_dim", "global_head_dim") or width // max(1, heads)
         keys = 2 * (most("num_key_value_heads") or heads) * size * itemsize
-        experts = most("moe_intermediate_size", "intermediate_size") * most("num_experts_per_tok")
+        experts = most("moe_intermediate_size", "intermediate_size", "hidden_size") * most("num_experts_per_tok")
         inner = max(most("intermediate_size", "ffn_dim") or 4 * width, experts)
         is_stock = prefill_tokens is None
         kinds = getattr(text, "layer_types", None) or ["full_attention" if heads else "recurrent"]

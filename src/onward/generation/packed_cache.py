@@ -61,7 +61,7 @@ class PackedCache:
         self._patches = Patches()
         self._patches.add(model.config.get_text_config(), compat.ATTENTION_ATTRIBUTE, _NAME)
         self._patches.add(model.config.get_text_config(), "output_router_logits", False)
-        group_experts(model, self._patches, only_adapted=True)  # for the others, transformers has kernels for few rows
+        group_experts(model, self._patches)  # for few rows, transformers would copy each one's experts
         for module in model.modules() if device.type == "cpu" else ():
             if type(module) is nn.Linear:
                 self._patches.add(module, "forward", functools.partial(_project, module))

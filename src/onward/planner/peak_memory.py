@@ -11,6 +11,7 @@ from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models import padding
 from onward.models.fast import router_loss
 from onward.models.loading import quiet_transformers, transformer_blocks
+from onward.models.lora_targets import fused_experts
 from onward.models.prequantized import bytes_beyond_nf4
 from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_activations
@@ -120,6 +121,15 @@ class MemoryEstimator:
                 activations = dataclasses.replace(activations, outside=routed)
             self._activations[key] = activations.times(self._room_for_padding(choices, shape))
         return self._activations[key]
+
+    @functools.cached_property
+    def active_share(self) -> float:
+        """Of the parameters, those that a token meets."""
+        chosen = getattr(self.inputs.model_spec.config.get_text_config(), "num_experts_per_tok", None)
+        if not isinstance(chosen, int):
+            return 1.0
+        stacks = map(self.skeleton.get_parameter, fused_experts(self.skeleton))
+        return 1 - sum(stack.numel() * max(0, 1 - chosen / len(stack)) for stack in stacks) / self.model_states.count
 
     @functools.cached_property
     def _routed_bytes(self) -> int:

@@ -251,7 +251,8 @@ class Search:
 
     def _cost(self, choices: RuntimeConfig) -> float:
         """The time for a token, in that of its bare arithmetic."""
-        estimator, sweep = self._estimator, self._traits.sweep_tokens
+        estimator = self._estimator
+        sweep = self._traits.sweep_tokens / estimator.active_share  # it passes through every expert
         tokens = max(
             estimator.batch_shapes.mean_length, min(choices.micro_batch_tokens, estimator.batch_shapes.rank_tokens)
         )

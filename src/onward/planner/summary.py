@@ -97,6 +97,7 @@ def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float
         directions
         * 2
         * estimator.model_states.count
+        * estimator.active_share
         * (products + choices.recomputed_blocks / max(1, estimator.blocks))
     )
 

@@ -1,7 +1,7 @@
 """Fused experts as grouped products, over copies of the tokens that are sorted by their expert.
 
-The products are transformers' own. Around them, rows move only by gathers, so every sum has a fixed order and the
-host never reads the routing. An adapter adds two thin products, where peft would build an adapted copy of all experts.
+Around the products, rows move only by gathers, so every sum has a fixed order and a GPU's host never
+reads the routing. An adapter adds two thin products, where peft would build an adapted copy of all experts.
 """
 
 import functools
@@ -16,6 +16,7 @@ from transformers.activations import SiLUActivation
 
 from onward import compat
 from onward.models.fast.architectures import is_fused_experts
+from onward.models.fast.cpu_matmul import grouped_linear
 from onward.models.patches import Patches
 
 Gate = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # computes what `weighted_gate` does
@@ -134,8 +135,7 @@ def _forward(gate: Gate, module: Any, experts: Any, hidden: torch.Tensor, chosen
     routes = _Routes.of(chosen, len(experts.down_proj))
 
     def project(rows: torch.Tensor, name: str) -> Any:
-        stack = getattr(experts, name)
-        outputs = compat.grouped_product(rows, stack if experts.is_transposed else stack.mT, routes.ends)
+        outputs = grouped_linear(rows, getattr(experts, name), experts.is_transposed, routes.ends)
         return outputs + _low_rank_term(adapters[name], rows, routes.ends) if name in adapters else outputs
 
     learns = torch.is_grad_enabled()
@@ -152,11 +152,10 @@ def _forward(gate: Gate, module: Any, experts: Any, hidden: torch.Tensor, chosen
     return (_Move.apply(rows, routes, _collect, _spread) if learns else rows[routes.rows].sum(1)).to(hidden.dtype)
 
 
-def group_experts(model: nn.Module, patches: Patches, gate: Gate = written_gate, *, only_adapted: bool = False) -> None:
+def group_experts(model: nn.Module, patches: Patches, gate: Gate = written_gate) -> None:
     for module in model.modules():
         wrappers = list(_wrappers(module))
         experts = wrappers[-1].base_layer if wrappers else module
         # A norm after each expert would undo the router's weights.
-        is_served = is_fused_experts(experts) and not getattr(experts, "has_post_expert_norm", False)
-        if is_served and (wrappers or not only_adapted):
+        if is_fused_experts(experts) and not getattr(experts, "has_post_expert_norm", False):
             patches.add(module, "forward", functools.partial(_forward, gate, module, experts))
