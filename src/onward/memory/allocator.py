@@ -30,8 +30,9 @@ _SETTINGS = {
 
 
 # oneDNN keeps a kernel for each shape, by default 1,024 in each of two caches, and micro-batches differ in length.
-# This many cover the shapes that come again within a micro-batch.
-CACHED_KERNELS = 96
+# This many cover the shapes that every block of a micro-batch needs again: attention takes six for each shape of
+# segment, and 16 preference pairs have about 26. With too few, every block builds them all anew.
+CACHED_KERNELS = 256
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": CACHED_KERNELS, "LRU_CACHE_CAPACITY": 1}
 
 _in_force: list[Allocator] = ["system"]  # the innermost last
