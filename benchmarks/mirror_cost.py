@@ -42,7 +42,7 @@ def measure(folder: Path, address: str | None, interval: int, core: int) -> dict
     from onward.settings.load import load_settings
     from onward.train.job import open_job
 
-    settings = {"model": folder / "model", "data": Path(__file__).parents[1] / "LICENSE", "tokenizer": "bytes"}
+    settings = {"model": folder / "model", "data": folder / "text.txt", "tokenizer": "bytes"}
     settings |= {"from_scratch": True, "max_length": 256, "batch_size": 4, "precision": "fp32", "compile": False}
     settings |= {"device": "cpu", "max_steps": 1000, "save_minutes": 0, "remote_dir": address}
     with tempfile.TemporaryDirectory(dir=folder) as name, console.silenced():
@@ -89,6 +89,7 @@ def main() -> None:
         folder = Path(name)
         object_store.use_only(port)
         os.environ.update(ONWARD_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")
+        (folder / "text.txt").write_text(" ".join(str(number * number) for number in range(20_000)))
         (folder / "model").mkdir()
         (folder / "model/config.json").write_text(json.dumps(MODEL))
         for number in range(options.rounds):
