@@ -29,6 +29,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_key_hea
 MODELS = {
     "llama": {},
     "gemma2": {"head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma4_text": tiny.GEMMA4,
     "mistral": {"sliding_window": 8},
     "gpt2": {"eos_token_id": None},
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 48},

@@ -29,6 +29,7 @@ CASES = {
     "gemma2": {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 0.7, **GEMMA, **WINDOWS},
     "gemma3_text": {"final_logit_softcapping": 0.7, **GEMMA, **WINDOWS},
     "gemma3": {},
+    "gemma4_text": tiny.GEMMA4,
     "phi3": {"sliding_window": 7},
     "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},

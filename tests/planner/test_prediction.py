@@ -56,13 +56,16 @@ def predicted_and_real(inputs, fast_path=True, **changes):
         ("llama", {"precision": "bf16"}, {"loss_chunk_tokens": 32}),
         ("llama", {"lora_rank": 4}, {"recomputed_blocks": 4}),
         ("gpt2", {"optimizer": "sgd"}, {"recomputed_blocks": 6}),
+        ("gemma4_text", {}, {}),
+        ("gemma4_text", {}, {"recomputed_blocks": 7}),
         ("mixtral", {}, {"fast_path": False}),
         ("mixtral", {"precision": "bf16"}, {}),
         ("llama", {"gradient_method": "zo", "optimizer": "sgd"}, {}),
     ],
 )
 def test_the_prediction_matches_real_steps(inputs_for, model_type, settings, changes):
-    estimator, predicted, real = predicted_and_real(inputs_for(model_type, DEEP, **settings), **changes)
+    config = DEEP | tiny.GEMMA4 if model_type == "gemma4_text" else DEEP
+    estimator, predicted, real = predicted_and_real(inputs_for(model_type, config, **settings), **changes)
     assert estimator.estimated_because is None
     assert predicted == pytest.approx(real, rel=0.1)
 

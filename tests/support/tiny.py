@@ -24,6 +24,22 @@ SIZES = {
     "pad_token_id": None,
 }
 
+# Wide heads in its global layers, inputs for each layer, and three layers that take the keys of earlier ones.
+GEMMA4 = {
+    "num_hidden_layers": 7,
+    "layer_types": ["sliding_attention", "full_attention"] * 3 + ["full_attention"],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "vocab_size_per_layer_input": 260,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": "vision",
+    "pad_token_id": 0,
+}
+
 
 def tiny_config(model_type="llama", **changes):
     from transformers import AutoConfig

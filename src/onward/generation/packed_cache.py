@@ -124,7 +124,8 @@ class PackedCache:
             keys, values = (cached[seen[0], :, seen[1]].transpose(0, 1)[None] for cached in stored)
             return attention.attend(module, query, keys, values, mask, layout=layout, **options)
 
-        self._call(sent, attend, logits_to_keep=1)
+        # As a tensor: given a number, Gemma 4 drops the other queries from its last layers.
+        self._call(sent, attend, logits_to_keep=sent.new_zeros(1))
 
     def _call(self, sent: torch.Tensor, attend: Any, **options: Any) -> torch.Tensor:
         """`sent` has the tokens, and then their slots."""

@@ -76,7 +76,11 @@ def stands_for(model: Any) -> list[int]:
 
     def kind(place: int) -> Any:
         shapes = tuple((name, weight.shape, weight.requires_grad) for name, weight in blocks[place].named_parameters())
-        return place if place in (0, len(blocks) - 1) else (shapes, tuple(types[place : place + 1]))
+        # Such as whether the block keeps its keys for later ones.
+        switches = tuple(
+            value for one in blocks[place].modules() for value in vars(one).values() if type(value) is bool
+        )
+        return place if place in (0, len(blocks) - 1) else (shapes, switches, tuple(types[place : place + 1]))
 
     return [first_of.setdefault(kind(place), place) for place in range(len(blocks))]
 

@@ -66,10 +66,17 @@ class Shortage:
 
 
 def make_plan(
-    inputs: Inputs, ranks: int, stored: Mapping[str, Any] | None = None, shortage: Shortage | None = None
+    inputs: Inputs,
+    ranks: int,
+    stored: Mapping[str, Any] | None = None,
+    shortage: Shortage | None = None,
+    fault: str | None = None,
 ) -> Plan:
-    """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed."""
-    made_for = _grounds(inputs, ranks, shortage)
+    """`stored` is an earlier launch's plan for the same job. It is reused if nothing that it rests on has changed.
+
+    `fault` is what the loaded model has shown to be wrong with the fast path.
+    """
+    made_for, stored = _grounds(inputs, ranks, shortage), None if fault else stored
     if stored and stored.get("made_for") == made_for and "predicted" in stored and _has_its_kernels(stored, inputs):
         choices = RuntimeConfig(**stored["rounding"])
         plan = Plan(choices, stored["reasons"], made_for, stored["predicted"], stored["budget"])
@@ -79,7 +86,7 @@ def make_plan(
         return plan
     began_on_stock = stored and stored.get("rounding", {}).get("fast_path") is False
     was_chosen = stored and stored.get("made_for", {}).get("fast_path", "auto") == made_for["fast_path"] == "auto"
-    kept = "this run began on the stock path" if began_on_stock and was_chosen else None
+    kept = "this run began on the stock path" if began_on_stock and was_chosen else fault
     plan = _accepted(propose(inputs, ranks, shortage, fault_on_device=kept))
     verdict = check_on_device(inputs, plan.choices)
     found = verdict.reasons.get("fast_path")

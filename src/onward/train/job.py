@@ -1,12 +1,13 @@
 """One rank's way from settings to a finished run. `open_job` has the order of construction, from top to bottom."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward import signals
+from onward import console, signals
 from onward.checkpoint.run_dir import refuse_own_outputs
 from onward.data.cache_root import cache_folder
 from onward.data.origins import GivenRows
@@ -25,12 +26,12 @@ from onward.models.initial_weights import InitialWeights
 from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
-from onward.planner.recurrent import repeatable_kernels
 from onward.planner.stored_weights import is_read_unmapped
 from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
 from onward.recipe.inputs import Inputs, give_frozen_model, load_inputs
 from onward.recipe.optimizers import STATE_NAMES
+from onward.recipe.runtime_config import RuntimeConfig
 from onward.recipe.untrained_tokens import find_token_rows, with_token_rows
 from onward.remote.mirror import mirrored
 from onward.settings.code import user_code
@@ -43,6 +44,7 @@ from onward.train.callbacks import Callbacks, load_callbacks
 from onward.train.completions import CompletionLog
 from onward.train.evaluation import Evaluation
 from onward.train.export import MODEL
+from onward.train.full_size_check import fault_at_full_size
 from onward.train.generation import Generation, try_task_on_rows
 from onward.train.grad_scaler import LossScaler
 from onward.train.held_out_replies import HeldOutReplies, load_metrics
@@ -135,24 +137,15 @@ def open_job(
         if token_rows != inputs.model_spec.token_rows:  # the weights have shown more rows to train
             inputs, plan = with_token_rows(inputs, token_rows), None
         plan = plan or _plan(inputs, point, world)
-        choices = plan.choices
-        point = resume_checks.under_plan(point, plan.to_json(), world.size)
         world.gather_from_all(signals.leave_if_stopped)
         held.enter_context(leaving_report(loop))
         held.enter_context(loop)
-        held.enter_context(torch_switches(choices))
-        held.enter_context(repeatable_kernels(inputs, choices))
-        held.enter_context(guarding(choices.device, plan.peak, plan.budget, cache_folder()))
-        held.enter_context(noting_shortage(loop, point, plan, settings))
 
-        with using_allocator("release" if choices.device == "cpu" else "system"):
-            # 4. The model, its optimizer and its gradient method.
-            give_frozen_model(inputs, choices)
-            with (
-                loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext(),
-                stage("Loading the model"),
-            ):
-                train_state = build(inputs.model_spec, inputs.task, choices, world, _trained_before(point))
+        # 4. The model, its optimizer and its gradient method. The model may yet overturn the plan.
+        plan, train_state = held.enter_context(_built(inputs, plan, point, loop))
+        choices = plan.choices
+        point = resume_checks.under_plan(point, plan.to_json(), world.size)
+        with _loading_allocator(choices):
             split = hooks.split(sampling.micro_batch_splitter(inputs, choices.micro_batch_tokens))
             objective = train_state.objective
             generation = Generation(inputs, plan, objective, loop)
@@ -225,6 +218,41 @@ def open_job(
         yield Job(inputs, plan, train_state, stream, trainer)
 
 
+@contextlib.contextmanager
+def _built(inputs: Inputs, plan: Plan, point: ResumePoint, loop: Loop) -> Iterator[tuple[Plan, TrainState]]:
+    """Holds the process to the plan. Where the fast path fails on the model itself, both are made anew without it."""
+    choices, world = plan.choices, loop.world
+    was_checked = point.stored and not point.changes and point.stored.plan.get("rounding", {}).get("fast_path")
+    with (
+        torch_switches(choices),
+        guarding(choices.device, plan.peak, plan.budget, cache_folder()),
+        noting_shortage(loop, point, plan, inputs.settings),
+    ):
+        with _loading_allocator(choices):
+            give_frozen_model(inputs, choices)
+            with (
+                loading_unmapped() if is_read_unmapped(inputs, choices) else contextlib.nullcontext(),
+                stage("Loading the model"),
+            ):
+                train_state = build(inputs.model_spec, inputs.task, choices, world, _trained_before(point))
+            is_due = choices.fast_path and not was_checked
+            fault = fault_at_full_size(inputs, choices, train_state.objective, world) if is_due else None
+        if fault is None:
+            yield plan, train_state
+            return
+    train_state = inputs.task.frozen = None  # type: ignore[assignment]
+    gc.collect()  # their patches refer back to them
+    trim()
+    plan = _plan(inputs, point, world, fault)
+    console.warn(f"Training on the stock path, because {fault}.")
+    with _built(inputs, plan, point, loop) as built:
+        yield built
+
+
+def _loading_allocator(choices: RuntimeConfig) -> contextlib.AbstractContextManager[None]:
+    return using_allocator("release" if choices.device == "cpu" else "system")
+
+
 def _load_inputs(typed: Settings, point: ResumePoint, rows: GivenRows | None, world: World) -> Inputs:
     world.gather_from_all(signals.leave_if_stopped)
     kept = resume_checks.inherit(typed, point.stored)
@@ -243,10 +271,10 @@ def _fingerprints(inputs: Inputs, point: ResumePoint, world: World) -> tuple[Res
 
 
 @stage("Planning")
-def _plan(inputs: Inputs, point: ResumePoint, world: World) -> Plan:
+def _plan(inputs: Inputs, point: ResumePoint, world: World, fault: str | None = None) -> Plan:
     stored = point.stored.plan if point.stored and not point.changes_the_step else None
     return world.on_rank0(
-        lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings))
+        lambda: make_plan(inputs, world.size, stored, earlier_shortage(point.folder, inputs.settings), fault)
     )
 
 
