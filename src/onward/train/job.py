@@ -26,6 +26,7 @@ from onward.models.initial_weights import InitialWeights
 from onward.models.token_rows import TokenRows
 from onward.models.unmapped_load import loading_unmapped
 from onward.planner.plan import Plan, make_plan
+from onward.planner.recurrent import repeatable_kernels
 from onward.planner.stored_weights import is_read_unmapped
 from onward.recipe import sampling
 from onward.recipe.build import TrainState, build
@@ -225,6 +226,7 @@ def _built(inputs: Inputs, plan: Plan, point: ResumePoint, loop: Loop) -> Iterat
     was_checked = point.stored and not point.changes and point.stored.plan.get("rounding", {}).get("fast_path")
     with (
         torch_switches(choices),
+        repeatable_kernels(inputs, choices),
         guarding(choices.device, plan.peak, plan.budget, cache_folder()),
         noting_shortage(loop, point, plan, inputs.settings),
     ):
