@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import onward
-from support import null_gpu, tiny
+from support import null_gpu, shards, tiny
 
 pytestmark = pytest.mark.null_gpu
 
@@ -79,6 +79,15 @@ def test_a_job_trains_evaluates_stops_resumes_exports_and_generates(name, gpu_jo
     if name == "default":
         has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
         assert plan["rounding"]["fast_path"] and plan["rounding"]["precision"] == ("bf16" if has_bf16 else "fp16")
+
+
+def test_a_mix_logs_its_sources_and_the_plan_has_the_flops_for_mfu(gpu_job, tmp_path):
+    job = gpu_job(max_length=64, compile=False, activation_checkpointing="full")
+    web = shards.write_llm_c(tmp_path / "web.bin", shards.documents_of(["some text " * 50]))
+    onward.train(**job | {"data": [{"path": path, "token_weight": 1} for path in (web, str(job["data"]))]})
+    assert tiny.losses(tmp_path / "run", "source/web/loss") and tiny.losses(tmp_path / "run", "source/rows/tokens")
+    in_products = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48) + 32 * 260
+    assert 5 * in_products < tiny.record(tmp_path / "run")["plan"]["flops_per_token"] < 9 * in_products
 
 
 def test_a_reward_model_and_a_teacher_score_the_models_own_replies(gpu_job, whole_life, tmp_path):

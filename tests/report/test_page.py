@@ -119,7 +119,7 @@ def test_the_terminal_has_figures_a_curve_and_inert_names(cli, run_folder):
     shown = cli("report", run_folder(settings={"run_name": f"[red]{MARKUP}\nNo"})).stdout
     assert shown.splitlines()[0].startswith(r"[red]<script>alert(1)</script><img src=x>\x1b[2J\x07{{ 7 * 7 }}\nNo")
     assert re.search(r"Last loss +1\.2\n", shown)
-    assert "5 |*" in shown
+    assert " |^" in shown, "the first step is off the scale"
 
 
 def test_a_report_imports_no_torch(run_folder, tmp_path):

@@ -60,3 +60,11 @@ def make_everything_large(set_value):
     set_value(shared_build, "GROUP_BYTES", 600)
     set_value(shared_build, "PART_BATCHES", 2)
     set_value(tokenize, "_BATCH_ITEMS", 5)
+
+
+def train_as_large(*arguments):
+    """On a rank."""
+    from onward.cli.main import main
+
+    make_everything_large(setattr)
+    main(["train", *map(str, arguments)])

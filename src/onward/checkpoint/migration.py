@@ -96,6 +96,8 @@ def _add_later_settings(document: dict[str, Any]) -> None:
     missing = {key: value for key, value in _ADDED_SETTINGS.items() if key not in document["settings"]}
     document["settings"] |= missing
     document["origins"]["defaulted"] += missing
+    for entry in (*document["settings"]["data"], *document["settings"]["eval_data"]):
+        entry.setdefault("token_weight", None)
     plan = document["plan"]
     plan["rounding"] = _ADDED_CHOICES | plan["rounding"]
     plan["made_for"] |= {key: value for key, value in missing.items() if key in RoundingSettings.model_fields}

@@ -43,13 +43,16 @@ def command(config: str | None, flags: dict[str, Any], show: int, as_json: bool)
         print_json(summary)
     else:
         _print_counts(summary)
+        _print_sources(summary["sources"])
         _print_lengths(summary["lengths"])
         _print_examples(summary["shown"])
 
 
 def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
     from onward.data.preview import documents, histogram, token_spans
+    from onward.recipe.mix import source_shares
     from onward.recipe.prefix_survey import PrefixSurvey
+    from onward.recipe.sampling import total_steps
 
     data = inputs.data
     shown = []
@@ -70,7 +73,7 @@ def _summarise(inputs: "Inputs", show: int) -> dict[str, Any]:
     return {
         **asdict(data.counts),
         "shared_fraction": round(PrefixSurvey(inputs).shared, 4) if inputs.task.packs_documents else None,
-        "sources": [{"name": part.name, "examples": len(part.source), "weight": part.weight} for part in data.train],
+        "sources": source_shares(inputs, total_steps(inputs)),
         "evaluation": [{"name": name, "examples": len(source)} for name, source in data.evaluation.items()],
         "label_names": data.label_names,
         "notes": data.notes,
@@ -94,6 +97,13 @@ def _print_counts(summary: dict[str, Any]) -> None:
     click.echo()
     for note in summary["notes"]:
         click.echo(printable(note))
+
+
+def _print_sources(sources: list[dict[str, Any]]) -> None:
+    from onward.recipe.mix import shares_table
+
+    click.secho("\nEach source's share of the run", bold=True)
+    click.echo(printable("\n".join(shares_table(sources))))
 
 
 def _print_lengths(bins: list[dict[str, int]]) -> None:

@@ -40,7 +40,8 @@ class DatasetPart:
 
     name: str
     source: TokenizedDataset
-    weight: float | None
+    weight: float | None  # of its examples, also where the entry gives a token_weight
+    supervised_share: float  # of its tokens
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,8 @@ def _training_parts(
                 what = counted(share.counts.tokens - counts.tokens, "token")
             notes.append(f"{name}: {what} left out of training, since the held-out data has the same content")
         if len(source):
-            parts.append(DatasetPart(name, source, given.weight))
+            weight = given.token_weight / float(source.lengths.mean()) if given.token_weight else given.weight
+            parts.append(DatasetPart(name, source, weight, counts.supervised_tokens / counts.tokens))
     if not parts:
         raise InputError(
             "Every example of data is also held out for evaluation, so none is left to train on.",
@@ -238,13 +240,20 @@ def _check_multiple(tokens: int, length: int) -> None:
 
 
 def _check_settings(settings: Settings) -> None:
-    unweighted = [entry.path for entry in settings.data if entry.weight is None]
+    key = "token_weight" if any(entry.token_weight for entry in settings.data) else "weight"
+    if key == "token_weight" and (by_examples := [entry.path for entry in settings.data if entry.weight]):
+        raise InputError(
+            f"The mix has a token_weight, which is a share of tokens, and {by_examples[0]} has a weight, "
+            "which is a share of examples.",
+            "Give every entry a token_weight, or every entry a weight.",
+        )
+    unweighted = [entry.path for entry in settings.data if getattr(entry, key) is None]
     if 0 < len(unweighted) < len(settings.data):
         raise InputError(
-            f"Some entries of data have a weight, and {unweighted[0]} has none.",
-            "Give every entry a weight, or none: without weights, each example is seen once an epoch.",
+            f"Some entries of data have a {key}, and {unweighted[0]} has none.",
+            f"Give every entry a {key}, or none: without weights, each example is seen once an epoch.",
         )
-    if any(entry.weight for entry in settings.eval_data):
+    if any(entry.weight or entry.token_weight for entry in settings.eval_data):
         raise InputError("An entry of eval_data has a weight, but each gets a loss of its own.", "Leave it out.")
     if settings.max_samples and settings.max_samples < len(settings.data):
         raise InputError(f"max_samples is less than the {len(settings.data)} entries of data.", "Raise it.")

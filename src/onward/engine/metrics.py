@@ -20,6 +20,15 @@ Metric = Mean | Extreme
 StoredMetric = list[Any]  # as it is stored: a sum and its count, or a value and "max" or "min"
 
 
+def of_source(name: str, figure: Literal["tokens", "loss"]) -> str:
+    """The key for one source of a mix. Its tokens are a total over the run."""
+    return f"source/{name}/{figure}"
+
+
+def is_source_total(key: str) -> bool:
+    return key.startswith("source/") and key.endswith("/tokens")
+
+
 def combined(metrics: Sequence[Metric]) -> Metric:
     first = metrics[0]
     if isinstance(first, Extreme):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onward.distributed.world import World
-from onward.engine.metrics import Mean, Metric, StoredMetric, accumulate, as_numbers, value_of
+from onward.engine.metrics import Mean, Metric, StoredMetric, accumulate, as_numbers, is_source_total, value_of
 from onward.errors import InputError
 from onward.logs.entry import LogEntry
 
@@ -82,7 +82,7 @@ class MetricsLogger:
             elif key in _EVENTS or key in _LATEST:
                 self._unread.append((key, value))
             elif targets and value is not None:
-                self._unread.append((key, Mean(value, 1) if key in _COUNTS else _Weighted(value, targets)))
+                self._unread.append((key, Mean(value, 1) if _total_of(key) else _Weighted(value, targets)))
 
     def add_evaluation(self, figures: Mapping[str, float | None]) -> None:
         """Under any names, unlike `add`."""
@@ -127,8 +127,8 @@ class MetricsLogger:
                 window[key] = [total, weight]
             else:
                 accumulate(window, key, [total, weight])
-            if key in _COUNTS:
-                totals[_COUNTS[key]] = totals.get(_COUNTS[key], 0) + int(total)
+            if name := _total_of(key):
+                totals[name] = totals.get(name, 0) + int(total)
 
     def training_entry(self, step: int, epoch: float, readings: Mapping[str, float]) -> LogEntry | None:
         """Closes the window. There is no entry if only the learning rate went into it."""
@@ -176,6 +176,11 @@ class MetricsLogger:
                 self.start_timing()
 
 
+def _total_of(key: str) -> str | None:
+    """For a count, the name of its total."""
+    return key if is_source_total(key) else _COUNTS.get(key)
+
+
 def _values_of(window: Mapping[str, StoredMetric], totals: Mapping[str, int]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, (total, weight) in window.items():
@@ -183,7 +188,7 @@ def _values_of(window: Mapping[str, StoredMetric], totals: Mapping[str, int]) ->
             values[key] = int(total)
         elif key in _LATEST:
             values[key] = total
-        elif key not in _COUNTS:
+        elif not _total_of(key):
             values[key] = value_of([total, weight])
     values |= dict(sorted(totals.items()))
     if SPARED in values:

@@ -55,6 +55,7 @@ class PackedBatch(Batch):
     parents: tuple[int | None, ...]
     segment_targets: tuple[int, ...]  # how many targets each segment has
     example_segments: tuple[int, ...]  # how many segments each example has
+    sources: tuple[str, ...] = ()  # of each example, in a step of a mix
 
     def sum_by_segment(self, values: torch.Tensor) -> torch.Tensor:
         """From one value for each target to one for each segment."""
@@ -63,6 +64,14 @@ class PackedBatch(Batch):
     def for_targets(self, flags: Sequence[bool]) -> torch.Tensor:
         """From one flag for each segment to one for each target."""
         return send(torch.tensor(np.repeat(flags, self.segment_targets)), self.targets.device)
+
+    def sum_by_source(self, values: torch.Tensor) -> dict[str, tuple[torch.Tensor, int]]:
+        """From one value for each target to each source's sum and count, in the same few kernels for any batch."""
+        names = list(dict.fromkeys(self.sources))
+        owners = np.repeat([names.index(name) for name in self.sources], self.example_segments)
+        is_own = np.repeat(owners, self.segment_targets) == np.arange(len(names))[:, None]
+        sums = torch.where(send(torch.tensor(is_own), values.device), values, 0).sum(1)
+        return dict(zip(names, zip(sums, is_own.sum(1).tolist(), strict=True), strict=True))
 
     def sum_by_example(self, values: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in self.sum_by_segment(values).split(self.example_segments)])
@@ -79,12 +88,14 @@ class PackedBatch(Batch):
             tokens, targets = slice(starts[first], starts[stop]), slice(first_targets[first], first_targets[stop])
             if targets.stop == targets.start:
                 continue
+            example = bisect.bisect_right(first_segments, first) - 1
             part = dataclasses.replace(
                 self,
                 input_ids=self.input_ids[tokens],
                 targets=self.targets[targets],
                 tokens=tokens.stop - tokens.start,
-                extras=(self.extras[bisect.bisect_right(first_segments, first) - 1],),
+                extras=(self.extras[example],),
+                sources=self.sources[example : example + 1],
                 position_ids=self.position_ids[tokens],
                 predictors=self.predictors[targets] - tokens.start,
                 segment_lengths=self.segment_lengths[first:stop],
@@ -108,7 +119,7 @@ def joined(batches: Sequence[PackedBatch]) -> PackedBatch:
     }
     tuples = {
         name: tuple(item for batch in batches for item in getattr(batch, name))
-        for name in ("extras", "segment_lengths", "segment_targets", "example_segments")
+        for name in ("extras", "sources", "segment_lengths", "segment_targets", "example_segments")
     }
     return dataclasses.replace(
         batches[0],

@@ -16,6 +16,7 @@ from onward.models.token_rows import read_rows_beside_tables
 
 Places = slice | torch.Tensor  # among a batch's targets
 Logits = Callable[[Places], torch.Tensor]  # in fp32
+OnLosses = Callable[[torch.Tensor], None]  # is given each target's cross-entropy, detached, for the log
 
 
 class Scores(NamedTuple):
@@ -70,13 +71,15 @@ class Scorer(ABC):
         """For use as another model's `teacher`."""
 
     def scaled_cross_entropy(
-        self, batch: Any, weights: torch.Tensor | None, scale: float
+        self, batch: Any, weights: torch.Tensor | None, scale: float, on_losses: OnLosses | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed loss times `scale`, and the sum itself, detached. Tasks ask for this with `CrossEntropy`.
 
         The first may have its gradient made already, and is then right only if it reaches `backward()` unscaled.
         """
         scores = self.score(batch)
+        if on_losses:
+            on_losses(-scores.logprobs.detach())
         losses = -scores.logprobs if weights is None else -scores.logprobs * weights
         summed = losses.sum() + scores.router_loss
         return summed * scale, summed.detach()

@@ -11,6 +11,7 @@ from onward.planner.long_examples import LABELS
 from onward.planner.plan import Proposal
 from onward.planner.sharing import prefixes_line
 from onward.planner.summary import summarise_plan
+from onward.recipe.mix import shares_table, source_shares
 from onward.settings.units import format_size
 
 
@@ -37,6 +38,7 @@ def plan_document(proposal: Proposal) -> dict[str, Any]:
         "weights": estimator.model_states.count,
         "trained_weights": estimator.model_states.trained_count,
         **dataclasses.asdict(summary),
+        "sources": source_shares(estimator.inputs, summary.steps),
         "checked": _checked(proposal),
     }
 
@@ -98,4 +100,6 @@ def plan_text(document: dict[str, Any]) -> str:
         ("Checkpoint", f"{format_bytes(document['checkpoint_bytes'])} in {document['checkpoint_files']:,} files"),
     ]  # fmt: skip
     notes = [f"The {what} is {verdict}." for what, verdict in document["checked"].items()]
-    return "\n".join([*(f"{label + ':':<15}{text}" for label, text in lines), "", *notes])
+    return "\n".join(
+        [*(f"{label + ':':<15}{text}" for label, text in lines), "", *shares_table(document["sources"]), "", *notes]
+    )

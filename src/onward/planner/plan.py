@@ -16,6 +16,7 @@ from onward.planner.fast_path import choose_compile, choose_fast_path, missing_c
 from onward.planner.peak_memory import MemoryEstimator
 from onward.planner.remedies import what_would_help
 from onward.planner.search import Fit, Search, first_choices
+from onward.planner.summary import model_flops
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.settings.schema import RoundingSettings, keys_tagged
@@ -32,6 +33,7 @@ class Plan:
     predicted: dict[str, int]  # bytes by kind, which add up to the peak
     budget: int
     decoding: DecodingPlan = dataclasses.field(default_factory=DecodingPlan)  # follows from the rest, and is not stored
+    flops_per_token: float | None = None  # for the report's MFU
 
     @property
     def peak(self) -> int:
@@ -39,7 +41,8 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         fields = {key: getattr(self, key) for key in ("reasons", "made_for", "predicted", "budget")}
-        return {"rounding": dataclasses.asdict(self.choices), **fields}
+        flops = {"flops_per_token": self.flops_per_token} if self.flops_per_token else {}
+        return {"rounding": dataclasses.asdict(self.choices), **fields, **flops}
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,14 @@ def make_plan(
     made_for, stored = _grounds(inputs, ranks, shortage), None if fault else stored
     if stored and stored.get("made_for") == made_for and "predicted" in stored and _has_its_kernels(stored, inputs):
         choices = RuntimeConfig(**stored["rounding"])
-        plan = Plan(choices, stored["reasons"], made_for, stored["predicted"], stored["budget"])
+        plan = Plan(
+            choices,
+            stored["reasons"],
+            made_for,
+            stored["predicted"],
+            stored["budget"],
+            flops_per_token=stored.get("flops_per_token"),
+        )
         plan = _with_decoding(plan, inputs, ranks)
         if plan.decoding.refusal:
             raise plan.decoding.refusal
@@ -126,7 +136,7 @@ def _lost_compiler(stored: Mapping[str, Any]) -> bool:
 def _accepted(proposal: Proposal) -> Plan:
     if proposal.refusal:
         raise proposal.refusal
-    return proposal.plan
+    return dataclasses.replace(proposal.plan, flops_per_token=model_flops(proposal.estimator, proposal.plan.choices))
 
 
 def _budget(inputs: Inputs, ranks: int) -> tuple[int, str]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onward.checkpoint.safetensors_io import SHARD_BYTES
@@ -100,6 +100,14 @@ def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float
         * estimator.active_share
         * (products + choices.recomputed_blocks / max(1, estimator.blocks))
     )
+
+
+def model_flops(estimator: MemoryEstimator, choices: RuntimeConfig) -> float | None:
+    """For a token, without recomputation. Only for a job whose time goes to one model's 16-bit products on a GPU."""
+    settings = estimator.inputs.settings
+    if choices.device != "cuda" or choices.precision == "fp32" or settings.task != "lm" or estimator.is_forward_only:
+        return None
+    return float(flops_per_token(estimator, replace(choices, recomputed_blocks=0)))
 
 
 def _count(fake_model: FakeModel, shape: MicroBatchShape, recomputed: int) -> int:

@@ -107,5 +107,6 @@ class BackwardByPart:
             if losses:  # the last one's is the caller's
                 losses[-1].scaled.backward()
             losses.append(self.objective(part, scale))
-        metrics = {key: combined([loss.metrics[key] for loss in losses]) for key in losses[0].metrics}
+        keys = dict.fromkeys(key for loss in losses for key in loss.metrics)
+        metrics = {key: combined([loss.metrics[key] for loss in losses if key in loss.metrics]) for key in keys}
         return Loss(losses[-1].scaled, torch.stack([loss.summed for loss in losses]).sum(), metrics)

@@ -42,7 +42,7 @@ class Charts:
 
         for chart in self.by_step("Loss by step", "loss", curves, allow_log=True):
             marks = [] if self._several or learns_from_rewards(summaries[0].run) else list(_marks(summaries[0]))
-            yield replace(chart, marks=marks, rules=list(self._resumes()))
+            yield replace(chart, marks=marks, rules=list(self._resumes()), scales_to_late=True)
 
     def _resumes(self) -> Iterator[Rules]:
         for colour, name, run in self._runs:
@@ -58,12 +58,20 @@ class Charts:
             for colour, name, run in self._runs
             if not learns_from_rewards(run)
         ]
-        yield from _if_any(LineChart("Training loss by tokens", "tokens", "loss", lines, allow_log=True))
+        yield from _if_any(
+            LineChart("Training loss by tokens", "tokens", "loss", lines, allow_log=True, scales_to_late=True)
+        )
 
     def evaluation_loss(self) -> Iterator[LineChart]:
         """Only where it tells runs or sets apart, since the chart of the loss has it too."""
         if self._several or any(len(evaluation_losses(run)) > 1 for _, _, run in self._runs):
-            yield from self.by_step("Evaluation loss", "loss", _by_set(evaluation_losses), allow_log=True)
+            for chart in self.by_step("Evaluation loss", "loss", _by_set(evaluation_losses), allow_log=True):
+                yield replace(chart, scales_to_late=True)
+
+    def sources(self) -> Iterator[LineChart]:
+        losses = self.by_step("Training loss by source", "loss", lambda run: family(run, "source_loss"), allow_log=True)
+        yield from (replace(chart, scales_to_late=True) for chart in losses)
+        yield from self.by_step("Tokens by source", "tokens", lambda run: family(run, "source_tokens"), from_zero=True)
 
     def reply_metric(self, metric: str) -> Iterator[LineChart]:
         curves = _by_set(lambda run: reply_curves(run, metric) if metric in run.reply_metrics else {})
@@ -138,16 +146,18 @@ class Charts:
         self, title: str, unit: str, curves: Curves, scale: float = 1, from_zero: bool = False, allow_log: bool = False
     ) -> Iterator[LineChart]:
         lines = []
+        patterns: dict[str, int] = {}  # a run has its colour, and a kind of curve has one pattern in all runs
         for colour, name, run in self._runs:
             kinds = curves(run)
             logged = {label: curve for label, curve in kinds.items() if len(curve)}
-            for index, (label, curve) in enumerate(logged.items()):
+            for label, curve in logged.items():
                 line = Line(
                     label if len(kinds) > 1 else "", curve.steps, curve.values if scale == 1 else curve.values * scale
                 )
                 if self._several:
+                    pattern = patterns.setdefault(label, len(patterns)) if len(logged) > 1 else 0
                     label = f"{name}, {label}" if len(logged) > 1 else name
-                    line = replace(line, label=label, colour=colour, dashed=index > 0)
+                    line = replace(line, label=label, colour=colour, dashed=pattern)
                 lines.append(line)
         return _if_any(LineChart(title, self._step_label(lines), unit, lines, (), from_zero, allow_log))
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from onward.report.facts import facts_of, reply_results
 from onward.report.parse.run_log import RunLog
+from onward.report.pretraining import evaluation_sets
 from onward.report.settings import differing_settings
 from onward.report.summary import Summary
 from onward.report.task_results import results_in_words
-from onward.report.wording import ABSENT
+from onward.report.wording import ABSENT, figure
 
 _RESULTS = ("Last loss", "Last evaluation loss", "Last accuracy")
 _COSTS = ("Training time", "Peak memory")
@@ -32,6 +33,7 @@ def comparison(summaries: Sequence[Summary]) -> Grid:
         _only(facts, () if is_complete else ("Status", "Steps")),
         [results_in_words(run, with_first=False) for run in runs],
         _only(facts, _RESULTS),
+        [{f"Loss on {name}": figure(last["loss"]) for name, last in evaluation_sets(run).items()} for run in runs],
         [reply_results(run) for run in runs],
         _only(facts, _COSTS),
     ]

@@ -6,6 +6,7 @@ from onward.console import counted, format_bytes, format_duration
 from onward.report.lr_schedule import RecoveredSchedule
 from onward.report.parse.run_log import FINISHED, SHARES, RunLog
 from onward.report.parse.task_figures import learns_preferences
+from onward.report.pretraining import sets_in_words, sources_in_words
 from onward.report.series import reply_curves
 from onward.report.summary import Summary
 from onward.report.task_results import results_in_words
@@ -14,6 +15,7 @@ from onward.report.wording import compact, figure, per_cent
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "last_loss": ("Last loss", figure),
     "last_eval_loss": ("Last evaluation loss", figure),
+    "last_eval_perplexity": ("Perplexity", figure),
     "last_accuracy": ("Last accuracy", per_cent),
     "tokens": ("Tokens", compact),
     "tokens_per_step": ("Tokens a step", figure),
@@ -23,6 +25,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "device_hours": ("Device-hours", lambda hours: f"{hours:,.1f}" if hours >= 10 else figure(hours)),
     "tokens_per_second": ("Tokens/s", figure),
     "tokens_per_second_per_device": ("Tokens/s/device", figure),
+    "mfu": ("MFU", per_cent),
     "peak_memory_bytes": ("Peak memory", format_bytes),
     "peak_reserved_bytes": ("Peak reserved", format_bytes),
     "samples": ("Samples", figure),
@@ -43,6 +46,7 @@ def facts_of(summary: Summary) -> dict[str, str]:
         facts["Points"] = "no training loss is logged"
     facts |= results_in_words(run) | reply_results(run, with_first=True)
     facts |= {label: write(figures[key]) for key, (label, write) in _FIGURES.items() if key in figures}
+    facts |= sets_in_words(run) | sources_in_words(run)
     if learns_preferences(run) and {"preference_accuracy", "eval_preference_accuracy"} & set(figures):
         facts.pop("Last accuracy", None)
     elif "last_accuracy" in figures and "eval_accuracy" not in run.curves:

@@ -41,6 +41,7 @@ def standard_sections(summaries: Sequence[Summary], own: Sequence[Section] = ())
         Section("Sampled replies", [*sampling_charts(charts), *_sampled(runs, names)]),
         Section("Preferences", list(preference_charts(charts))),
         Section("Loss", [*charts.loss(summaries), *charts.loss_by_tokens()]),
+        Section("Sources", list(charts.sources())),
         Section("Held-out replies", list(_replies(runs, names, charts))),
         Section("Evaluation", [*charts.evaluation_loss(), *charts.accuracy()]),
         Section("Accuracy for the cost", list(charts.accuracy_for_cost()) if len(runs) > 1 else []),

@@ -48,6 +48,17 @@ def extremes(values: Floats, buckets: int) -> Indices:
     return np.unique(places)
 
 
+def late_ceiling(x: Floats, y: Floats) -> float | None:
+    """A top for the scale of losses, where those of the first tenth would leave the later ones under half of it."""
+    if not len(x):
+        return None
+    is_late = x > x.min() + (x.max() - x.min()) / 10
+    if len(np.unique(x[is_late])) < 3:
+        return None
+    low, high = float(y.min()), float(y[is_late].max())
+    return high + (high - low) / 5 if low < high and float(y.max()) - low > 2 * (high - low) else None
+
+
 def current_loss(run: RunLog) -> Curve:
     """Without the points of abandoned launches, which would zigzag with those that replaced them."""
     loss, stale = run.curve("loss"), run.curve("superseded_loss")

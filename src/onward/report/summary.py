@@ -12,6 +12,7 @@ from onward.report.findings.finding import Finding
 from onward.report.lr_schedule import RecoveredSchedule, recover_schedule
 from onward.report.parse.run_log import Curve, RunLog
 from onward.report.parse.task_figures import learns_from_rewards
+from onward.report.pretraining import evaluation_sets, mfu, perplexity, sources
 from onward.report.series import per_step, reply_curves
 from onward.report.task_results import task_results
 
@@ -40,6 +41,8 @@ class Summary:
         if self.schedule:
             document["schedule"] = {key: value for key, value in asdict(self.schedule).items() if value is not None}
         document |= {"changed_settings": dict(run.changed_settings)} if run.changed_settings else {}
+        by_name = {"evaluation_sets": evaluation_sets(run), "sources": sources(run)}
+        document |= {key: figures for key, figures in by_name.items() if figures}
         if run.reply_metrics:
             document["reply_metrics"] = {metric: _last(reply_curves(run, metric)[""]) for metric in run.reply_metrics}
         document |= {"unchecked": list(run.unchecked)} if run.unchecked else {}
@@ -79,6 +82,7 @@ def _summary(run: RunLog) -> Summary:
         "total_steps": total_steps,
         "last_loss": _last(loss),
         "last_eval_loss": _last(run.curve("eval_loss")),
+        "last_eval_perplexity": perplexity(run, _last(run.curve("eval_loss"))),
         "last_accuracy": _last(run.curves.get("eval_accuracy", run.curve("accuracy"))),
         **{result.key: result.last for result in task_results(run)},
         **_cost(run),
@@ -126,6 +130,7 @@ def _cost(run: RunLog) -> dict[str, float | None]:
         "device_hours": _ratio(device_seconds, 3600),
         "tokens_per_second": speed,
         "tokens_per_second_per_device": device_speed or _ratio(speed, devices),
+        "mfu": mfu(run, device_speed),
     }
 
 

@@ -14,7 +14,7 @@ from onward.report.facts import facts_of
 from onward.report.parse.run_log import Curve, RunLog
 from onward.report.parse.task_figures import in_training, learns_from_rewards
 from onward.report.replies import headings, ranked, remarks, sampled_title, samples_of
-from onward.report.series import current_loss
+from onward.report.series import current_loss, late_ceiling
 from onward.report.settings import inputs_of, others_of
 from onward.report.summary import Summary
 from onward.report.wording import PARTLY_CHECKED, figure, shortened, unchecked_figures
@@ -114,7 +114,7 @@ def _wrapped(lead: str, text: str, width: int, indent: int | None = None) -> lis
 
 
 def _plot(run: RunLog, columns: int) -> list[str]:
-    """Every point is drawn, so that a spike shows."""
+    """Every point is drawn, so that a spike shows. The first steps' losses, where they are off the scale, show as ^."""
     title, curve = "loss", current_loss(run).finite()
     if learns_from_rewards(run):
         title, curve = "reward", in_training(run, "reward")
@@ -122,12 +122,15 @@ def _plot(run: RunLog, columns: int) -> list[str]:
         title, curve = "memory, MiB", Curve(run.curve("memory").steps, run.curve("memory").values / 2**20).finite()
     if len(curve) < 2:
         return []
-    low, high = curve.values.min(), curve.values.max()
+    ceiling = late_ceiling(curve.steps, curve.values) if title == "loss" else None
+    low, high = curve.values.min(), curve.values.max() if ceiling is None else ceiling
+    is_above, curve = curve.values > high, Curve(curve.steps, curve.values.clip(max=high))
     # Halved, so that the range of a diverged loss does not overflow.
     rows = ((curve.values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (_PLOT_ROWS - 1)).round().astype(int)
     across = ((curve.steps - curve.steps[0]) / (curve.steps[-1] - curve.steps[0]) * (columns - 1)).round().astype(int)
     grid = np.full((_PLOT_ROWS, columns), " ")
     grid[rows, across] = "*"
+    grid[-1, across[is_above]] = "^"
     labels = [figure(low), *[""] * (_PLOT_ROWS - 2), figure(high)]
     margin = max(map(len, labels)) + 2
     body = [f"{label:>{margin}} |{''.join(row)}".rstrip() for label, row in zip(labels, grid, strict=True)][::-1]

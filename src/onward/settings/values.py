@@ -199,7 +199,8 @@ class DataEntry(BaseModel):
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    weight: Positive | None = None
+    weight: Positive | None = None  # its share of the examples
+    token_weight: Positive | None = None  # or its share of the tokens
     name: Text | None = None
     max_samples: Count | None = None
     text_field: Columns | None = None

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from onward.engine.examples import Example
+from onward.engine.metrics import Mean, of_source
 from onward.engine.protocols import Loss
-from onward.models.collate import Batch
+from onward.models.collate import Batch, PackedBatch
 from onward.models.scores import Scorer
 from onward.settings.tasks import TASK_SETTINGS
 from onward.tasks.base import CrossEntropy, Task
@@ -40,16 +41,22 @@ class Objective(nn.Module):
             return ask(self.scorer, batch)
         sums = (self.task.loss if self.training else self.task.evaluate)(self.scorer, batch)
         first_divisor = next(iter(batch.divisors.values()))
-        scaled, summed = [], []
+        scaled, summed, metrics = [], [], dict(sums.metrics)
+
+        def log_by_source(losses: torch.Tensor) -> None:
+            assert isinstance(batch, PackedBatch)
+            metrics.update({of_source(name, "loss"): Mean(*own) for name, own in batch.sum_by_source(losses).items()})
+
+        on_losses = log_by_source if isinstance(batch, PackedBatch) and batch.sources else None
         for name, term in sums.terms.items():
             share = first_divisor / batch.divisors[name] if batch.divisors[name] else 0.0
             if isinstance(term, CrossEntropy):
-                with_gradient, value = self.scorer.scaled_cross_entropy(batch, term.weights, scale * share)
+                with_gradient, value = self.scorer.scaled_cross_entropy(batch, term.weights, scale * share, on_losses)
             else:
                 with_gradient, value = term * (scale * share), term.detach()
             scaled.append(with_gradient)
             summed.append(value if share == 1 else value * share)
-        return Loss(_total(scaled), _total(summed), sums.metrics)
+        return Loss(_total(scaled), _total(summed), metrics)
 
 
 def add_counts(counts: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from onward.planner.sharing import prefixes_line
 from onward.recipe import going_on, token_rows, trained_parts
 from onward.recipe.build import TrainState
 from onward.recipe.inputs import Inputs
+from onward.recipe.mix import shares_table, source_shares
 from onward.recipe.sampling import step_examples, times_seen
 from onward.schedules import Schedule
 from onward.settings.schema import Settings
@@ -46,6 +47,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         ("Memory", reasons["memory"]),
         *([("Replies", reasons["generation"])] if "generation" in reasons else []),
         *(("Data", note) for note in inputs.data.notes),
+        *(("Mix", line) for line in _mix(inputs, schedule)),
         ("Steps", _length(inputs, schedule)),
         ("Optimizer", f"{settings.optimizer}, learning rate {schedule.peak:g}, {schedule.kind}, {warmup} of warm-up"),
     ]
@@ -62,6 +64,10 @@ def note_resharding(point: ResumePoint, settings: Settings, ranks: int) -> None:
             f"The 8-bit moments were resharded from {counted(before, 'rank')} to {ranks}, and none of them changed. "
             "Only the order in which gradients are summed differs."
         )
+
+
+def _mix(inputs: Inputs, schedule: Schedule) -> list[str]:
+    return shares_table(source_shares(inputs, schedule.total_steps)) if len(inputs.data.train) > 1 else []
 
 
 def _length(inputs: Inputs, schedule: Schedule) -> str:

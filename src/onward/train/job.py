@@ -54,6 +54,7 @@ from onward.train.progress import ProgressDisplay
 from onward.train.ranks import check_agreement, joined_world
 from onward.train.reference import score_reference, start_check
 from onward.train.results import is_complete, leaving_report, send_missing_entries, write_final
+from onward.train.sources import SourceLog
 from onward.train.steps import Batcher, TaskStream
 from onward.train.torch_switches import torch_switches
 from onward.train.trainer import Trainer
@@ -162,6 +163,7 @@ def open_job(
                 batcher,
                 completions,
                 loop.stop_if_asked,
+                SourceLog(inputs.data, not inputs.model_spec.kind.generates) if len(inputs.data.train) > 1 else None,
             )
             evaluation = Evaluation(
                 inputs.data.evaluation, batcher, HeldOutReplies(generation, metrics) if metrics else None

@@ -206,6 +206,14 @@ def admit(point: ResumePoint, typed: Settings, resolved: Settings, fingerprints:
             f"{fixed[0]} cannot change within a run, because the checkpoints are laid out by it.",
             "Write the model out with `onward export`, and give that folder as the model of a new run.",
         )
+    has_weights = any(
+        one["weight"] or one["token_weight"] for side in (stored.settings, values) for one in side["data"]
+    )
+    if has_weights and "data" in point.changes and "seed" not in point.changes:
+        console.warn(
+            "The new mix goes on as if it had held from the first step, so a source whose share has fallen goes back "
+            "to examples that the run has seen. Where that matters, give it files that the run has not read."
+        )
     if stored.settings["max_length"] != values["max_length"] and "max_length" not in found:
         change = Change(old=stored.settings["max_length"], new=values["max_length"])
         console.note(f"The default follows the data. {describe('max_length', change)}.")

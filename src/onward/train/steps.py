@@ -25,6 +25,7 @@ from onward.train.completions import CompletionLog
 from onward.train.generation import Generation
 from onward.train.preparation import PreparedStep, StepPreparation
 from onward.train.reference_scores import ReferenceScores
+from onward.train.sources import SourceLog
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ class TaskStream:
     batcher: Batcher
     completions: CompletionLog | None = None
     stop: Callable[[], None] = lambda: None  # saves and raises `Stopped`, for a stop that has cut a preparation short
+    sources: SourceLog | None = None  # of a mix
     prepared: PreparedStep = field(default_factory=PreparedStep)
 
     def repeats_rows_after(self, step: int) -> bool:
@@ -163,9 +165,12 @@ class TaskStream:
                 metrics = self._close(step) if planned.last else {}
                 if planned.last:
                     weight += first_of(share.uncomputed) * world.is_first
-                work = MicroBatchWork(
-                    share.collate(places) if remaining else None, cursor.targets, weight, planned.idle, metrics
-                )
+                batch = share.collate(places) if remaining else None
+                if self.sources and batch is not None and not self.batcher.objective.task.prepares:
+                    batch = self.sources.labelled(batch, [indices[place] for place in places])
+                if self.sources and planned.last and world.is_first:
+                    metrics |= self.sources.tokens(indices)
+                work = MicroBatchWork(batch, cursor.targets, weight, planned.idle, metrics)
                 yield LoadedMicroBatch(planned, work, weight)
 
     def _close(self, step: int) -> dict[str, Metric]:

@@ -15,7 +15,7 @@ from onward.models.fast.architectures import LogitTransform
 from onward.models.fast.cpu_matmul import add_product, product
 from onward.models.mixed_precision import gradient_sum_of
 from onward.models.row_sums import add_rows
-from onward.models.scores import Request, Scores, concatenated, scores_from_logits
+from onward.models.scores import OnLosses, Request, Scores, concatenated, scores_from_logits
 from onward.models.token_rows import FrozenTable
 
 CPU_BLOCK_WORDS = 1024
@@ -110,11 +110,20 @@ class ChunkedHead:
         return self.frozen.with_logits_of(weight, hidden, logits, start) if self.frozen else logits
 
     def scaled_cross_entropy(
-        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, weights: Any, scale: float
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        weights: Any,
+        scale: float,
+        on_losses: OnLosses | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """With its gradient made in the forward pass, which spares a second product for the logits."""
         weights = torch.ones_like(targets, dtype=torch.float32) if weights is None else weights
-        return _FusedCrossEntropy.apply(hidden, weight, targets, weights, scale, self)  # type: ignore[no-any-return]
+        scaled, summed, losses = _FusedCrossEntropy.apply(hidden, weight, targets, weights, scale, self)
+        if on_losses:
+            on_losses(losses)
+        return scaled, summed
 
     def _chunks(self, count: int) -> list[slice]:
         chunks = -(-count // self.chunk_tokens)
@@ -244,12 +253,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
         weights: torch.Tensor,
         scale: float,
         head: ChunkedHead,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         losses, for_hidden, for_weight = head.backpropagate(hidden, weight, targets, weights * scale)
         ctx.save_for_backward(for_hidden, for_weight)
         summed = (losses * weights).sum()
-        ctx.mark_non_differentiable(summed)
-        return summed * scale, summed
+        ctx.mark_non_differentiable(summed, losses)
+        ctx.set_materialize_grads(False)
+        return summed * scale, summed, losses
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> tuple[Any, ...]:

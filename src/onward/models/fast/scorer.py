@@ -30,7 +30,7 @@ from onward.models.fast.router_loss import RouterLoss
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.row_sums import copies_of_rows
-from onward.models.scores import Logits, Request, Scorer, Scores
+from onward.models.scores import Logits, OnLosses, Request, Scorer, Scores
 from onward.models.sharing.batch import Forest, SharedBatch, forest_of
 from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
 from onward.models.sharing.split import ByPrefixes
@@ -139,13 +139,13 @@ class FastLanguageModel(Scorer):
         return lambda places: head.logits(hidden[places], weight)
 
     def scaled_cross_entropy(
-        self, batch: PackedBatch, weights: torch.Tensor | None, scale: float
+        self, batch: PackedBatch, weights: torch.Tensor | None, scale: float, on_losses: OnLosses | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if not torch.is_grad_enabled():
-            return super().scaled_cross_entropy(batch, weights, scale)
+            return super().scaled_cross_entropy(batch, weights, scale, on_losses)
         head, weight = self._output_layer()
         hidden, router_loss = self._hidden_and_router_loss(batch)
-        scaled, summed = head.scaled_cross_entropy(hidden, weight, batch.targets, weights, scale)
+        scaled, summed = head.scaled_cross_entropy(hidden, weight, batch.targets, weights, scale, on_losses)
         if router_loss is None:
             return scaled, summed
         return scaled + router_loss * scale, summed + router_loss.detach()

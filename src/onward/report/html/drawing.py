@@ -11,7 +11,7 @@ import numpy as np
 from onward.console import printable
 from onward.report.html.parts import AreaChart, BarChart, Line, LineChart, Mark
 from onward.report.parse.run_log import Floats
-from onward.report.series import extremes
+from onward.report.series import extremes, late_ceiling
 from onward.report.wording import figure
 
 _BUCKETS = 1000  # a longer curve keeps only the lowest and the highest point of each
@@ -19,6 +19,7 @@ _MOST_DOTS = 40
 _LONGEST_LABEL = 50  # within a chart; the legend has the whole name
 _LARGEST = 1e150  # so that no range overflows
 _LOG_FROM_RATIO = 30
+_DASHES = ("", "5 4", "1.5 2.5", "10 3 2 3", "13 4", "2 7", "7 3 2 3 2 3", "9 9")  # lengths of strokes and gaps
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class LegendEntry:
     label: str
     colour: int
     style: str
+    dashes: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,33 @@ class Drawing:
 def draw_lines(chart: LineChart) -> Drawing:
     points = [_points(line) for line in chart.lines]
     values = np.concatenate([[], *(y for _, y in points)])
+    ceiling = _ceiling(chart, points, values)
+    values = values if ceiling is None else values[values <= ceiling]
     is_log = chart.allow_log and len(values) > 0 and 0 < values.min() * _LOG_FROM_RATIO < values.max()
     legend, traces = [], []
     for index, (line, (x, y)) in enumerate(zip(chart.lines, points, strict=True)):
         if len(x):
             colour = index if line.colour is None else line.colour
-            legend.append(LegendEntry(line.label, colour, "dashed" if line.dashed else "line"))
+            dashes = _DASHES[line.dashed % len(_DASHES)]
+            legend.append(LegendEntry(line.label, colour, "dashed" if dashes else "line", dashes))
             traces.append(_trace(legend[-1], x, y) | {"mode": "lines+markers" if len(x) <= _MOST_DOTS else "lines"})
     is_constant = len(values) > 0 and values.min() == values.max()  # the axis would span 1, whatever the value
     from_zero = chart.from_zero or is_constant
-    y_axis = {"type": "log" if is_log else "linear", "rangemode": "tozero" if from_zero else "normal"}
+    y_axis: dict[str, Any] = {"type": "log" if is_log else "linear", "rangemode": "tozero" if from_zero else "normal"}
     y_label = f"{chart.y_label}, log scale" if is_log else chart.y_label
+    if ceiling is not None:
+        low, high = (math.log10(end) if is_log else float(end) for end in (values.min(), ceiling))
+        y_axis["range"] = [low - (high - low) / 20, high]
+        y_label += "; the first steps are off the scale"
     legend += [LegendEntry(rules.label, rules.colour, "dotted") for rules in chart.rules]
     shapes = [{"x": [float(x) for x in rules.x], "colour": rules.colour} for rules in chart.rules]
     return Drawing(y_label, legend, _figure(traces, chart.marks, chart.x_label, y_axis) | {"rules": shapes})
+
+
+def _ceiling(chart: LineChart, points: Sequence[tuple[Floats, Floats]], values: Floats) -> float | None:
+    """What a finding has marked stays in sight."""
+    ceiling = late_ceiling(np.concatenate([[], *(x for x, _ in points)]), values) if chart.scales_to_late else None
+    return None if ceiling is None or any(mark.y > ceiling for mark in chart.marks) else ceiling
 
 
 def draw_areas(chart: AreaChart) -> Drawing:
@@ -85,12 +100,12 @@ def _points(line: Line) -> tuple[Floats, Floats]:
 
 
 def _trace(entry: LegendEntry, x: Floats, y: Floats) -> dict[str, Any]:
-    line = {"dash": "5px,4px" if entry.style == "dashed" else "solid"}
+    line = {"dash": ",".join(f"{length}px" for length in entry.dashes.split()) or "solid"}
     return {"name": _as_text(entry.label), "x": x.tolist(), "y": y.tolist(), "line": line, "colour": entry.colour}
 
 
 def _figure(
-    traces: list[dict[str, Any]], marks: Sequence[Mark], x_label: str, y_axis: dict[str, str]
+    traces: list[dict[str, Any]], marks: Sequence[Mark], x_label: str, y_axis: dict[str, Any]
 ) -> dict[str, Any]:
     shown = [
         {"x": float(mark.x), "y": float(mark.y), "text": _as_text(mark.label)}

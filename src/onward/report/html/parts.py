@@ -64,7 +64,7 @@ class Line:
     x: ArrayLike
     y: ArrayLike
     colour: int | None = None  # a place in the palette, to keep a run's colour across charts
-    dashed: bool = False
+    dashed: int = 0  # 0 is solid, and each further number is another pattern
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,7 @@ class LineChart:
     from_zero: bool = False
     allow_log: bool = False  # a logarithmic y axis, if the values span a wide range
     rules: Sequence[Rules] = ()
+    scales_to_late: bool = False  # whether the first steps may run off the top
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _KNOWN_KEYS = frozenset(
     | {"grad_norm", "loss_scale", "skipped_steps", "step_flops", "devices", "tokens", "examples", "seconds"}
     | {"device_seconds", "tokens_per_second", "tokens_per_second_per_device", "memory", "reserved_memory"}
 )
-_KNOWN_FAMILIES = ("eval_loss/", "non_finite/", "logged/")
+_KNOWN_FAMILIES = ("eval_loss/", "source_loss/", "source_tokens/", "non_finite/", "logged/")
 
 FINISHED = "finished"
 # The metrics of replies that onward knows. Each is a share, and should rise.

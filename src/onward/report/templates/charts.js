@@ -5,7 +5,7 @@ function drawChart(plot, { traces, marks, xLabel, yAxis, rules = [] }) {
   const data = traces.map((trace) => {
     const color = colour(`series-${trace.colour % 10}`);
     const line = { ...trace.line, color, width: 1.5 };
-    return { ...trace, line, marker: { color, size: 5 }, fillcolor: `${color}cc`, cliponaxis: false };
+    return { ...trace, line, marker: { color, size: 5 }, fillcolor: `${color}cc`, cliponaxis: "range" in yAxis };
   });
   data.push({
     x: marks.map((mark) => mark.x),
@@ -51,7 +51,7 @@ function drawChart(plot, { traces, marks, xLabel, yAxis, rules = [] }) {
     hoverlabel: { namelength: -1 },
     showlegend: false,
   };
-  const buttons = [["zoom2d", "pan2d", "resetScale2d"]];
+  const buttons = [["zoom2d", "pan2d", "autoScale2d", "resetScale2d"]];
   Plotly.newPlot(plot, data, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons });
 }
 

@@ -40,6 +40,7 @@ _TABLE_KEYS = {
     "learning_rate": "learning_rate",
 }
 _OF_A_SET = re.compile("eval_(.+?)_(loss|(?:mean_token_)?accuracy)")
+_OF_A_SOURCE = re.compile("source/([^/]+)/(tokens|loss)")
 _ENVIRONMENT_DETAILS = ("ranks", "device", "processor")
 
 
@@ -92,7 +93,11 @@ def read(folder: Path, name: str) -> RunLog:
         total_steps=count_in(record, "total_steps"),
         status=str(record.get("status")),
         restarts=tuple(map(_restart, starts, starts[1:])),
-        details={**settings, **{key: environment[key] for key in _ENVIRONMENT_DETAILS if key in environment}},
+        details={
+            **settings,
+            **{key: environment[key] for key in _ENVIRONMENT_DETAILS if key in environment},
+            **_flops(record, starts),
+        },
         assumptions=assumptions,
         warnings=(*state.warnings, *table.warnings, *unread, *unread_samples),
         unchecked=tuple(unchecked),
@@ -102,6 +107,13 @@ def read(folder: Path, name: str) -> RunLog:
         replies=replies,
         completions=completions,
     )
+
+
+def _flops(record: Mapping[str, Any], starts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """A run's speed can be set against a device's peak only if it has had one kind of device."""
+    devices = {str(_mapping(start.get("environment")).get("processor")) for start in starts}
+    flops = _mapping(record.get("plan")).get("flops_per_token")
+    return {"flops_per_token": flops} if flops and len(devices) == 1 else {}
 
 
 def _replies(folder: Path, reached: float) -> tuple[dict[int, tuple[Reply, ...]], list[str]]:
@@ -146,6 +158,8 @@ def _evaluation_prefixes(logged: Mapping[str, Curve]) -> list[str]:
 def _known_key(name: str, logged: Mapping[str, Curve]) -> str | None:
     if name in ("accuracy", "eval_accuracy") and (logged[name].values > 100).any():
         return None  # a count of right answers
+    if of_a_source := _OF_A_SOURCE.fullmatch(name):
+        return f"source_{of_a_source[2]}/{of_a_source[1]}"
     of_a_set = _OF_A_SET.fullmatch(name)
     if of_a_set and f"eval_{of_a_set[1]}_loss" in logged:
         return f"eval_loss/{of_a_set[1]}" if of_a_set[2] == "loss" else name
