@@ -85,6 +85,7 @@ def test_lora_has_trls_scale_and_pefts_targets(converted):
 def test_grpo_counts_prompts_and_names_its_rewards(converted, refusal):
     old = BASE | {"reward_funcs": ["think_format_reward", "my.rewards.short"], "num_generations": 6}
     assert "whole groups" in refusal(old)
-    settings = converted(old | {"num_processes": 3, "scale_rewards": False})
-    assert [str(one) for one in settings.reward_funcs] == ["trl.rewards:think_format_reward", "my.rewards:short"]
+    settings = converted(old | {"num_processes": 3, "scale_rewards": False, "reward_model_name_or_path": "own/judge"})
+    rewards = ["own/judge", "trl.rewards:think_format_reward", "my.rewards:short"]
+    assert [str(one) for one in settings.reward_funcs] == rewards
     assert (settings.batch_size, settings.scale_rewards) == (4, "none")

@@ -78,7 +78,9 @@ def _task(job: Conversion) -> None:
     betas = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")
     if kind:
         job.copy_number("beta", job.first(*betas))
-    job.spare(UNUSED, *betas, "reward_model", "num_labels", "simpo_gamma", "cpo_alpha")
+    job.spare(UNUSED, *betas, "reward_model", "num_labels", "simpo_gamma", "cpo_alpha", "rpo_alpha")
+    job.spare(UNUSED, "dpo_loss_type", "dpo_loss_weights", "dpo_label_smoothing", "center_rewards_coefficient")
+    job.spare(UNUSED, "kto_desirable_weight", "kto_undesirable_weight")
 
 
 def _adapter(job: Conversion) -> None:

@@ -49,6 +49,7 @@ def convert(job: Conversion) -> None:
         job.spare("onward truncates too.", "excess_length_strategy")
     elif not job.starting("pretraining_dataset"):
         job.differs("A row longer than max_length is cut, where Axolotl leaves it out.", "excess_length_strategy")
+    job.spare(UNUSED, "excess_length_strategy")
 
 
 def _template(job: Conversion, section: str) -> None:

@@ -17,7 +17,7 @@ _REFUSED = {
     "Name these layers in a list of targets instead, as layers.3.self_attn.q_proj.": "peft_layers_to_transform",
     "Convert the config without it, and then name the tokens in lora_trainable_tokens.": "peft_trainable_token_indices",
     "onward has no such optimizer, or no such option of one.": "use_galore use_apollo use_badam use_adam_mini "
-    "lisa_n_layers optim_args optim_target_modules embedding_lr embedding_lr_scale lr_groups",
+    "adafactor lisa_n_layers optim_args optim_target_modules embedding_lr embedding_lr_scale lr_groups",
     "onward has no such schedule.": "lr_quadratic_warmup cosine_constant_lr_ratio jagged_restart_steps "
     "lr_scheduler_kwargs lr_scheduler_kwargs.decay_type=cosine lr_scheduler_kwargs.warmup_type=linear "
     "lr_scheduler_kwargs.num_cycles=0.5 lr_scheduler_kwargs.* lr_scheduler_config",
@@ -31,7 +31,6 @@ _REFUSED = {
     "use_adaptive_entropy *off_policy_mask_threshold *multi_objective_aggregation=sum_then_normalize *min_p "
     "*repetition_penalty=1 *generation_kwargs *_regex *rollout_func *replay_buffer_size trl.generation_batch_size "
     "max_tool_calling_iterations",
-    "onward takes rewards from functions. Call the model from one of your own.": "reward_model_name_or_path",
     "onward takes the model's config as it is. Put the change into the config.json of a local copy.": "model_config "
     "overrides_of_model_config overrides_of_model_kwargs model_kwargs base_model_config config_name config_overrides "
     "rope_scaling *router_aux_loss_coef moe_aux_loss_coef teacher_model_revision",
@@ -46,8 +45,7 @@ _REFUSED = {
     "tool_format",
     "onward learns the end token of each reply that it learns, and no other.": "*].train_on_eos=turn "
     "*].train_on_eot=turn",
-    "onward cuts a long row at its end.": "truncation_mode=keep_start",
-    "Convert the config without it, and with --gpus 1.": "accelerator_config.split_batches",
+    "Convert the config without it, and with --gpus 1.": "*split_batches",
 }
 
 _DIFFERENT = {
@@ -58,13 +56,14 @@ _DIFFERENT = {
     "dataset_streaming",
     "The tokenizer keeps its own begin token.": "special_tokens.bos_token",
     "An epoch's last, short step is trained on too.": "dataloader_drop_last",
+    "Only max_length cuts a row, at its end.": "truncation_mode=keep_start max_prompt_len max_prompt_length",
     "Held-out rows are cut at max_length too.": "eval_sequence_len",
     "The examples are shuffled.": "train_sampling_strategy=random|group_by_length",
     "Nothing is uploaded. Upload final/ when the run is complete.": "push_to_hub hub_model_id",
     "onward reports to tensorboard and wandb alone.": "use_mlflow use_comet use_swanlab use_trackio use_otel_metrics "
     "mlflow_experiment_name comet_project_name trackio_project_name",
     "These benchmarks and scores of replies are not run. eval_metrics scores replies.": "do_causal_lm_eval "
-    "do_bench_eval lm_eval_tasks predict_with_generate do_predict generate_samples generate_during_eval",
+    "do_bench_eval lm_eval_tasks predict_with_generate do_predict generate_samples *generate_during_eval",
     "A high loss does not end the run, though a loss that is not finite does.": "loss_watchdog_threshold",
     "The rows are tokenized anew from the datasets.": "tokenized_path",
     "The model's own template decides about its reasoning and its default system prompt.": "preserve_thinking "
@@ -96,11 +95,12 @@ _SPARED = {
     "mp_* dist_* local_rank world_size *_parallel_* sequence_parallel* heads_k_stride ring_attn_func use_ray ray_* "
     "resources_per_worker accelerat*_config* parallelism_config num_machines master_addr master_port overlap_* "
     "use_distributed_optimizer use_mca use_megatron_bridge use_hyper_parallel ignore_bias_buffers tpu_* _n_gpu "
-    "ds3_gather_for_generation data_shared_file_system main_process_* machine_rank",
+    "ds3_gather_for_generation data_shared_file_system main_process_* machine_rank tp_size sharded_ddp",
     "onward tokenizes once, into its own cache.": "dataset_prepared_path dataset_processes dataset_num_proc "
     "dataset_keep_in_memory dataloader_* preprocessing_* overwrite_cache cache_dir remove_unused_columns label_names "
     "push_dataset_to_hub skip_prepare_dataset total_*_tokens buffer_size batching_workers *].ds_type keep_linebreaks "
-    "*].trust_remote_code *].preprocess_shards eval_on_each_dataset",
+    "*].trust_remote_code *].preprocess_shards eval_on_each_dataset dataset_batch_size num_of_sequences "
+    "chars_per_token num_dataset_shards_to_save is_preprocess preprocess_iterable",
     "onward shuffles by seed.": "shuffle_* data_seed",
     "The classes come from the model's files.": "model_type type_of_model tokenizer_type cls_model_config "
     "processor_type tokenizer_use_* tokenizer_legacy use_fast_tokenizer is_*_derived_model lora_fan_in_fan_out",
@@ -125,7 +125,7 @@ _SPARED = {
     "Only for what follows training. See `onward export`.": "export_* merge_lora merge_method quantization "
     "tokenizer_save_jinja_files",
     "onward never trains the towers for images or sound.": "freeze_vision_tower freeze_multi_modal_projector "
-    "freeze_mm_modules image_* video_* audio_* use_audio_in_video crop_to_patches media_dir",
+    "freeze_mm_modules image_* video_* audio_* use_audio_in_video crop_to_patches media_dir processor_kwargs",
     "onward takes the mean over all of a step's tokens, on all ranks.": "average_tokens_across_devices",
     "onward always trains, and evaluates wherever it has held-out data.": "do_train do_eval",
     "onward decides about dropout by the task.": "disable_dropout",
@@ -134,7 +134,10 @@ _SPARED = {
     "loraplus_lr_embedding gptq_* fp8_* kt_* entropy_coef_* entropy_target "
     "*ref_model_mixup_alpha *ref_model_sync_steps f_alpha_divergence_coef discopop_tau sapo_* vespo_* "
     "loss_watchdog_patience eval_causal_lm_metrics eval_max_new_tokens generation_* bench_* lm_eval_* torchdistx_path "
-    "eval_num_beams reward_model_type sortish_sampler *].step_separator *].train_on_last_step_only kd_*",
+    "eval_num_beams reward_model_type sortish_sampler *].step_separator *].train_on_last_step_only kd_* adam_beta3 "
+    "adam_epsilon2 lr_div_factor pose_* scaling_softmax_* peft_layers_pattern num_generation_samples "
+    "dataset_shard_idx megatron_bridge_args reward_model reward_model_adapters reward_model_quantization_bit "
+    "trl.replay_recompute_logps trl.reroll_* trl.streaming_*",
     "Axolotl has no such key either.": "adam_eps eta_min full_finetune base_model_ignore_patterns test_value",
 }
 

@@ -77,7 +77,7 @@ def preferences(job: Conversion) -> None:
     if objectives.uses_reference(job):
         job.copy_text("ref_model", job.first("ref_model_adapters", "ref_model"))
     unused = ("pref_loss", "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ref_model")
-    job.spare(UNUSED, *unused, "kto_chosen_weight", "kto_rejected_weight")
+    job.spare(UNUSED, *unused, "ref_model_adapters", "kto_chosen_weight", "kto_rejected_weight")
 
 
 def _template(job: Conversion, *, is_text: bool) -> None:

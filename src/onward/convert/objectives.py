@@ -76,14 +76,17 @@ def grpo(job: Conversion, section: str = "") -> None:
 
 
 def _rewards(job: Conversion, key: str, weights: str) -> None:
-    functions = []
+    model = "reward_model_name_or_path"  # TRL puts it first
+    functions = [name if "/" in name else f"./{name}" for name in job.names(model)]
     for name in job.names(key):
         module, _, function = (f"trl.rewards.{name}" if name in _TRL_REWARDS else name).rpartition(".")
-        if module and all(part.isidentifier() for part in (*module.split("."), function)):
+        if "/" in name:  # a reward model
+            functions.append(name)
+        elif module and all(part.isidentifier() for part in (*module.split("."), function)):
             functions.append(f"{module}:{function}")
         else:
             job.refuse(f"{name} is not a function in a module. Call it from a reward function of your own.", key)
-    job.write("reward_funcs", functions or None, key, todo="" if functions else "Name them, as file.py:name.")
+    job.write("reward_funcs", functions or None, model, key, todo="" if functions else "Name them, as file.py:name.")
     if functions and job.get(weights):
         job.write("reward_weights", job.get(weights), weights)
     job.spare(UNUSED, weights)

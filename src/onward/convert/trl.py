@@ -144,8 +144,6 @@ def _length(job: Conversion, trainer: str) -> None:
         return
     key = job.first("max_length", "max_seq_length")
     job.write("max_length", job.count(key, None if key in job.old else 1024), key)  # null turns truncation off
-    if job.has("max_prompt_length"):
-        job.differs("Only max_length cuts a row, at its end.", "max_prompt_length")
 
 
 def _data(job: Conversion) -> None:
