@@ -173,7 +173,7 @@ def apply_gate(experts: Any, gates_and_ups: Any) -> Any:
 
 def has_plain_gate(experts: Any) -> bool:
     """The activation of a row's first half, times its second half."""
-    return experts.has_gate and type(experts)._apply_gate is __getattr__("default_gate")  # type: ignore[no-any-return]
+    return experts.has_gate and type(experts)._apply_gate is __getattr__("default_gate")
 
 
 def fp32_patterns(model: Any, *, in_fp16: bool) -> list[str]:
