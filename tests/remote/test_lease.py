@@ -169,4 +169,4 @@ def test_the_commands_say_that_an_address_holds_no_run(cli, address):
 )
 def test_faults_that_no_test_can_cause_are_told_apart_by_their_text(text, kind, words):
     error = store.explained(f"s3://{object_store.BUCKET}", text)
-    assert type(error) is kind and words in error.cause
+    assert type(error) is kind and words in str(error)

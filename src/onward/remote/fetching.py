@@ -1,6 +1,5 @@
 """Brings a local folder up to its mirror. Nothing here knows of ranks."""
 
-import contextlib
 import json
 import shutil
 from collections.abc import Callable, Collection, Iterable
@@ -18,8 +17,8 @@ from onward.ledger import Ledger, is_within_folder, set_aside
 from onward.remote.index import Index, StoredCheckpoint, is_unlisted
 from onward.remote.progress import read_link
 from onward.remote.run_files import CARD, is_same_model
-from onward.remote.store import PARTS_AT_ONCE, Missing, Store
-from onward.remote.transfer import STAGING, Damaged, download, download_pieces, put_in_place, read_piece
+from onward.remote.store import PARTS_AT_ONCE, Store
+from onward.remote.transfer import STAGING, Damaged, download, download_pieces, read_piece
 
 
 def local_record(folder: Path) -> RunRecord | None:
@@ -93,11 +92,12 @@ def fetch_results(store: Store, index: Index, ledger: Ledger, between: Callable[
             except Damaged as damage:
                 console.warn(f"The mirror's model is damaged: {damage}.")
                 damaged |= {name} - {CARD}
-    if not (folder / REPORT).exists():
-        with contextlib.suppress(Missing):
-            content = store.read(REPORT)
-            ledger.claim(REPORT)
-            put_in_place(folder, REPORT, [content])
+    if index.report and not (folder / REPORT).exists():
+        ledger.claim(REPORT)
+        try:
+            download(store, REPORT, index.report, folder, REPORT, between)
+        except Damaged as damage:
+            console.warn(f"{damage}. `onward report --html` makes the page again.")
     return damaged
 
 

@@ -86,6 +86,7 @@ class Index(BaseModel):
     files: dict[Annotated[Name, AfterValidator(_plain_file)], list[Piece]] = {}  # run.json, the logs and the like
     final: FinalModel | None = None  # once `final/` is whole
     final_names: list[Name] = []  # what may have been written there
+    report: atomic_io.FileEntry | None = None
 
     @property
     def run_id(self) -> str | None:

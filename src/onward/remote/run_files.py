@@ -90,10 +90,11 @@ class RunFiles:
         self._lease.commit(final=whole, final_names=names)
 
     def publish_logs(self) -> None:
-        """Plain copies for people. A resume reads only the pieces."""
-        for name in sorted(Ledger(self._folder).names() & {*LOGS, REPORT}):
-            if (self._folder / name).is_file():
-                self._publish(name, None)
+        """Plain copies for people. A resume reads the logs from their pieces."""
+        names = sorted(Ledger(self._folder).names() & {*LOGS, REPORT})
+        entries = {name: self._publish(name, None) for name in names if (self._folder / name).is_file()}
+        if entries.get(REPORT) != self._lease.index.report:
+            self._lease.commit(report=entries.get(REPORT))
 
     def _publish(self, name: str, entry: atomic_io.FileEntry | None) -> atomic_io.FileEntry:
         """These names are not the launch's own, so the lease is checked just before the object appears."""
