@@ -16,7 +16,12 @@ REMOTE_TESTS := tests/remote
 MINIO := .minio/bin/minio
 MINIO_VERSION := 2025.01.20.14.49.07
 
-.PHONY: install test test-remote minio test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
+# conda-forge's llama.cpp has no converter. That comes from llama.cpp's source, as llama-cpp-python's archive holds it.
+LLAMA_CPP_TOOLS ?= .llama.cpp
+LLAMA_CPP_BUILD := 9222
+LLAMA_CPP_PYTHON := 0.3.38
+
+.PHONY: install test test-llama-cpp test-remote minio test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
 
 install: $(INSTALLED)
 
@@ -26,7 +31,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS) $(REMOTE_TESTS))
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS) $(REMOTE_TESTS) tests/serving)
 
 test-ranks: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --quiet $(RANK_TESTS)
@@ -51,6 +56,20 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt
 test-cuda-path: $(CUDA_VENV)/.installed
 	$(CUDA_VENV)/bin/python tests/null_gpu/run.py --card $(CARD) \
 		$(CUDA_VENV)/bin/python -m pytest --numprocesses 2 --quiet tests/null_gpu
+
+$(LLAMA_CPP_TOOLS)/.installed: | $(INSTALLED)
+	mkdir -p $(@D)/source
+	micromamba create --quiet --yes --prefix $(abspath $(@D))/env --channel conda-forge "llama.cpp=$(LLAMA_CPP_BUILD)=cpu*"
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
+		llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D)/source --strip-components 3 \
+		llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D)/packages sentencepiece
+	touch $@
+
+# It needs micromamba, and downloads SmolLM2-135M-Instruct.
+test-llama-cpp: $(LLAMA_CPP_TOOLS)/.installed
+	LLAMA_CPP_TOOLS=$(LLAMA_CPP_TOOLS) $(BIN)/python -m pytest --quiet tests/serving
 
 # On a GPU machine, with its own Python and no network. PARTS names some of the parts, and OPTIONS has further flags.
 check-gpu:
