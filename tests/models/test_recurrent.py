@@ -14,18 +14,23 @@ from onward.models.sharing.split import ByPrefixes
 from onward.models.stock import StockLanguageModel
 from support import hybrids
 
-DENSE = ("qwen3_5_text", "lfm2")
 
-
-@pytest.mark.parametrize("model_type", DENSE)
+@pytest.mark.parametrize("model_type", hybrids.CONFIGS)
 def test_documents_of_any_length_keep_apart(model_type):
     examples = [example(tokens(length)) for length in (65, 2, 140, 3, 64, 17)]
     [batch] = check_gradient(hybrids.random_model(model_type), examples, ByPrefixes(999, 0), recompute=1)
     assert not spared_tokens(batch)
 
 
-@pytest.mark.parametrize("model_type", DENSE)
-@pytest.mark.parametrize("split", [ByPrefixes(999, 0), ByPrefixes(70, 99), ByPrefixes(8, 33)])
+@pytest.mark.parametrize(
+    ("model_type", "split"),
+    [
+        ("qwen3_5_text", ByPrefixes(999, 0)),
+        ("qwen3_5_text", ByPrefixes(70, 99)),
+        ("qwen3_next", ByPrefixes(8, 33)),
+        ("lfm2", ByPrefixes(70, 99)),
+    ],
+)
 def test_a_segment_starts_from_its_parents_state_in_any_micro_batch(model_type, split):
     """One document leaves the carried prefix halfway, and so needs a state from within it."""
     batches = check_gradient(hybrids.random_model(model_type), nested_examples(70), split, recompute=2)

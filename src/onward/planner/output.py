@@ -87,7 +87,7 @@ def plan_text(document: dict[str, Any]) -> str:
         *([("Ranks", f"{ranks}, {chosen['parallel']} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{chosen['precision']} ({reasons['precision']})"),
         ("Fast path", f"{'on' if chosen['fast_path'] else 'off'} ({reasons['fast_path']})"),
-        *([("Recurrence", reasons["recurrent_layers"])] if "recurrent_layers" in reasons else []),
+        *([("Recurrent", reasons["recurrent_layers"])] if "recurrent_layers" in reasons else []),
         ("Compile", f"{'on' if chosen['compile'] else 'off'} ({reasons['compile']})"),
         ("Prefixes", prefixes_line(chosen["share_prefixes"], reasons)),
         ("Micro-batches", f"at most {chosen['micro_batch_tokens']:,} tokens{chunks}"),

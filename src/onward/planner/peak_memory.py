@@ -21,6 +21,7 @@ from onward.planner.failures import in_one_line, is_own_bug
 from onward.planner.fake_model import FakeModel
 from onward.planner.model_states import ModelStates, assumed_model_states, measure_model_states
 from onward.planner.process_memory import runtime_bytes
+from onward.planner.recurrent import room_for_padding
 from onward.planner.sharing import Sharing
 from onward.planner.stored_weights import is_converted, is_read_unmapped, stored_dtype
 from onward.recipe.build import frozen_dtype
@@ -145,7 +146,9 @@ class MemoryEstimator:
 
     def _room_for_padding(self, choices: RuntimeConfig, shape: MicroBatchShape) -> float:
         """A trace has its own shape's padding, and other lengths with the same sum may need more."""
-        if choices.fast_path or not (self._shares_calls and shape.is_bound and len(shape.lengths) > 1):
+        if choices.fast_path:
+            return room_for_padding(self.inputs.model_spec.config, choices, shape)
+        if not (self._shares_calls and shape.is_bound and len(shape.lengths) > 1):
             return 1.0
         return (1 + padding.most_padding(choices.device)) * shape.tokens / self._with_padding(shape.lengths)
 

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 
 from onward.models.accelerator import accelerator_of
-from onward.models.fast.recurrent import fla_kernels, layers
+from onward.models.fast.recurrent import delta_rule, fla_kernels, layers
 from onward.models.fast.recurrent.levels import Level
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import text_decoder
 from onward.models.scores import Scorer
+from onward.planner.batch_shapes import MicroBatchShape
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 
 REASON = "recurrent_layers"
 
 _FP32 = 4
+_CHUNKED_SHARE = 0.4  # of a block's tensors, what torch's delta rule holds for whole chunks, at most
+_PADDING = 0.75  # of a chunk, for each document. Lengths that vary leave a half.
 
 
 def _has_layers(inputs: Inputs) -> bool:
@@ -46,6 +49,17 @@ def state_bytes(config: Any) -> int:
     else:
         values = text.hidden_size * getattr(text, "conv_L_cache", 0)
     return int(layers.count_in(config) * values * 2 * _FP32)
+
+
+def room_for_padding(config: Any, choices: RuntimeConfig, shape: MicroBatchShape) -> float:
+    """A shape that stands for others may happen to fill its chunks, where they do not."""
+    is_chunked = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+    in_torch = fla_kernels.obstacle(accelerator_of(torch.device(choices.device)), choices.dtype)
+    if not (is_chunked and in_torch and shape.is_bound):
+        return 1.0
+    size = delta_rule.CHUNK_TOKENS
+    traced = sum(-length % size for length in shape.lengths)
+    return 1 + _CHUNKED_SHARE * max(0, _PADDING * size * len(shape.lengths) - traced) / (shape.tokens + traced)
 
 
 def size_as_fla(scorer: Scorer) -> None:

@@ -39,7 +39,7 @@ def announce(inputs: Inputs, plan: Plan, train_state: TrainState, schedule: Sche
         *([("Ranks", f"{ranks}, {choices.parallel} ({reasons.get('parallel', 'as set')})")] if ranks > 1 else []),
         ("Precision", f"{choices.precision} ({reasons['precision']})"),
         ("Fast path", f"{'on' if choices.fast_path else 'off'} ({reasons['fast_path']})"),
-        *([("Recurrence", reasons["recurrent_layers"])] if "recurrent_layers" in reasons else []),
+        *([("Recurrent", reasons["recurrent_layers"])] if "recurrent_layers" in reasons else []),
         ("Compile", f"{'on' if choices.compile else 'off'} ({reasons['compile']})"),
         *([("Prefixes", prefixes_line(choices.share_prefixes, reasons))] if "share_prefixes" in reasons else []),
         ("Batches", f"{micro_batches}, {counted(choices.recomputed_blocks, 'block')} recomputed"),

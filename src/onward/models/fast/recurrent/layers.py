@@ -120,7 +120,8 @@ def _convolve(
         return weight.new_zeros(count, reach, channels)
 
     name = f"convolution.{layer_idx}.{state_idx}"
-    return levels_of(layout).scan(name, kernel, [rows.to(weight.dtype)], blank).to(hidden.dtype).T[None]
+    outputs: torch.Tensor = levels_of(layout).scan(name, kernel, [rows.to(weight.dtype)], blank)
+    return outputs.to(hidden.dtype).T[None]
 
 
 def _delta_rule(
