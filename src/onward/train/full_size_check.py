@@ -14,10 +14,12 @@ from onward.engine.lengths import longest_indices
 from onward.memory.allocator import trim
 from onward.models.collate import PackedBatch, pack
 from onward.models.fast.architectures import NotServed
+from onward.models.fast.experts import group_experts
 from onward.models.fast.reference_attention import ReferenceAttention
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.fast.tiled_mlp import tile_mlps
 from onward.models.loading import quiet_transformers, text_decoder, transformer_blocks
+from onward.models.lora import adapted_experts
 from onward.models.scores import Scorer
 from onward.models.stock import StockLanguageModel
 from onward.planner.failures import in_one_line, is_own_bug
@@ -96,6 +98,8 @@ class _Trial:
         attention.add_to(scorer.model, stock.patches)
         if self._choices.tiled_mlp:  # the plan has no room for a whole one
             tile_mlps(transformer_blocks(scorer.model), stock.patches)
+        if adapted_experts(scorer.model):  # nor for peft's adapted copy of a layer's experts
+            group_experts(scorer.model, stock.patches)
         return self._scores(stock, [self._example])
 
     def _scores(self, scorer: Scorer, examples: list[Example]) -> np.ndarray:
