@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import onward
-from support import null_gpu, shards, tiny
+from support import hybrids, null_gpu, shards, tiny
 
 pytestmark = pytest.mark.null_gpu
 
@@ -53,6 +53,7 @@ JOBS = {
     "pure bf16 with 8-bit moments": {"optimizer": "adamw_8bit", "precision": "pure_bf16"},
     "gemma 2": {"model_type": "gemma2", "config": {"head_dim": 8}},
     "gemma 4": {"model_type": "gemma4_text", "config": tiny.GEMMA4 | {"global_head_dim": 512}, "fast_path": True},
+    "lfm2": {"model_type": "lfm2", "config": hybrids.CONFIGS["lfm2"]},
     "gpt-2": {"model_type": "gpt2"},
     "mixtral": {"model_type": "mixtral", "config": {"output_router_logits": True}},
     "gpt-oss with lora": {"model_type": "gpt_oss", "config": {"head_dim": 8, "num_local_experts": 4}, "lora_rank": 2},

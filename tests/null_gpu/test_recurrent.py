@@ -1,10 +1,14 @@
 """Convolutions and linear attention, with fla's kernels where they are installed and the card suits them."""
 
+import inspect
+
 import pytest
 import torch
 
+from null_gpu.test_jobs import WITH_PREFIX
 from null_gpu.test_memory import LENGTHS, model, train
 from onward.models.fast.recurrent import fla_kernels
+from support import hybrids
 
 pytestmark = pytest.mark.null_gpu
 
@@ -27,3 +31,13 @@ def test_qwen_3_5_keeps_its_prediction_and_never_waits(kernels, full_size_job, m
     assert plan.choices.fast_path and plan.reasons["recurrent_layers"].startswith(kernels)
     assert reserved <= plan.peak <= 1.1 * reserved
     assert not counts.waits and (counts.triton > 0) == (kernels == "fla")
+
+
+def test_a_job_that_carries_states_lives_its_whole_life(gpu_job, whole_life, monkeypatch):
+    """On torch's kernels, since fla's take minutes to compile for every form of call that this job has."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+    monkeypatch.setattr(fla_kernels, "obstacle", lambda *_: "fla is left out")
+    monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", inspect.unwrap(modeling.torch_chunk_gated_delta_rule))
+    plan = whole_life(gpu_job("qwen3_5_text", hybrids.LINEAR, WITH_PREFIX, compile=False))
+    assert plan["rounding"]["fast_path"] and plan["rounding"]["carried_prefix_tokens"]
