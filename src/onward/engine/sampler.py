@@ -13,7 +13,7 @@ from onward.engine.seeds import derive_seed, shuffled
 Numbers = NDArray[np.int64]
 
 _SHARE_SCALE = 2**24
-_SCAN_POSITIONS = 2**18
+_FIRST_SCAN, _LONGEST_SCAN = 2**8, 2**18  # in positions
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,17 @@ class Sampler:
     def position_after_tokens(self, cursor: int, tokens: int, lengths: AnyLengths | Sequence[int]) -> int:
         """The first position by which `tokens` more tokens have been seen."""
         lengths = lengths if isinstance(lengths, Lengths) else np.asarray(lengths)
+        scan = _FIRST_SCAN  # a long scan goes through thousands of shuffles of a small source
         while tokens > 0:
             if self.weights is None and cursor % self.size == 0:
                 epochs = (tokens - 1) // int(lengths.sum())
                 cursor, tokens = cursor + epochs * self.size, tokens - epochs * int(lengths.sum())
-            stop = min(cursor + _SCAN_POSITIONS, (cursor // self.size + 1) * self.size if not self.weights else 2**62)
+            stop = min(cursor + scan, (cursor // self.size + 1) * self.size if not self.weights else 2**62)
             seen = np.cumsum(lengths[self.draws(cursor, stop)[1]])
             if seen[-1] >= tokens:
                 return cursor + int(np.searchsorted(seen, tokens)) + 1
             cursor, tokens = stop, tokens - int(seen[-1])
+            scan = min(2 * scan, _LONGEST_SCAN)
         return cursor
 
     def _shares(self) -> list[int]:
