@@ -77,6 +77,15 @@ def test_greedy_replies_are_those_of_transformers(name):
     assert_greedy_as_stock(make(name), prompts())
 
 
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_moshi_remembers_what_it_attends_to_in_training(fast_path):
+    config = tiny.tiny_config("moshi", initializer_range=0.3, ffn_dim=48, head_dim=8, sliding_window=4)
+    model, prompt = AutoModelForCausalLM.from_config(config).eval(), list(range(5, 17))
+    [reply] = ModelDecoder(model, fast_path=fast_path).generate([Request(prompt)], Sampling(8))
+    logits = model(torch.tensor([prompt + reply.token_ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    assert reply.logprobs == pytest.approx(logits.log_softmax(-1)[range(8), reply.token_ids].tolist(), abs=1e-3)
+
+
 @pytest.mark.parametrize("options", [{}, {"fast_path": False}, {"room": 1}], ids=str)
 def test_with_an_adapter_and_rows_that_leave(options, monkeypatch):
     from peft import LoraConfig, get_peft_model

@@ -19,6 +19,7 @@ from onward.models.collate import send
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by the model and the version of transformers
 _STATE_ELSEWHERE = ("cpmant", "recurrent_gemma")  # they take a cache, and keep part of a row's state outside it
+_WINDOW_UNUSED = ("moshi",)  # its mask has no window, but a cache made from its config would forget keys past one
 
 
 def cache_argument(model: Any) -> str | None:
@@ -66,7 +67,8 @@ class StockCache:
         if self._argument:
             text = self._model.config.get_text_config(decoder=True)
             # A decoder taken from an encoder-decoder has the encoder's number of layers in its config.
-            self._cache = DynamicCache(config=None if hasattr(text, "decoder_layers") else text)
+            misleads = hasattr(text, "decoder_layers") or text.model_type in _WINDOW_UNUSED
+            self._cache = DynamicCache(config=None if misleads else text)
             common = self._common_length(self._cache)
             if common:
                 self._call(self._texts[:1, :common], 0)

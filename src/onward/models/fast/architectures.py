@@ -43,7 +43,7 @@ def obstacle(config: Any, longest_document: int) -> str | None:
 def check_parts(model: Any) -> None:
     """Refuses the modules that the fast path does not implement. The model has no adapters, and needs no weights."""
     modules = list(text_decoder(model).modules())
-    routes = any(hasattr(one, "experts") or re.search("Experts|Router|Gating", type(one).__name__) for one in modules)
+    routes = any(hasattr(one, "experts") or re.search("Experts|Router", type(one).__name__) for one in modules)
     if routes and not any(map(is_fused_experts, modules)):
         raise NotServed("the model's experts do not use transformers' grouped products")
     if not any(map(_uses_attention_interface, set(map(type, modules)))):
