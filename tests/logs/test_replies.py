@@ -3,13 +3,13 @@ import math
 
 import pytest
 
-from onward.logs.replies import Reply, read_replies, remove_replies, steps_with_replies, write_replies
+from onward.logs.replies import LoggedReply, read_replies, remove_replies, steps_with_replies, write_replies
 
-REPLY = Reply(prompt="2 + 2?", answer="4", completion="4", finished=True, scores={"exact_match": 1.0})
+REPLY = LoggedReply(prompt="2 + 2?", answer="4", completion="4", finished=True, scores={"exact_match": 1.0})
 
 
 def test_the_file_has_one_object_a_line_and_reads_back(tmp_path):
-    odd = Reply(set="wiki", prompt="Grüße\n\u2028\x85", completion="\ud83d", finished=False, scores={"f1": None})
+    odd = LoggedReply(set="wiki", prompt="Grüße\n\u2028\x85", completion="\ud83d", finished=False, scores={"f1": None})
     write_replies(tmp_path, 0, [REPLY, odd])
     first, _ = (tmp_path / "replies/step-0.jsonl").read_bytes().splitlines()
     assert json.loads(first) == {
@@ -24,7 +24,7 @@ def test_the_file_has_one_object_a_line_and_reads_back(tmp_path):
 
 
 def test_a_score_that_is_not_finite_is_null(tmp_path):
-    write_replies(tmp_path, 3, [Reply(prompt="", completion="", finished=True, scores={"f1": math.nan})])
+    write_replies(tmp_path, 3, [LoggedReply(prompt="", completion="", finished=True, scores={"f1": math.nan})])
     assert read_replies(tmp_path, 3)[0].scores == {"f1": None}
 
 

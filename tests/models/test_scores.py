@@ -19,7 +19,7 @@ from onward.models.fast.layout import Layout
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.kinds import CAUSAL_LM
 from onward.models.loading import ModelSpec, transformer_blocks
-from onward.models.scores import Request
+from onward.models.scores import ScoreRequest
 from onward.models.stock import StockLanguageModel
 from support import tiny
 
@@ -138,7 +138,7 @@ def test_a_deep_forest_with_long_paths_gets_the_result_of_its_unrolled_paths(mod
 def test_of_equal_logits_only_the_first_counts_as_predicted():
     weight = torch.tensor([[0.0], [1.0], [1.0], [0.0], [1.0]])
     head = ChunkedHead(LogitTransform(), chunk_tokens=2, cpu_block_words=3)
-    scores = head.score(torch.ones(5, 1), weight, torch.arange(5), Request(accuracy=True))
+    scores = head.score(torch.ones(5, 1), weight, torch.arange(5), ScoreRequest(accuracy=True))
     assert scores.correct.tolist() == [False, True, False, False, False]
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from onward.logs.entry import LogEntry
-from onward.logs.replies import Reply, write_replies
+from onward.logs.replies import LoggedReply, write_replies
 from onward.report.parse.read import read_runs
 from onward.train.progress import ProgressDisplay
 
@@ -24,7 +24,9 @@ def replied(run_folder):
             state["log_history"].append({"step": step} | {f"eval_{key}": value for key, value in figures.items()})
             scores = {key: value for key, value in figures.items() if key in ("exact_match", "accuracy")}
             said = {"completion": f"{text} at {step}", "finished": figures["finished"] > 0.5, "scores": scores}
-            write_replies(folder, step, [Reply(prompt=f"ask {row}", answer=f"key {row}", **said) for row in range(9)])
+            write_replies(
+                folder, step, [LoggedReply(prompt=f"ask {row}", answer=f"key {row}", **said) for row in range(9)]
+            )
         (folder / "trainer_state.json").write_text(json.dumps(state))
         return folder
 
@@ -84,7 +86,7 @@ def test_another_trainer_s_eval_finished_has_no_meaning(write, report):
 
 def test_replies_past_the_log_s_end_are_not_shown(replied):
     folder = replied({0: figures(0, 0), 10: figures(1, 1)})
-    write_replies(folder, 30, [Reply(prompt="", completion="", finished=True)])
+    write_replies(folder, 30, [LoggedReply(prompt="", completion="", finished=True)])
     assert list(read_runs(folder)[0].replies) == [0, 10]
 
 

@@ -12,7 +12,7 @@ from onward.errors import EXIT_FAILED
 from onward.remote.progress import own_faults
 from onward.remote.reading import MirroredRun, mirror_address, reading
 
-Result = dict[str, str | list[str]]
+Verification = dict[str, str | list[str]]
 
 
 @click.command("verify")
@@ -34,7 +34,7 @@ def command(folder: Path, as_json: bool) -> int:
 
 
 def _verify_mirror(run: MirroredRun, as_json: bool) -> int:
-    results: list[Result] = []
+    results: list[Verification] = []
     for stored in run.index.checkpoints:
         with stages.stage(f"Checking {stored.name}"):
             faults = run.checkpoint_faults(stored)
@@ -44,7 +44,9 @@ def _verify_mirror(run: MirroredRun, as_json: bool) -> int:
     return _show(run.record, results, faults, as_json, with_data=False)
 
 
-def _show(record: RunRecord | None, results: list[Result], faults: list[str], as_json: bool, *, with_data: bool) -> int:
+def _show(
+    record: RunRecord | None, results: list[Verification], faults: list[str], as_json: bool, *, with_data: bool
+) -> int:
     from onward.data.checking import check_data
 
     data = list(check_data(record.origins.token_caches)) if with_data and record and record.origins else []
@@ -68,7 +70,7 @@ def _show(record: RunRecord | None, results: list[Result], faults: list[str], as
     return 0 if is_whole else EXIT_FAILED
 
 
-def _check(checkpoint: Checkpoint) -> Result:
+def _check(checkpoint: Checkpoint) -> Verification:
     with stages.stage(f"Checking {checkpoint.name}"):
         faults = own_faults(checkpoint) if checkpoint.committed else []
     if not checkpoint.committed:  # also where a running job has pruned it meanwhile

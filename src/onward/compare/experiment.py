@@ -14,7 +14,7 @@ from onward.checkpoint.lock import FolderLock
 from onward.checkpoint.run_dir import REPORT
 from onward.compare.page import write_comparison
 from onward.compare.process import call_in_child
-from onward.compare.results import Result, read_results, write_metrics
+from onward.compare.results import MethodResult, read_results, write_metrics
 from onward.compare.summary import MethodSummary, sentences_of, summary_of
 from onward.compare.trials import Trial
 from onward.errors import InputError, OnwardError, Stopped, TemporaryError
@@ -77,7 +77,7 @@ def _lock(folder: Path) -> FolderLock:
         raise InputError(f"Cannot write in {folder}: {error.strerror}.", "Choose a writable output_dir.") from None
 
 
-def _publish(comparison: Comparison, results: Sequence[Result], folder: Path) -> None:
+def _publish(comparison: Comparison, results: Sequence[MethodResult], folder: Path) -> None:
     with np.errstate(all="ignore"):  # a diverged method's figures are not finite
         comparison.summaries = list(map(summary_of, results))
         comparison.sentences = sentences_of(results, comparison.failures)

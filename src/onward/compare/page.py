@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.compare.results import Result
+from onward.compare.results import MethodResult
 from onward.compare.summary import summary_of, table_of
 from onward.report.html.page import write_page
 from onward.report.html.parts import BarChart, Facts, Line, LineChart, PagePart, Section, Sentences
 
-Axis = tuple[str, Callable[[Result], NDArray[np.float64]]]
+Axis = tuple[str, Callable[[MethodResult], NDArray[np.float64]]]
 
 _STEPS: Axis = ("step", lambda result: result.mean("step"))
 _SECONDS: Axis = ("seconds of training", lambda result: result.mean("elapsed_train_s"))
@@ -29,7 +29,7 @@ _METHODOLOGY = (
 _SEEDS = "With several seeds, the table gives mean and standard deviation, and the curves are means."
 
 
-def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Path) -> None:
+def write_comparison(results: Sequence[MethodResult], sentences: Sequence[str], to: Path) -> None:
     summaries = list(map(summary_of, results))
     several = any(len(result.rows) > 1 for result in results)
     accuracy = "per cent of targets"
@@ -60,7 +60,9 @@ def write_comparison(results: Sequence[Result], sentences: Sequence[str], to: Pa
     write_page("Gradient methods compared", [section for section in sections if section.parts], to)
 
 
-def _chart(title: str, unit: str, results: Sequence[Result], column: str, axis: Axis, scale: float = 1) -> LineChart:
+def _chart(
+    title: str, unit: str, results: Sequence[MethodResult], column: str, axis: Axis, scale: float = 1
+) -> LineChart:
     """Every second line is dashed, since bp and bp_checkpoint lie on each other, as do fmad and zo."""
     label, across = axis
     lines = [
@@ -71,7 +73,7 @@ def _chart(title: str, unit: str, results: Sequence[Result], column: str, axis: 
     return LineChart(title, label, unit, lines, from_zero=column == "cosine", allow_log=unit == "loss")
 
 
-def _range_over_seeds(results: Sequence[Result], unit: str) -> LineChart:
+def _range_over_seeds(results: Sequence[MethodResult], unit: str) -> LineChart:
     lines = [
         Line(f"{result.label}, {end}", result.mean("step"), 100 * pick(result.each("val_accuracy"), 0), colour, dashed)
         for colour, result in enumerate(results)
@@ -80,7 +82,7 @@ def _range_over_seeds(results: Sequence[Result], unit: str) -> LineChart:
     return LineChart("Accuracy, range over the seeds", "step", unit, lines)
 
 
-def _facts(result: Result) -> Facts:
+def _facts(result: MethodResult) -> Facts:
     settings, rounding = result.settings, result.rounding
     facts = {
         "Model": settings["model"],

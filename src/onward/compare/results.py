@@ -26,7 +26,7 @@ ResultRow = dict[str, float]  # `step`, COLUMNS and `cosine`; NaN where there is
 
 
 @dataclass(frozen=True)
-class Result:
+class MethodResult:
     """One method's runs, as far as all its seeds have come."""
 
     label: str
@@ -48,7 +48,7 @@ class Result:
         return np.append(0, (np.diff(self.mean("step")) * self.mean("step_flops")[1:]).cumsum())
 
 
-def read_results(trials: Sequence[Trial]) -> list[Result]:
+def read_results(trials: Sequence[Trial]) -> list[MethodResult]:
     """Of the methods that have been evaluated after a step."""
     results = []
     for label in dict.fromkeys(trial.label for trial in trials):
@@ -56,7 +56,9 @@ def read_results(trials: Sequence[Trial]) -> list[Result]:
         own = [(trial, rows) for trial, rows in own if len(rows) > 1]
         if own and (record := read_record(own[0][0].folder)):
             by_seed = {trial.settings.seed: rows for trial, rows in own}
-            results.append(Result(label, record.settings, record.plan["rounding"], record.total_steps or 0, by_seed))
+            results.append(
+                MethodResult(label, record.settings, record.plan["rounding"], record.total_steps or 0, by_seed)
+            )
     return results
 
 
@@ -85,7 +87,7 @@ def _rows(folder: Path) -> Iterator[ResultRow]:
         summed = targets = 0.0
 
 
-def write_metrics(results: Sequence[Result], folder: Path) -> None:
+def write_metrics(results: Sequence[MethodResult], folder: Path) -> None:
     """`metrics.csv` holds the mean over the seeds. With several, each also has a file of its own."""
     seeds = list(dict.fromkeys(seed for result in results for seed in result.rows))
     tables = {METRICS: {result.label: _mean_rows(result) for result in results}}
@@ -101,7 +103,7 @@ def write_metrics(results: Sequence[Result], folder: Path) -> None:
         ledger.remove(*(name for name in ledger.names() if name.startswith("metrics_seed") and name not in tables))
 
 
-def _mean_rows(result: Result) -> list[ResultRow]:
+def _mean_rows(result: MethodResult) -> list[ResultRow]:
     columns = ("step", *COLUMNS)
     return [dict(zip(columns, values, strict=True)) for values in zip(*map(result.mean, columns), strict=True)]
 

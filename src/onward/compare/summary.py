@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.compare.results import Result
+from onward.compare.results import MethodResult
 from onward.report.html.parts import Table
 from onward.report.wording import figure
 from onward.settings.compatibility import FORWARD_ONLY
@@ -47,7 +47,7 @@ class MethodSummary:
     cosine: float | None  # the mean; None where it was not measured
 
 
-def summary_of(result: Result) -> MethodSummary:
+def summary_of(result: MethodResult) -> MethodSummary:
     cosines = result.each("cosine")[np.isfinite(result.each("cosine"))]
     is_exact = result.settings["gradient_method"] not in FORWARD_ONLY
     last = {column: Spread.of(result.each(column)[:, -1]) for column in ("val_loss", "val_accuracy", "elapsed_train_s")}
@@ -92,12 +92,12 @@ def table_of(summaries: Sequence[MethodSummary]) -> Table:
     return Table(header, rows)
 
 
-def sentences_of(results: Sequence[Result], failures: Mapping[str, str]) -> list[str]:
+def sentences_of(results: Sequence[MethodResult], failures: Mapping[str, str]) -> list[str]:
     failed = [f"{name} failed: {cause}" for name, cause in failures.items()]
     return [*failed, *_findings(results), *_agreements(results)] if results else failed
 
 
-def _findings(results: Sequence[Result]) -> Iterator[str]:
+def _findings(results: Sequence[MethodResult]) -> Iterator[str]:
     summaries = list(map(summary_of, results))
     if early := [result.label for result in results if result.mean("step")[-1] < result.total_steps]:
         yield f"These methods have not reached the last step, {results[0].total_steps:,}: {', '.join(early)}."
@@ -122,7 +122,7 @@ def _findings(results: Sequence[Result]) -> Iterator[str]:
         yield f"The validation loss did not fall under {', '.join(stuck)}."
 
 
-def _agreements(results: Sequence[Result]) -> Iterator[str]:
+def _agreements(results: Sequence[MethodResult]) -> Iterator[str]:
     """fmad and zo estimate the same derivative, so at one learning rate they differ only by rounding and zo_epsilon."""
     by_kind = {(result.settings["gradient_method"], result.settings["learning_rate"]): result for result in results}
     for (method, rate), fmad in by_kind.items():

@@ -13,7 +13,7 @@ UNUSED = "Without effect beside the job's other settings."
 
 
 @dataclass
-class Line:
+class ConfigLine:
     """A setting of the new config, or an entry of its data."""
 
     value: Any
@@ -30,8 +30,8 @@ class Conversion:
     source: Path
     target: Path
     gpus: int | None = None  # as the user gave it
-    lines: dict[str, Line] = field(default_factory=dict)
-    entries: dict[str, list[Line]] = field(default_factory=dict)  # of data and eval_data
+    lines: dict[str, ConfigLine] = field(default_factory=dict)
+    entries: dict[str, list[ConfigLine]] = field(default_factory=dict)  # of data and eval_data
     files: dict[Path, str] = field(default_factory=dict)  # to write beside the config
     spared: dict[str, list[str]] = field(default_factory=dict)  # the old keys, by the reason
     differences: dict[str, list[str]] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class Conversion:
             return
         origin = ", ".join(given) or ("" if todo else f"{self.peer}'s default")
         origin = "" if given == [setting] and not how else origin
-        self.lines[setting] = Line(value, ": ".join(filter(None, [origin, how])), todo)
+        self.lines[setting] = ConfigLine(value, ": ".join(filter(None, [origin, how])), todo)
 
     def copy_number(self, setting: str, key: str, default: Any = None) -> None:
         self.write(setting, self.number(key, default), key)
@@ -145,7 +145,7 @@ class Conversion:
 
     def add_entry(self, setting: str, entry: dict[str, Any], *keys: str, todo: str = "") -> None:
         entry = {key: value for key, value in entry.items() if value is not None}
-        self.entries.setdefault(setting, []).append(Line(entry, ", ".join(self._settle(keys)), todo))
+        self.entries.setdefault(setting, []).append(ConfigLine(entry, ", ".join(self._settle(keys)), todo))
 
     def spare(self, reason: str, *keys: str) -> None:
         """For keys that are not needed. Those that are settled already stay as they are."""

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from onward.checksums import new_checksum
 from onward.console import printable
-from onward.convert.conversion import Conversion, Line
+from onward.convert.conversion import ConfigLine, Conversion
 from onward.settings.schema import Settings
 
 _WIDTH = 116
@@ -50,13 +50,13 @@ def _checksum(text: str) -> str:
     return new_checksum(text.encode()).hexdigest()[:8]
 
 
-def _entry(entry: Line) -> list[str]:
+def _entry(entry: ConfigLine) -> list[str]:
     first, *others = (f"{key}: {_flow(value)}" for key, value in entry.value.items())
     origin = re.sub(r", \w+\[\d+\]\.", ", ", entry.origin)  # an old entry's keys, with its place named once
-    return [*_annotated(f"  - {first}", Line(None, origin, entry.todo)), *(f"    {other}" for other in others)]
+    return [*_annotated(f"  - {first}", ConfigLine(None, origin, entry.todo)), *(f"    {other}" for other in others)]
 
 
-def _annotated(text: str, line: Line) -> list[str]:
+def _annotated(text: str, line: ConfigLine) -> list[str]:
     remark = line.origin
     if line.todo:
         remark = f"TODO: {line.todo} ({line.origin})" if line.origin else f"TODO: {line.todo}"

@@ -32,7 +32,7 @@ from onward.data.entries import TOKEN_RULES, Entry
 from onward.data.memos import remembered
 from onward.engine.examples import TokenizedDataset, count_targets
 
-Places = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 _REASON = "also held out"
 _SAMPLED_TOKENS = 8
@@ -50,7 +50,7 @@ class Share:
     entry: Entry
     source: CachedDataset
     counts: Counts  # of the whole entry
-    listed: Places
+    listed: Indices
     is_only_listed: bool = False
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Share:
         return Selection(self.source, self.listed) if self.is_only_listed else _without(self.source, self.listed)
 
 
-def _without(source: TokenizedDataset, removed: Places) -> TokenizedDataset:
+def _without(source: TokenizedDataset, removed: Indices) -> TokenizedDataset:
     return Remainder(source, removed) if len(removed) else source
 
 
@@ -125,15 +125,15 @@ class _Pieces(NamedTuple):
     """The held-out ranges of an entry's tokens, each within one document."""
 
     source: CachedDataset
-    starts: Places
-    ends: Places
-    documents: Places  # their numbers
-    document_starts: Places
-    document_ends: Places
+    starts: Indices
+    ends: Indices
+    documents: Indices  # their numbers
+    document_starts: Indices
+    document_ends: Indices
     probes: NDArray[np.uint64]  # of their documents
 
 
-def _pieces(share: Share, document_ends: Places) -> _Pieces:
+def _pieces(share: Share, document_ends: Indices) -> _Pieces:
     ends = np.union1d(share.source.ends, document_ends[document_ends < share.source.ends[-1]])
     starts = _starts(ends)
     is_held_out = share.chosen[np.searchsorted(share.source.ends, ends)]
@@ -143,11 +143,11 @@ def _pieces(share: Share, document_ends: Places) -> _Pieces:
     return _Pieces(share.source, starts, ends, documents, *bounds, _probes(share.source.cached.tokens, *bounds))
 
 
-def _starts(ends: Places) -> Places:
+def _starts(ends: Indices) -> Indices:
     return np.concatenate([[0], ends[:-1]])
 
 
-def _probes(tokens: Readable, starts: Places, ends: Places) -> NDArray[np.uint64]:
+def _probes(tokens: Readable, starts: Indices, ends: Indices) -> NDArray[np.uint64]:
     """A hash of each range's length and of a few of its tokens."""
     probes = (ends - starts).astype(np.uint64)
     parts = np.arange(1, 2 * _SAMPLED_TOKENS, 2)
@@ -161,7 +161,7 @@ def _probes(tokens: Readable, starts: Places, ends: Places) -> NDArray[np.uint64
     return probes
 
 
-def _copies(source: CachedDataset, ends: Places, held_out: Sequence[_Pieces]) -> Iterator[Range]:
+def _copies(source: CachedDataset, ends: Indices, held_out: Sequence[_Pieces]) -> Iterator[Range]:
     """The held-out ranges of those among the source's documents that equal another, held-out one."""
     if not held_out:
         return
@@ -248,15 +248,15 @@ def _run_hashes(runs: NDArray[Any]) -> NDArray[np.uint64]:
 class _Gaps(NamedTuple):
     """Ranges of an entry's tokens that are left out, in order, and apart from each other."""
 
-    starts: Places
-    ends: Places
+    starts: Indices
+    ends: Indices
 
-    def within(self, ends: Places) -> Places:
+    def within(self, ends: Indices) -> Indices:
         """The tokens left out of each range, for ranges that lie end to end."""
         before = np.searchsorted(self.starts, ends)
         totals = np.concatenate([[0], np.cumsum(self.ends - self.starts)])[before]
         beyond = np.maximum(np.concatenate([[0], self.ends])[before] - ends, 0)
-        left_out: Places = np.diff(totals - beyond, prepend=0)
+        left_out: Indices = np.diff(totals - beyond, prepend=0)
         return left_out
 
     def around(self, start: int, end: int) -> list[Range]:
@@ -285,9 +285,9 @@ class _Replies(NamedTuple):
     """The supervised replies of a share, each as the range from its document's start to its own end."""
 
     tokens: Readable
-    starts: Places
-    ends: Places
-    examples: Places
+    starts: Indices
+    ends: Indices
+    examples: Indices
     is_last: NDArray[np.bool_]  # of its example
     probes: NDArray[np.uint64]
 

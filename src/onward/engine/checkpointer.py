@@ -116,11 +116,11 @@ class Checkpointer:
                 return write_rank(checkpoint.path, self._world.rank, states)
 
         try:
-            self._directory.on_keepers(checkpoint.begin, checkpoint.path)
+            self._directory.in_each_folder(checkpoint.begin, checkpoint.path)
             written = self._world.gather_from_all(write)
             self._world.on_rank0(lambda: self._commit(checkpoint, written, record_fields, best))
         except OnwardError:
-            if self._directory.is_keeper and not checkpoint.committed:
+            if self._directory.is_held_here and not checkpoint.committed:
                 with contextlib.suppress(OnwardError), self._directory.held.writing() as ledger:
                     checkpoint.remove(ledger)  # gives a full disk its space back
             raise

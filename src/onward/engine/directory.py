@@ -1,6 +1,6 @@
 """A run's folder, as all ranks see it. The first rank holds its lock and writes what the ranks share.
 
-With a mirror, each machine may have a folder of its own. The first of a folder's ranks, its keeper, then holds it.
+With a mirror, each machine may have a folder of its own. The first of a folder's ranks then holds it.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class RunDirectory:
     mirror: Mirror = field(default_factory=Mirror)
 
     @property
-    def is_keeper(self) -> bool:
+    def is_held_here(self) -> bool:
         return self._held is not None
 
     @property
@@ -40,7 +40,7 @@ class RunDirectory:
         """Whether the ranks have several folders."""
         return len(self.peers) < self.world.size
 
-    def on_keepers(self, change: Callable[[Ledger], None], what: Path | None = None) -> None:
+    def in_each_folder(self, change: Callable[[Ledger], None], what: Path | None = None) -> None:
         """Makes the change once in each folder. All ranks call it."""
 
         def make() -> None:
@@ -52,7 +52,7 @@ class RunDirectory:
 
     @property
     def held(self) -> HeldFolder:
-        assert self._held is not None, "only its keeper changes the folder"
+        assert self._held is not None, "only the rank that holds the folder changes it"
         return self._held
 
 
@@ -65,8 +65,8 @@ def open_run_directory(
         path = earlier
     with contextlib.ExitStack() as exits:
 
-        def take(is_keeper: bool) -> HeldFolder | None:
-            if not is_keeper:
+        def take(is_first: bool) -> HeldFolder | None:
+            if not is_first:
                 return None
             held = HeldFolder(path, may_hold_other_files=may_hold_other_files)
             exits.callback(held.release)
@@ -110,8 +110,8 @@ def _find_peers(folder: Path, world: World, may_be_apart: bool) -> tuple[int, ..
 
     try:
         world.on_all(leave_token)
-        keepers = world.gather_from_all(lowest_seen)
+        firsts = world.gather_from_all(lowest_seen)
     finally:
         with contextlib.suppress(OSError):
             token.unlink()
-    return tuple(rank for rank, keeper in enumerate(keepers) if keeper == keepers[world.rank])
+    return tuple(rank for rank, first in enumerate(firsts) if first == firsts[world.rank])

@@ -13,14 +13,14 @@ from onward.generation.decoder import ModelDecoder
 from onward.generation.interface import Completion, Request, Sampling, Watcher
 
 # Under FSDP the blocks are gathered once, or else for each token, which every rank must then ask for together.
-Weights = Literal["whole", "gathered", "lockstep"]
+WeightsMode = Literal["whole", "gathered", "lockstep"]
 
 
 @dataclass(frozen=True)
 class RankDecoder:
     decoder: ModelDecoder
     world: World
-    weights: Weights
+    weights: WeightsMode
     within_root: Callable[[Callable[[], Any]], Any]  # does the work inside a call of FSDP's root unit
 
     @torch.no_grad()

@@ -69,13 +69,13 @@ def write_replies(
 
 
 @dataclass
-class Scores:
+class ReplyScores:
     by_name: dict[str, list[float | None]] = field(default_factory=dict)  # one for each reply
     logged: dict[str, list[float]] = field(default_factory=dict)  # from `log_metric`
     extra_columns: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`
 
     @classmethod
-    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+    def joined(cls, parts: Sequence["ReplyScores"]) -> "ReplyScores":
         whole = cls()
         for part in parts:
             for kind, lists in vars(part).items():
@@ -84,10 +84,10 @@ class Scores:
         return whole
 
 
-ModelReward = Callable[[Sequence[Reply], Scores], list[float]]  # which may add to `Scores.logged`
+ModelReward = Callable[[Sequence[Reply], ReplyScores], list[float]]  # which may add to `ReplyScores.logged`
 
 
-def totals_of(replies: Sequence[Reply], scores: Scores) -> dict[str, StoredMetric]:
+def totals_of(replies: Sequence[Reply], scores: ReplyScores) -> dict[str, StoredMetric]:
     """Each figure's sum and count, `finished` among them. A row that a metric gives None counts for nothing in it."""
     columns: dict[str, Sequence[float | None]] = {**scores.logged, **scores.by_name}
     columns["finished"] = [reply.completion.finished for reply in replies]
@@ -139,8 +139,8 @@ class ReplyScorer:
                 remedy = "Give the rows a reply or a field named answer, or use another metric."
                 raise InputError(f"{self._key}: {name} can score no row, since none has {lack}.", remedy)
 
-    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> Scores:
-        scores = Scores()
+    def __call__(self, replies: Sequence[Reply], state: TrainerState) -> ReplyScores:
+        scores = ReplyScores()
         for name, code in self._code.items():
             if name in self._model_names:
                 if self._models:  # which are not loaded yet when the functions are tried
@@ -157,7 +157,7 @@ class ReplyScorer:
                     raise code.fault(f"gave log_metric {clashes[0]}, which onward logs already", "Use another name.")
         return scores
 
-    def _result_of(self, code: UserCode, replies: Sequence[Reply], state: TrainerState, scores: Scores) -> Any:
+    def _result_of(self, code: UserCode, replies: Sequence[Reply], state: TrainerState, scores: ReplyScores) -> Any:
         failure: UserCodeError | None = None
         try:
             with deadline(self._limit) if self._limit else contextlib.nullcontext():
@@ -182,7 +182,7 @@ def _failing_row(error: UserCodeError, code: UserCode, replies: Sequence[Reply],
     """The function was given all replies at once, so it is tried on each alone."""
     for reply in replies if error.__cause__ else ():
         try:
-            _call(code, _arguments([reply], state, Scores()))
+            _call(code, _arguments([reply], state, ReplyScores()))
         except UserCodeError:
             return f"\n  for {described(reply)}"
     return ""
@@ -207,7 +207,7 @@ def described(reply: Reply) -> str:
     return f"{reply.question.place or 'a row'}, on the reply {reprlib.repr(reply.text)}"
 
 
-def _arguments(replies: Sequence[Reply], state: TrainerState, scores: Scores) -> dict[str, Any]:
+def _arguments(replies: Sequence[Reply], state: TrainerState, scores: ReplyScores) -> dict[str, Any]:
     """Copies, so that what one function changes reaches no other."""
     questions = [reply.question for reply in replies]
     names = dict.fromkeys(name for question in questions for name in question.columns)

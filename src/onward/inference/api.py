@@ -25,7 +25,7 @@ from onward.inference.output import json_line, writing_output
 from onward.inference.preferences import measure_preferences
 from onward.inference.rows import Data, Rows, find_rows
 from onward.inference.source import Source, open_source
-from onward.inference.weights import Weights, load_weights
+from onward.inference.weights import LoadedWeights, load_weights
 from onward.models.accelerator import without_cudnn_attention
 from onward.recipe.frozen_model import refuse_other_tokens
 from onward.settings.inference import InferenceSettings
@@ -47,7 +47,7 @@ class LoadedModel:
         self._source = open_source(os.fspath(model), self._options, held)
 
     @functools.cached_property
-    def _weights(self) -> Weights:
+    def _weights(self) -> LoadedWeights:
         return load_weights(self._source)
 
     def reply(self, prompt: PromptOrChat) -> Result:

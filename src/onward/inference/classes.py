@@ -16,7 +16,7 @@ from onward.errors import InputError
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, tokenized
 from onward.inference.source import Source
-from onward.inference.weights import Weights
+from onward.inference.weights import LoadedWeights
 from onward.models.stock import Classifier
 
 _NO_LABEL = "none"
@@ -54,7 +54,7 @@ def read_texts(rows: Rows, source: Source) -> TokenizedDataset:
 
 
 @torch.no_grad()
-def classify(weights: Weights, examples: TokenizedDataset, labels: list[str]) -> list[dict[str, Any]]:
+def classify(weights: LoadedWeights, examples: TokenizedDataset, labels: list[str]) -> list[dict[str, Any]]:
     """`score` is the label's probability or, where the model has a single output, that output."""
     scorer, choices, found = Classifier(weights.model), weights.choices, {}
     with progress("Classifying", len(examples)) as advance:

@@ -7,14 +7,14 @@ from onward.engine.seeds import derive_seed
 from onward.generation.scoring import Reply
 from onward.inference.replies import answer, is_chat_model, question_of, sampling_of
 from onward.inference.source import Source
-from onward.inference.weights import Weights
+from onward.inference.weights import LoadedWeights
 from onward.settings.inference import DecodingSettings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 
 class Conversation:
-    def __init__(self, source: Source, weights: Weights, options: DecodingSettings) -> None:
+    def __init__(self, source: Source, weights: LoadedWeights, options: DecodingSettings) -> None:
         self.messages: list[dict[str, Any]] = []
         self.has_memory = is_chat_model(source)  # otherwise the model has no way to read earlier turns
         self._source, self._weights, self._seed = source, weights, options.seed

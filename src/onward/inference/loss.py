@@ -13,7 +13,7 @@ from onward.errors import InputError
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, tokenized
 from onward.inference.source import Source
-from onward.inference.weights import Weights
+from onward.inference.weights import LoadedWeights
 from onward.models.fast import architectures, parity_check
 from onward.models.fast.scorer import FastLanguageModel
 from onward.models.loading import position_limit, quiet_transformers
@@ -49,7 +49,7 @@ def read_examples(rows: Rows, source: Source) -> TokenizedDataset:
 
 
 @torch.no_grad()
-def measure_loss(source: Source, weights: Weights, examples: TokenizedDataset) -> dict[str, float | None]:
+def measure_loss(source: Source, weights: LoadedWeights, examples: TokenizedDataset) -> dict[str, float | None]:
     choices, task = weights.choices, TASKS[source.settings.task](source.settings)
     objective = Objective(scorer_for(source, weights, int(examples.lengths.max())), task).eval()
     split = (ByTokens if source.generates else ByPaddedTokens)(choices.micro_batch_tokens)
@@ -65,7 +65,7 @@ def measure_loss(source: Source, weights: Weights, examples: TokenizedDataset) -
     return {name: value_of(partial) for name, partial in partials.items()}
 
 
-def scorer_for(source: Source, weights: Weights, longest: int) -> Scorer:
+def scorer_for(source: Source, weights: LoadedWeights, longest: int) -> Scorer:
     if not source.generates:
         return Classifier(weights.model)
     if obstacle := _fast_path_obstacle(source, weights, longest):
@@ -74,7 +74,7 @@ def scorer_for(source: Source, weights: Weights, longest: int) -> Scorer:
     return FastLanguageModel(weights.model, weights.choices.loss_chunk_tokens)
 
 
-def _fast_path_obstacle(source: Source, weights: Weights, longest: int) -> str | None:
+def _fast_path_obstacle(source: Source, weights: LoadedWeights, longest: int) -> str | None:
     model_spec = source.inputs.model_spec
     if obstacle := architectures.obstacle(model_spec.config, longest):
         return obstacle

@@ -9,7 +9,7 @@ from onward.engine.examples import TokenizedDataset
 from onward.engine.microbatch import ByTokens
 from onward.inference.loss import scorer_for
 from onward.inference.source import Source
-from onward.inference.weights import Weights, load_weights
+from onward.inference.weights import LoadedWeights, load_weights
 from onward.stages import counted_stage, stage
 from onward.tasks import TASKS
 from onward.tasks.objective import Objective
@@ -20,12 +20,12 @@ from onward.train.steps import Batcher
 
 
 def measure_preferences(
-    source: Source, weights: Callable[[], Weights], reference: Source, examples: TokenizedDataset
+    source: Source, weights: Callable[[], LoadedWeights], reference: Source, examples: TokenizedDataset
 ) -> dict[str, float | None]:
     """The reference has gone from memory before `weights` is called."""
     task = TASKS[source.settings.task](source.settings)
 
-    def batcher_of(model: Source, loaded: Weights) -> Batcher:
+    def batcher_of(model: Source, loaded: LoadedWeights) -> Batcher:
         objective = Objective(scorer_for(model, loaded, int(examples.lengths.max())), task)
         return Batcher(objective, ByTokens(loaded.choices.micro_batch_tokens), loaded.choices.torch_device, World())
 

@@ -16,7 +16,7 @@ from onward.generation.scoring import Reply, ReplyScorer, TrainerState, totals_o
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, require_tokenizer
 from onward.inference.source import Source
-from onward.inference.weights import Weights
+from onward.inference.weights import LoadedWeights
 from onward.recipe.generation import stop_tokens
 from onward.settings.inference import DecodingSettings
 
@@ -60,7 +60,7 @@ def question_of(prompt: str | Sequence[Any], source: Source) -> Question:
 
 def answer(
     source: Source,
-    weights: Weights,
+    weights: LoadedWeights,
     questions: Sequence[Question],
     sampling: Sampling,
     seeds: Sequence[int],
@@ -71,7 +71,7 @@ def answer(
 
 
 def replies_to(
-    asked: Sequence[Asked], source: Source, weights: Weights, options: DecodingSettings
+    asked: Sequence[Asked], source: Source, weights: LoadedWeights, options: DecodingSettings
 ) -> Iterator[Reply | str]:
     """In order. A row's draws depend on the seed and its number, and on no other row."""
     sampling = sampling_of(source, options)

@@ -20,13 +20,13 @@ _FOUR_BIT_BYTES = 0.55
 
 
 @dataclass(frozen=True)
-class Weights:
+class LoadedWeights:
     model: Any  # of transformers, with any adapter inside it
     choices: RuntimeConfig
     room: int
 
 
-def load_weights(source: Source) -> Weights:
+def load_weights(source: Source) -> LoadedWeights:
     settings, model_spec = source.settings, source.inputs.model_spec
     device, _ = hardware.choose_device(settings)
     hardware.require_present(device)
@@ -42,7 +42,7 @@ def load_weights(source: Source) -> Weights:
     if new:
         raise InputError(f"{settings.model} has no trained {new[0]}.", "Train it with task: classify first.")
     console.note(f"The model runs on {device}, in {precision}{' with 4-bit weights' if in_4bit_on else ''}.")
-    return Weights(model.requires_grad_(False).eval(), choices, room)
+    return LoadedWeights(model.requires_grad_(False).eval(), choices, room)
 
 
 def _room(source: Source, choices: RuntimeConfig) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onward.logs.replies import Reply, prompt_as_text
+from onward.logs.replies import LoggedReply, prompt_as_text
 
 COMPLETIONS = "completions.jsonl"
 REWARD = "reward"
@@ -24,8 +24,8 @@ class StepSamples:
     """A reply's `scores` hold its `reward`, and where there are several functions, the score of each."""
 
     count: int  # that were read
-    best: tuple[Reply, ...]  # the best first
-    worst: tuple[Reply, ...]  # the worst first; none if no reward is lower than the best
+    best: tuple[LoggedReply, ...]  # the best first
+    worst: tuple[LoggedReply, ...]  # the worst first; none if no reward is lower than the best
 
 
 def first_and_last_samples(run_dir: Path, reached: float) -> dict[int, StepSamples]:
@@ -48,7 +48,7 @@ def first_and_last_samples(run_dir: Path, reached: float) -> dict[int, StepSampl
 
 
 def _extremes(file: BinaryIO, start: int, step: float) -> StepSamples:
-    count, best, worst = 0, list[Reply](), list[Reply]()
+    count, best, worst = 0, list[LoggedReply](), list[LoggedReply]()
     for its_step, reply in _samples_from(file, start):
         if its_step != step:
             break
@@ -64,12 +64,12 @@ def _extremes(file: BinaryIO, start: int, step: float) -> StepSamples:
     return StepSamples(count, tuple(best), tuple(reply for reply in worst if reply not in best))
 
 
-def _reward(reply: Reply) -> float:
+def _reward(reply: LoggedReply) -> float:
     reward = reply.scores[REWARD]
     return -math.inf if reward is None else reward
 
 
-def _samples_from(file: BinaryIO, offset: int) -> Iterator[tuple[int, Reply]]:
+def _samples_from(file: BinaryIO, offset: int) -> Iterator[tuple[int, LoggedReply]]:
     """The lines that begin at `offset` or later, without a last one that is still being written."""
     file.seek(max(0, offset - 1))
     if offset:
@@ -89,10 +89,10 @@ def _line(file: BinaryIO) -> bytes:
     return line
 
 
-def _parsed(row: dict[str, Any]) -> tuple[int, Reply]:
+def _parsed(row: dict[str, Any]) -> tuple[int, LoggedReply]:
     each = row.get("rewards") or {}
     scores = {REWARD: row.get(REWARD)} | {name: each[name] for name in each if len(each) > 1 and name != REWARD}
-    return int(row["step"]), Reply(
+    return int(row["step"]), LoggedReply(
         prompt=prompt_as_text(row["prompt"]),
         completion=str(row["completion"]),
         finished=bool(row["finished"]),

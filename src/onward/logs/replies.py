@@ -16,7 +16,7 @@ _FILE_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.jsonl")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class LoggedReply:
     set: str | None = None  # the held-out set, where there are several
     prompt: str
     answer: str | None = None  # the row's own
@@ -37,7 +37,7 @@ def replies_file(run_dir: Path, step: int) -> Path:
     return run_dir / REPLIES / f"step-{step}.jsonl"
 
 
-def write_replies(run_dir: Path, step: int, replies: Iterable[Reply]) -> None:
+def write_replies(run_dir: Path, step: int, replies: Iterable[LoggedReply]) -> None:
     """Replaces that step's file at once. Only the process that holds the folder may call it."""
     path = replies_file(run_dir, step)
     path.parent.mkdir(exist_ok=True)
@@ -46,7 +46,7 @@ def write_replies(run_dir: Path, step: int, replies: Iterable[Reply]) -> None:
     atomic_io.replace_file(path, "".join(map(_line, replies)).encode(errors="backslashreplace"))
 
 
-def _line(reply: Reply) -> str:
+def _line(reply: LoggedReply) -> str:
     scores = {
         name: float(score) if score is not None and math.isfinite(score) else None
         for name, score in reply.scores.items()
@@ -60,7 +60,7 @@ def steps_with_replies(run_dir: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def read_replies(run_dir: Path, step: int) -> list[Reply]:
+def read_replies(run_dir: Path, step: int) -> list[LoggedReply]:
     """Raises `ValueError`, which names the line, if the file is damaged."""
     replies = []
     for number, line in enumerate(replies_file(run_dir, step).read_bytes().splitlines(), 1):
@@ -71,9 +71,9 @@ def read_replies(run_dir: Path, step: int) -> list[Reply]:
     return replies
 
 
-def _parsed(line: bytes) -> Reply:
+def _parsed(line: bytes) -> LoggedReply:
     row = json.loads(line)
-    return Reply(
+    return LoggedReply(
         set=None if row["set"] is None else str(row["set"]),
         prompt=str(row["prompt"]),
         answer=None if row["answer"] is None else str(row["answer"]),

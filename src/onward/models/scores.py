@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class ScoreRequest:
     """Which scores to compute beside the log-probabilities."""
 
     temperature: float = 1.0
@@ -60,11 +60,11 @@ class Scorer(ABC):
         return pack(examples)
 
     def score(self, batch: Any, **request: Any) -> Scores:
-        """The keywords are the fields of `Request`."""
-        return self._score(batch, Request(**request))
+        """The keywords are the fields of `ScoreRequest`."""
+        return self._score(batch, ScoreRequest(**request))
 
     @abstractmethod
-    def _score(self, batch: Any, request: Request) -> Scores: ...
+    def _score(self, batch: Any, request: ScoreRequest) -> Scores: ...
 
     @abstractmethod
     def logits(self, batch: Any) -> Logits:
@@ -85,7 +85,7 @@ class Scorer(ABC):
         return summed * scale, summed.detach()
 
 
-def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: Places, request: Request) -> Scores:
+def scores_from_logits(logits: torch.Tensor, targets: torch.Tensor, places: Places, request: ScoreRequest) -> Scores:
     """`places` says which of the batch's targets these are."""
     logprobs = _log_softmax(logits, request.temperature)
     divergence = None

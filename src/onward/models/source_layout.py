@@ -18,12 +18,12 @@ from onward.models.files import ModelFiles
 from onward.models.sharded_load import module_names
 from onward.models.wrappers import left_out_towers
 
-Tensors = Mapping[str, LazyTensor]
+LazyTensors = Mapping[str, LazyTensor]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")  # the second is the older name
 
 
-def as_published(skeleton: Any, tensors: Tensors) -> dict[str, LazyTensor]:
+def as_published(skeleton: Any, tensors: LazyTensors) -> dict[str, LazyTensor]:
     """Under the names that the architecture's files use, which for experts are not those of the module."""
     revert = compat.revert_weight_conversion
     shapes = {name: torch.empty(tuple(one.shape), dtype=one.dtype, device="meta") for name, one in tensors.items()}
@@ -46,7 +46,7 @@ def as_published(skeleton: Any, tensors: Tensors) -> dict[str, LazyTensor]:
 
 
 def as_in_source(
-    skeleton: Any, tensors: Tensors, files: ModelFiles, dtype: torch.dtype | None
+    skeleton: Any, tensors: LazyTensors, files: ModelFiles, dtype: torch.dtype | None
 ) -> dict[str, LazyTensor]:
     """What the model never read, such as a tower, is copied from the files, in `dtype` if one is given."""
     live, places = skeleton.state_dict(keep_vars=True), module_names(skeleton, files.headers)

@@ -12,7 +12,7 @@ from onward import compat
 from onward.engine.examples import IGNORED, Example, paths_of, starts_of
 from onward.models import padding
 from onward.models.collate import PackedBatch, PaddedBatch, joined, pad, send
-from onward.models.scores import Logits, Request, Scorer, Scores, concatenated, scores_from_logits
+from onward.models.scores import Logits, Scorer, ScoreRequest, Scores, concatenated, scores_from_logits
 
 _CHUNK_TARGETS = 512  # whose logits are widened to fp32 at a time
 
@@ -71,7 +71,7 @@ class StockLanguageModel(Scorer):
         groups = padding.like_lengths(lengths, padding.most_padding(batch.input_ids.device.type), self.longest_shared)
         return [joined([singles[place] for place in group]) for group in groups]
 
-    def _score(self, batch: PackedBatch, request: Request) -> Scores:
+    def _score(self, batch: PackedBatch, request: ScoreRequest) -> Scores:
         calls = _calls(batch, self.longest_shared)
         idle = self.agree_on_calls(len(calls)) - len(calls)
         with self.patches.applied():
@@ -84,13 +84,13 @@ class StockLanguageModel(Scorer):
         columns: list[Any] = [None if column is None else column[order] for column in scores[:-1]]
         return Scores(*columns)._replace(router_loss=scores.router_loss)
 
-    def _score_call(self, batch: PackedBatch, call: _Call, request: Request) -> Scores:
+    def _score_call(self, batch: PackedBatch, call: _Call, request: ScoreRequest) -> Scores:
         if self._has_router_loss and self.model.training:
             return self._score_with_router_loss(batch.targets[call.places], call, request)
         chunks = zip(self._logits_of(call).split(_CHUNK_TARGETS), call.places.split(_CHUNK_TARGETS), strict=True)
         return concatenated([scores_from_logits(logits, batch.targets[at], at, request) for logits, at in chunks])
 
-    def _score_with_router_loss(self, targets: torch.Tensor, call: _Call, request: Request) -> Scores:
+    def _score_with_router_loss(self, targets: torch.Tensor, call: _Call, request: ScoreRequest) -> Scores:
         """Of one document. Only the model's own loss holds the router's, so the cross-entropy is taken out again."""
         labels = torch.full_like(call.input_ids, IGNORED).index_copy_(1, call.predictors + 1, targets[None])
         output = self._output_of(call, labels=labels)
@@ -135,7 +135,7 @@ class Classifier(Scorer):
     def collate(self, examples: Sequence[Example]) -> PaddedBatch:
         return pad(examples, self.model.config.get_text_config().pad_token_id)
 
-    def _score(self, batch: PaddedBatch, request: Request) -> Scores:
+    def _score(self, batch: PaddedBatch, request: ScoreRequest) -> Scores:
         return scores_from_logits(self.logits(batch)(slice(None)), batch.targets, slice(None), request)
 
     def logits(self, batch: PaddedBatch) -> Logits:

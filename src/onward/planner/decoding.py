@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onward.console import format_bytes
 from onward.errors import InputError
 from onward.generation.decoder import MOST_ROWS, footprint_of
-from onward.generation.ranks import Weights
+from onward.generation.ranks import WeightsMode
 from onward.memory import watchdog
 from onward.models.loading import quiet_transformers, transformer_blocks
 from onward.planner.process_memory import runtime_bytes
@@ -26,7 +26,7 @@ _ROWS_WORTH_GATHERING = 8  # with room for fewer, a whole batch in lockstep is l
 @dataclass(frozen=True)
 class DecodingPlan:
     room: int = 0  # for a batch's cache and activations
-    weights: Weights = "whole"
+    weights: WeightsMode = "whole"
     beyond_training: int = 0  # bytes
     reason: str = ""
     spare: int = 0  # all that the budget leaves, which a callback's single row may take
@@ -54,7 +54,7 @@ def plan_decoding(
     def taken_by(count: int) -> int:
         return math.ceil(_FRAGMENTATION * footprint.bytes_for(count, need.prompt, need.completion))
 
-    weights: Weights = "whole"
+    weights: WeightsMode = "whole"
     gathered = 0
     if choices.parallel == "fsdp":
         blocks = _block_bytes(inputs, choices)

@@ -64,7 +64,9 @@ def room_for_padding(config: Any, choices: RuntimeConfig, shape: MicroBatchShape
 
 def size_as_fla(scorer: Scorer) -> None:
     if isinstance(scorer, FastLanguageModel):
-        layers.follow_the_forest(text_decoder(scorer.model), scorer.patches, layers.Kernels(_convolve, _delta_rule))
+        layers.follow_the_forest(
+            text_decoder(scorer.model), scorer.patches, layers.RecurrentKernels(_convolve, _delta_rule)
+        )
 
 
 class _Kernel(torch.autograd.Function):

@@ -18,7 +18,7 @@ _MORE_RANKS = (2, 4, 8, 16)  # times those that the job has
 
 
 @dataclass(frozen=True)
-class Change:
+class SuggestedChange:
     settings: Mapping[str, Any]
     ranks: int | None = None
 
@@ -55,19 +55,19 @@ def _pinned(estimator: MemoryEstimator) -> dict[str, str]:
     return {key: "auto" for key, is_pinned in pinned.items() if is_pinned}
 
 
-def _changes(estimator: MemoryEstimator, leanest: RuntimeConfig) -> Iterator[Change]:
+def _changes(estimator: MemoryEstimator, leanest: RuntimeConfig) -> Iterator[SuggestedChange]:
     """From the cheapest: the same result, then coarser numbers, then fewer trained weights, then more hardware."""
     pinned = _pinned(estimator)
-    yield from (Change({key: value}) for key, value in pinned.items())
+    yield from (SuggestedChange({key: value}) for key, value in pinned.items())
     if len(pinned) > 1:
-        yield Change(pinned)
+        yield SuggestedChange(pinned)
     leaner = _leaner_settings(estimator, leanest)
     for settings in leaner:
-        yield Change(settings)
+        yield SuggestedChange(settings)
         if pinned:
-            yield Change(settings | pinned)
+            yield SuggestedChange(settings | pinned)
     sharded = {"parallel": "fsdp"} if estimator.inputs.settings.parallel == "ddp" else {}
-    yield from (Change(sharded, estimator.ranks * times) for times in _MORE_RANKS)
+    yield from (SuggestedChange(sharded, estimator.ranks * times) for times in _MORE_RANKS)
 
 
 def _leaner_settings(estimator: MemoryEstimator, leanest: RuntimeConfig) -> list[dict[str, Any]]:
@@ -83,7 +83,9 @@ def _leaner_settings(estimator: MemoryEstimator, leanest: RuntimeConfig) -> list
     return [option for place, option in enumerate(options) if option and option not in options[:place]]
 
 
-def _needed_if_it_fits(change: Change, old: MemoryEstimator, leanest: RuntimeConfig, budget: int) -> int | None:
+def _needed_if_it_fits(
+    change: SuggestedChange, old: MemoryEstimator, leanest: RuntimeConfig, budget: int
+) -> int | None:
     """The least budget, as planning the changed job would find it."""
     settings = old.inputs.settings.model_copy(update=change.settings)
     precision = change.settings.get("precision", leanest.precision)

@@ -15,7 +15,7 @@ from onward.models.fast.attention import WHOLE_LENGTH
 from onward.models.fast.recurrent.layers import count_in
 from onward.models.sharing.batch import Forest, SharedBatch
 from onward.models.sharing.carried import STATE, CarriedPrefix, PrefixGradients
-from onward.models.sharing.split import MOST_COPIES, Group
+from onward.models.sharing.split import MOST_COPIES, RankBatch
 from onward.models.sharing.trie import ExampleTrie
 from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
 from onward.planner.recurrent import state_bytes
@@ -196,7 +196,7 @@ class Sharing:
         ]
 
 
-def _shape_of(trie: ExampleTrie, group: Group) -> SharedShape:
+def _shape_of(trie: ExampleTrie, group: RankBatch) -> SharedShape:
     examples, merged = [trie.examples[place] for place in group.places], trie.merged(group.places, group.carried)
     lengths = tuple(max(2, length) for example in examples for length in example.segment_lengths)
     return SharedShape(

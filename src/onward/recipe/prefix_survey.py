@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from onward.engine.examples import IGNORED, Example
-from onward.models.sharing.split import LEAST_CARRIED, ByPrefixes, Group
+from onward.models.sharing.split import LEAST_CARRIED, ByPrefixes, RankBatch
 from onward.models.sharing.trie import ExampleTrie
 from onward.recipe import sampling
 from onward.recipe.inputs import Inputs
@@ -46,7 +46,7 @@ class PrefixSurvey:
         length = nodes[np.searchsorted(spared, _CARRIED_SHARE * spared[-1])].stop if self.shared else 0
         return length if length >= LEAST_CARRIED else 0
 
-    def groups(self, step: int, by: ByPrefixes, ranks: int) -> list[Group]:
+    def groups(self, step: int, by: ByPrefixes, ranks: int) -> list[RankBatch]:
         """The micro-batches of all ranks."""
         return [group for own in self._split(step, by, ranks) for group in own]
 

@@ -20,7 +20,7 @@ from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
 from onward.engine.microbatch import ByPaddedTokens
 from onward.errors import InputError
-from onward.generation.scoring import Reply, Scores, described
+from onward.generation.scoring import Reply, ReplyScores, described
 from onward.models.loading import quiet_transformers
 from onward.models.stock import Classifier
 from onward.recipe.frozen_model import FrozenModel, load_frozen_inputs
@@ -118,7 +118,7 @@ class LoadedRewardModel:
     choices: RuntimeConfig
     has_cut: bool = False
 
-    def __call__(self, replies: Sequence[Reply], scores: Scores) -> list[float]:
+    def __call__(self, replies: Sequence[Reply], scores: ReplyScores) -> list[float]:
         """Its calls depend on the replies and the plan alone, so a step that is done again gets the same bits."""
         reference, found = self.source.reference, dict[int, float]()
         examples, cuts = zip(*map(self.source.read, replies), strict=True)

@@ -21,7 +21,7 @@ from onward.remote.progress import writer_of
 from onward.remote.publisher import Offer, Publisher
 from onward.remote.restoring import Restoration
 from onward.remote.store import Store
-from onward.remote.uploader import Follower, Share
+from onward.remote.uploader import Follower, UploadShare
 from onward.settings.addresses import bucket_address
 from onward.settings.schema import Settings
 from onward.settings.units import parse_duration
@@ -113,7 +113,7 @@ class RemoteMirror(Mirror):
             names = world.on_rank0(lambda: list(checkpoint.manifest()["files"]))
         except OnwardError:
             return False
-        present = [name for name in names if (checkpoint.path / name).is_file()] if self._directory.is_keeper else []
+        present = [name for name in names if (checkpoint.path / name).is_file()] if self._directory.is_held_here else []
         places = world.gather((self._directory.peers, present))
         owners: dict[str, int] = {}
         for peers, held in reversed(places):
@@ -127,7 +127,9 @@ class RemoteMirror(Mirror):
                 return (checkpoint.path / MANIFEST).read_bytes()
 
         manifest = self._world.on_rank0(read)
-        share = Share(checkpoint, {name: one for name, one in fetching.files_of(manifest).items() if is_own(name)})
+        share = UploadShare(
+            checkpoint, {name: one for name, one in fetching.files_of(manifest).items() if is_own(name)}
+        )
 
         def offer() -> set[str] | None:
             record = read_record(checkpoint.path)
@@ -195,7 +197,7 @@ class RemoteMirror(Mirror):
                 if checkpoint.name not in kept:
                     checkpoint.remove(ledger)
 
-        self._directory.on_keepers(follow)
+        self._directory.in_each_folder(follow)
 
     def gather(self, checkpoint: Checkpoint) -> None:
         if not self._directory.is_apart:
@@ -299,7 +301,7 @@ class RemoteMirror(Mirror):
     def close(self) -> None:
         for uploader in filter(None, [self._publisher, self._follower]):
             uploader.close()
-        if self._directory.is_keeper:
+        if self._directory.is_held_here:
             with contextlib.suppress(OnwardError), self._directory.held.writing():
                 fetching.clear_staging(self._directory.path)
 

@@ -18,7 +18,7 @@ from onward.remote.lease import Lease
 from onward.remote.progress import Heartbeat, Link, heartbeat_key
 from onward.remote.run_files import RunFiles, is_same_model
 from onward.remote.transfer import Damaged
-from onward.remote.uploader import ANNOUNCEMENT, DAMAGE_NOTE, Abandoned, Share, Uploader, pauses
+from onward.remote.uploader import ANNOUNCEMENT, DAMAGE_NOTE, Abandoned, Uploader, UploadShare, pauses
 from onward.settings.schema import RecordSettings
 
 HEARTBEAT_SECONDS = 15.0
@@ -68,7 +68,7 @@ class Publisher(Uploader):
 
     # The training thread calls these.
 
-    def offer(self, offer: Offer, share: Share, *, is_newest: bool) -> None:
+    def offer(self, offer: Offer, share: UploadShare, *, is_newest: bool) -> None:
         with self._choosing:
             if is_newest or self._newest is None:
                 self._newest = offer

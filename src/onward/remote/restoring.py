@@ -77,7 +77,7 @@ class Restoration:
 
     def _join(self) -> None:
         """The folder of a machine other than the first holds nothing but its ranks' files."""
-        if not self._directory.is_keeper:
+        if not self._directory.is_held_here:
             return
         record = read_record(self._folder)
         if record and list_checkpoints(self._folder) and record.id not in (self._run_id, *self._index.run_ids):
@@ -155,13 +155,13 @@ class Restoration:
                 ledger.claim(EARLIER_ENTRIES)
                 (self._folder / EARLIER_ENTRIES).write_bytes(log)
 
-        directory.on_keepers(lambda ledger: fetching.prepare_checkpoint(ledger, stored))
+        directory.in_each_folder(lambda ledger: fetching.prepare_checkpoint(ledger, stored))
         shares = world.gather_from_all(
             lambda: fetching.fetch_checkpoint_files(self._store, stored, own, self._folder, signals.leave_if_stopped)
         )
         if faults := list(dict.fromkeys(fault for share in shares for fault in share)):
             return faults
-        directory.on_keepers(commit)
+        directory.in_each_folder(commit)
         self._fetched = stored, files
         return []
 

@@ -26,7 +26,7 @@ class Abandoned(Exception):
 
 
 @dataclass(frozen=True)
-class Share:
+class UploadShare:
     """The files of a checkpoint that are this rank's to upload."""
 
     checkpoint: Checkpoint
@@ -48,7 +48,7 @@ class Uploader:
         self.fault: OnwardError | None = None
         self.failing_since: float | None = None
         self.advanced_at = time.monotonic()
-        self._shares: dict[str, Share] = {}  # by the checkpoint's name
+        self._shares: dict[str, UploadShare] = {}  # by the checkpoint's name
         self._wake, self._closed = threading.Event(), threading.Event()
         # A request that hangs must not keep the process past its grace period.
         self.thread = threading.Thread(target=self._run, name="onward-mirror", daemon=True)
@@ -109,11 +109,11 @@ class Uploader:
             raise Abandoned
         self.advanced_at = time.monotonic()
 
-    def _require_wanted(self, share: Share) -> None:
+    def _require_wanted(self, share: UploadShare) -> None:
         if self._closed.is_set() or share.checkpoint.name not in self._shares:
             raise Abandoned
 
-    def _upload(self, share: Share, name: str) -> None:
+    def _upload(self, share: UploadShare, name: str) -> None:
         def between() -> None:
             self._require_wanted(share)
             self._advance()
@@ -125,7 +125,7 @@ class Uploader:
 class Follower(Uploader):
     """On every rank but the first. It uploads the checkpoint that the first announces."""
 
-    def offer(self, share: Share) -> None:
+    def offer(self, share: UploadShare) -> None:
         if share.files:
             self._shares[share.checkpoint.name] = share
             self._wake.set()
@@ -147,7 +147,7 @@ class Follower(Uploader):
         except Missing:
             return ""
 
-    def _upload_all(self, share: Share) -> None:
+    def _upload_all(self, share: UploadShare) -> None:
         try:
             for name in list(share.files):
                 self._upload(share, name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onward.console import counted
 from onward.logs.completions import StepSamples
-from onward.logs.replies import Reply
+from onward.logs.replies import LoggedReply
 from onward.report.parse.run_log import RunLog
 from onward.report.wording import figure
 
@@ -15,8 +15,8 @@ from onward.report.wording import figure
 class Sample:
     """One held-out row. `before` is missing until there is a second evaluation."""
 
-    before: Reply | None
-    after: Reply
+    before: LoggedReply | None
+    after: LoggedReply
 
 
 def samples_of(run: RunLog, most: int) -> list[Sample]:
@@ -53,13 +53,13 @@ def sampled_title(step: int, samples: StepSamples) -> str:
     return f"Step {step:,}: {count}" + (", all with the same reward" if is_scored else "")
 
 
-def ranked(samples: StepSamples, most: int) -> list[tuple[str, Reply]]:
+def ranked(samples: StepSamples, most: int) -> list[tuple[str, LoggedReply]]:
     """Up to `most` from each end, by falling reward, with the word for each."""
     best = [("Best" if samples.worst else "Sample", reply) for reply in samples.best[:most]]
     return best + [("Worst", reply) for reply in reversed(samples.worst[:most])]
 
 
-def remarks(reply: Reply) -> Iterator[str]:
+def remarks(reply: LoggedReply) -> Iterator[str]:
     if not reply.finished:
         yield "did not stop"
     yield from (f"{name} {figure(score)}" for name, score in reply.scores.items() if score is not None)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onward.console import format_bytes
-from onward.logs.replies import Reply
+from onward.logs.replies import LoggedReply
 from onward.report.charts import Charts
 from onward.report.comparison import Grid, comparison, distinct_names, transposed
 from onward.report.facts import facts_of
@@ -148,7 +148,7 @@ def _excerpt(text: str, remark: str = "") -> Excerpt:
     return Excerpt(shortened(text.replace("\r\n", "\n"), _LONGEST_EXCERPT), remark)
 
 
-def _completion(reply: Reply | None, rank: str = "") -> Excerpt:
+def _completion(reply: LoggedReply | None, rank: str = "") -> Excerpt:
     if reply is None:
         return Excerpt(ABSENT)
     excerpt = _excerpt(reply.completion, ": ".join(filter(None, [rank, ", ".join(remarks(reply))])))

@@ -16,7 +16,7 @@ from onward.report.parse.task_figures import (
 from onward.report.wording import figure, per_cent
 
 
-class Result(NamedTuple):
+class TaskResult(NamedTuple):
     key: str  # in the JSON
     label: str
     first: float | None
@@ -24,7 +24,7 @@ class Result(NamedTuple):
     write: Callable[[float], str]
 
 
-def task_results(run: RunLog) -> Iterator[Result]:
+def task_results(run: RunLog) -> Iterator[TaskResult]:
     """One step's figure depends on its rows, so those of training are means of the first and the last steps."""
     wanted: dict[str, tuple[tuple[str, ...], Callable[[float], str]]] = {}
     if learns_from_rewards(run):
@@ -36,10 +36,10 @@ def task_results(run: RunLog) -> Iterator[Result]:
         has_start = names != ACCURACY  # at first every pair is a tie, and counts as wrong
         if trend := trend_of(in_training(run, *names)):
             first = trend.early if has_start and trend.points > 1 else None
-            yield Result(key, label.capitalize(), first, trend.late, write)
+            yield TaskResult(key, label.capitalize(), first, trend.late, write)
         if len(values := held_out(run, *names).values):
             first = float(values[0]) if has_start and len(values) > 1 else None
-            yield Result(f"eval_{key}", f"Held-out {label}", first, float(values[-1]), write)
+            yield TaskResult(f"eval_{key}", f"Held-out {label}", first, float(values[-1]), write)
 
 
 def results_in_words(run: RunLog, *, with_first: bool = True) -> dict[str, str]:

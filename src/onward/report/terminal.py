@@ -8,7 +8,7 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 
 from onward.console import printable
-from onward.logs.replies import Reply
+from onward.logs.replies import LoggedReply
 from onward.report.comparison import Grid, comparison, transposed
 from onward.report.facts import facts_of
 from onward.report.parse.run_log import Curve, RunLog
@@ -74,7 +74,7 @@ def _replies(run: RunLog, width: int) -> list[str]:
     lines = []
     for sample in samples_of(run, _MOST_REPLIES):
         before, after = headings(run)
-        texts: dict[str, Reply | str | None] = {"Prompt": sample.after.prompt, "Answer": sample.after.answer}
+        texts: dict[str, LoggedReply | str | None] = {"Prompt": sample.after.prompt, "Answer": sample.after.answer}
         texts |= {before: sample.before, after: sample.after}
         label_width = max(map(len, texts)) + 2
         lines.append("")
@@ -89,12 +89,12 @@ def _sampled(run: RunLog, width: int) -> list[str]:
     for step, samples in run.completions.items():
         lines += ["", f"  {sampled_title(step, samples)}"]
         for word, reply in ranked(samples, 1):
-            texts: dict[str, Reply | str] = {"Prompt": reply.prompt, word: reply}
+            texts: dict[str, LoggedReply | str] = {"Prompt": reply.prompt, word: reply}
             lines += [f"  {label:<8}{_excerpt(text, width - 10)}" for label, text in texts.items()]
     return lines
 
 
-def _excerpt(text: Reply | str, room: int) -> str:
+def _excerpt(text: LoggedReply | str, room: int) -> str:
     if isinstance(text, str):
         return shortened(_one_line(text), room)
     remark = _one_line(", ".join(remarks(text)))

@@ -28,7 +28,7 @@ MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
-Group = TypeVar("Group", bound=BaseModel)
+_Validated = TypeVar("_Validated", bound=BaseModel)
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -85,8 +85,8 @@ def load_record_settings(values: Mapping[str, Any]) -> RecordSettings:
 
 
 def validated(
-    schema: type[Group], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None] | None = None
-) -> Group:
+    schema: type[_Validated], values: Mapping[str, Any], origins: Mapping[Any, str | Path | None] | None = None
+) -> _Validated:
     """Checks each value by itself. `origins` has the file that a key was read from."""
     try:
         return schema.model_validate(_given(values))

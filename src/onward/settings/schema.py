@@ -23,6 +23,7 @@ from onward.settings.values import (
     Count,
     DataEntries,
     Duration,
+    Floats,
     InputPath,
     Interval,
     LocalPath,
@@ -30,11 +31,10 @@ from onward.settings.values import (
     ModelName,
     Names,
     NotNegative,
-    Numbers,
     Positive,
     Ratio,
     RemotePlace,
-    Rewards,
+    RewardFunctions,
     Separator,
     Size,
     Steps,
@@ -244,13 +244,13 @@ class ResultSettings(_Group):
     temperature: Positive | None = _key(None, "At which replies are sampled, and their loss is computed. Default: 1.")
     top_p: Annotated[Positive, Field(le=1)] = _key(1.0, "Sample from this share of the probability.")
     top_k: Whole = _key(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
-    reward_funcs: Rewards = _key(
+    reward_funcs: RewardFunctions = _key(
         (),
         "Functions as `file.py:name`, reward models' folders, or `exact_match`, `contains`, `number` or `json`.",
         "code",
         "path",
     )
-    reward_weights: Numbers = _key((), "A weight for each reward function. Default: 1 for each.")
+    reward_weights: Floats = _key((), "A weight for each reward function. Default: 1 for each.")
     num_generations: Count = _key(8, "Replies sampled for each prompt.", "memory")
     num_iterations: Count = _key(1, "Steps that learn from each set of samples.")
     epsilon: Positive = _key(0.2, "How far a token's probability ratio may fall below 1 before it is clipped.")

@@ -162,9 +162,9 @@ Ratio = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Code = Annotated[Reference, PlainValidator(Reference.of), PlainSerializer(str, when_used="json")]
 Codes = Annotated[tuple[Code, ...], BeforeValidator(_names_or_objects)]
-Reward = Annotated[Reference, PlainValidator(Reference.of_reward), PlainSerializer(str, when_used="json")]
-Rewards = Annotated[tuple[Reward, ...], BeforeValidator(_names_or_objects)]
-Numbers = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_names)]
+RewardFunction = Annotated[Reference, PlainValidator(Reference.of_reward), PlainSerializer(str, when_used="json")]
+RewardFunctions = Annotated[tuple[RewardFunction, ...], BeforeValidator(_names_or_objects)]
+Floats = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_names)]
 SwitchAsScale = BeforeValidator(
     lambda value: {"true": "group", "false": "none"}.get(str(value).lower(), value)
 )  # as in TRL

@@ -12,8 +12,7 @@ import torch
 from onward.data.formats.records import DatasetFormat
 from onward.engine.examples import IGNORED, Example, TokenizedDataset
 from onward.engine.metrics import Metric
-from onward.generation import scoring
-from onward.generation.scoring import ModelReward, Reply, ReplyScorer
+from onward.generation.scoring import ModelReward, Reply, ReplyScorer, ReplyScores
 from onward.models.kinds import CAUSAL_LM, ModelKind
 from onward.models.scores import Logits, Scorer, Scores
 from onward.settings.schema import Settings
@@ -22,7 +21,7 @@ from onward.usercode import UserCodeError
 
 class Model(Protocol):
     def score(self, batch: Any, **request: Any) -> Scores:
-        """One call of the model. The keywords are the fields of `onward.models.scores.Request`."""
+        """One call of the model. The keywords are the fields of `onward.models.scores.ScoreRequest`."""
 
     def logits(self, batch: Any) -> Logits:
         """For a model with a small head of its own."""
@@ -70,7 +69,7 @@ class Preparation(Protocol):
     def sample(self, rows: Sequence[Example], count: int) -> list[Reply]:
         """That many replies to each row of a task that `takes_prompts`, row by row."""
 
-    def score(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> scoring.Scores:
+    def score(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> ReplyScores:
         """Each rank scores some whole groups of that size."""
 
     def log(self, metrics: Mapping[str, Metric]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.engine.metrics import Mean, Metric
-from onward.generation.scoring import ModelReward, Reply, ReplyScorer, Scores, TrainerState
+from onward.generation.scoring import ModelReward, Reply, ReplyScorer, ReplyScores, TrainerState
 from onward.settings.schema import Settings
 from onward.tasks.base import Preparation
 
@@ -65,7 +65,7 @@ def _spread(mean: str, deviation: str, rewards: NDArray[np.float64]) -> dict[str
     return {mean: Mean(float(np.nansum(rewards)), count), deviation: Mean(_deviation(rewards), min(1, count))}
 
 
-def _columns(scores: Scores, totals: NDArray[np.float64], advantages: list[float]) -> dict[str, list[object]]:
+def _columns(scores: ReplyScores, totals: NDArray[np.float64], advantages: list[float]) -> dict[str, list[object]]:
     extra = {name: values for name, values in scores.extra_columns.items() if len(values) == len(totals)}
     own: dict[str, list[object]] = {
         "reward": [None if np.isnan(total) else float(total) for total in totals],

@@ -8,7 +8,7 @@ import torch
 from onward.engine.examples import TokenizedDataset
 from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
 from onward.generation.scoring import Interrupted
-from onward.logs.replies import Reply
+from onward.logs.replies import LoggedReply
 from onward.train.held_out_replies import HeldOutReplies
 from onward.train.steps import Batcher, RankShare, first_of
 
@@ -40,7 +40,7 @@ class Evaluation:
     def run(self, should_stop: Callable[[], bool] = bool) -> dict[str, float | None] | None:
         """`eval_loss` is over the targets of all sets. None if a stop cut it short."""
         partials: dict[str, StoredMetric] = {}
-        shown: list[Reply] = []
+        shown: list[LoggedReply] = []
         self.batcher.objective.train(False)
         try:
             for name, source in self.sets.items():

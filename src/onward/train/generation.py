@@ -18,7 +18,7 @@ from onward.generation.deadline import Overdue
 from onward.generation.decoder import ModelDecoder, footprint_of
 from onward.generation.interface import Completion, Sampling
 from onward.generation.ranks import RankDecoder
-from onward.generation.scoring import Interrupted, Reply, ReplyScorer, Scores, TrainerState, write_replies
+from onward.generation.scoring import Interrupted, Reply, ReplyScorer, ReplyScores, TrainerState, write_replies
 from onward.planner.decoding import LOCKSTEP
 from onward.planner.plan import Plan
 from onward.recipe.generation import stop_tokens
@@ -86,20 +86,20 @@ class Generation:
         tokenizer = self.inputs.tokenizer
         return write_replies(self._decoder, tokenizer, questions, seeds, sampling, should_stop=self.loop.should_stop)
 
-    def scores(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> Scores:
+    def scores(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> ReplyScores:
         """Each rank scores some whole groups of that size, and all get every score."""
         world = self.loop.world
         first, last = (len(replies) // group * rank // world.size * group for rank in (world.rank, world.rank + 1))
 
-        def score_own() -> Scores | None:
+        def score_own() -> ReplyScores | None:
             with contextlib.suppress(Overdue):
-                return scorer(replies[first:last], self.state) if first < last else Scores()
+                return scorer(replies[first:last], self.state) if first < last else ReplyScores()
             return None
 
         parts = world.gather_from_all(score_own)
         if None in parts:
             raise Interrupted
-        return Scores.joined([part for part in parts if part])
+        return ReplyScores.joined([part for part in parts if part])
 
     def texts(self, prompts: Sequence[Any], given: Mapping[str, Any]) -> list[str]:
         """For a callback. Where each rank has the whole model, any of them may ask alone."""

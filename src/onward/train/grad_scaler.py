@@ -11,7 +11,7 @@ FAULTS_IN_A_ROW = 5
 _FIRST_SCALE = 65536.0
 _GROWTH_STEPS = 2000
 
-Verdict = Literal["good", "back off", "fault"]
+StepVerdict = Literal["good", "back off", "fault"]
 
 
 @dataclass
@@ -43,7 +43,7 @@ class LossScaler:
     def forget_step(self) -> None:
         self._losses, self._were_finite = [], True
 
-    def judge(self, loss_is_finite: bool, gradient_norm: float) -> Verdict:
+    def judge(self, loss_is_finite: bool, gradient_norm: float) -> StepVerdict:
         if loss_is_finite and math.isfinite(gradient_norm):
             self.faults, self.good_steps = 0, self.good_steps + 1
             if self.enabled and self.good_steps % _GROWTH_STEPS == 0:

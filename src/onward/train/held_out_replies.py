@@ -11,7 +11,7 @@ from onward.data.questions import Question, QuestionMaker
 from onward.engine.examples import TokenizedDataset
 from onward.engine.metrics import StoredMetric
 from onward.errors import InputError
-from onward.generation.scoring import Reply, ReplyScorer, Scores, totals_of
+from onward.generation.scoring import Reply, ReplyScorer, ReplyScores, totals_of
 from onward.logs import replies as reply_log
 from onward.recipe.generation import decoding_need
 from onward.recipe.inputs import Inputs
@@ -24,7 +24,7 @@ _SHOWN = 5  # of each set's replies, in the report
 @dataclass
 class ScoredReplies:
     figures: list[tuple[str, StoredMetric]] = field(default_factory=list)
-    shown: list[reply_log.Reply] = field(default_factory=list)
+    shown: list[reply_log.LoggedReply] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class HeldOutReplies:
             result.shown += [_shown(name, replies, scores, row) for row in rows]
         return result
 
-    def keep(self, shown: list[reply_log.Reply]) -> None:
+    def keep(self, shown: list[reply_log.LoggedReply]) -> None:
         loop = self.generation.loop
         step = loop.boundary().step
 
@@ -98,9 +98,9 @@ def load_metrics(inputs: Inputs) -> ReplyScorer | None:
     return scorer
 
 
-def _shown(name: str | None, replies: list[Reply], scores: Scores, row: int) -> reply_log.Reply:
+def _shown(name: str | None, replies: list[Reply], scores: ReplyScores, row: int) -> reply_log.LoggedReply:
     question, completion, text = replies[row]
-    return reply_log.Reply(
+    return reply_log.LoggedReply(
         set=name,
         prompt=reply_log.prompt_as_text(question.prompt),
         answer=question.answer,

@@ -11,7 +11,7 @@ import numpy as np
 from onward.engine.examples import Example, count_targets
 from onward.engine.metrics import Metric, StoredMetric
 from onward.engine.seeds import derive_seed
-from onward.generation.scoring import Reply, ReplyScorer, Scores
+from onward.generation.scoring import Reply, ReplyScorer, ReplyScores
 from onward.models.scores import Scorer
 from onward.train.generation import Generation
 
@@ -96,7 +96,7 @@ class StepPreparation:
         ]
         return generation.replies(questions, seeds, sampling)
 
-    def score(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> Scores:
+    def score(self, scorer: ReplyScorer, replies: Sequence[Reply], group: int) -> ReplyScores:
         return self._generation.scores(scorer, replies, group)
 
 

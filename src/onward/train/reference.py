@@ -25,7 +25,7 @@ from onward.stages import counted_stage
 from onward.tasks.preference import LOG_RATIO
 from onward.train.evaluation import parts_of
 from onward.train.preparation import StepPreparation
-from onward.train.reference_scores import ReferenceFile, ReferenceScores, Sums, key_of
+from onward.train.reference_scores import ReferenceFile, ReferenceScores, SumsByExample, key_of
 from onward.train.steps import Batcher
 
 # What decides the model as the run began, beside its files and the precision.
@@ -79,7 +79,7 @@ def sums_under(
     examples: Sequence[Example],
     scorer: Scorer | None = None,
     between: Callable[[], None] | None = None,
-) -> Sums:
+) -> SumsByExample:
     """Under `scorer`, or else under the batcher's own model."""
     objective = batcher.objective
     was_training = objective.training

@@ -14,7 +14,7 @@ from onward.checksums import new_checksum
 from onward.engine.directory import RunDirectory
 from onward.engine.examples import Example
 
-Sums = dict[str, list[float]]  # by an example's key, one for each of its documents
+SumsByExample = dict[str, list[float]]  # by an example's key, one for each of its documents
 
 
 def key_of(example: Example) -> str:
@@ -26,7 +26,7 @@ def key_of(example: Example) -> str:
 class ReferenceScores:
     """Alike on every rank."""
 
-    sums: Sums = field(default_factory=dict)
+    sums: SumsByExample = field(default_factory=dict)
     covered: set[str] = field(default_factory=set)  # the runs for which no example is missing
 
     def of(self, examples: Sequence[Example]) -> list[list[float]]:

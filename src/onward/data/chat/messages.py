@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from onward.data.chat.parts import (
     DETAIL_KEYS,
     MARK_KEYS,
-    Piece,
+    MessagePart,
     read_content,
     read_mark,
     read_part,
@@ -167,7 +167,7 @@ def _read_without_role(known: Mapping[str, Any], learn: bool | None, what: str) 
         yield from _drafts("assistant", read_content(known[keys[1]], what), learn, {}, what)
 
 
-def _pieces(known: Mapping[str, Any], spelling: str, what: str) -> list[Piece]:
+def _pieces(known: Mapping[str, Any], spelling: str, what: str) -> list[MessagePart]:
     content = known.get("content", known.get("value"))
     if "parts" in known and content is None:
         pieces = read_content(vertex_parts(known["parts"], what), what)
@@ -175,24 +175,24 @@ def _pieces(known: Mapping[str, Any], spelling: str, what: str) -> list[Piece]:
         pieces = []
     elif content and (spelling in _CALLING_ROLES or (known.get("ipython") and _spells_call(content))):
         calls = read_text(content, what) if known.get("ipython") else content
-        pieces = [Piece("text", ""), Piece("calls", read_calls(calls, what))]
+        pieces = [MessagePart("text", ""), MessagePart("calls", read_calls(calls, what))]
     elif _ROLES[spelling] == "tool" and not _holds_results(content):
-        pieces = [Piece("text", result_text(content, what))]
+        pieces = [MessagePart("text", result_text(content, what))]
     else:
         pieces = read_content(content, what)
     if len(known) == 2 and content is not None:
         return pieces
 
     if known.get("channel") == "analysis" and "recipient" not in known:  # as gpt-oss spells its reasoning
-        pieces = [Piece("reasoning", piece.value) if piece.kind == "text" else piece for piece in pieces]
+        pieces = [MessagePart("reasoning", piece.value) if piece.kind == "text" else piece for piece in pieces]
     if known.get("refusal") and not content:
         pieces += read_content(known["refusal"], what)
     thought = first_of(known, _REASONING_KEYS)
     if isinstance(known.get("thought"), str) and isinstance(content, str) and thought == known["thought"]:
         thought = None if thought in content else thought  # agents' logs repeat a part of the content there
     if thought and not any(piece == ("reasoning", thought) for piece in pieces):
-        pieces.insert(0, Piece("reasoning", read_text(thought, f"the reasoning of {what}")))
-    calls = [Piece("calls", read_calls(known[key], what)) for key in _CALL_KEYS if known.get(key)]
+        pieces.insert(0, MessagePart("reasoning", read_text(thought, f"the reasoning of {what}")))
+    calls = [MessagePart("calls", read_calls(known[key], what)) for key in _CALL_KEYS if known.get(key)]
     responses = as_list(known.get("tool_responses"), f"the tool responses of {what}")
     results = [read_result(response, what) for response in responses]
     if calls and results:  # Gemma 4's message, whose text is the answer that follows the results
@@ -218,7 +218,7 @@ def _holds_results(content: Any) -> bool:
         return False
 
 
-def _drafts(role: str, pieces: list[Piece], learn: bool | None, others: Message, what: str) -> list[_Draft]:
+def _drafts(role: str, pieces: list[MessagePart], learn: bool | None, others: Message, what: str) -> list[_Draft]:
     """A tool's result is a turn of its own, whoever's message holds it."""
     drafts: list[_Draft] = []
     draft = None

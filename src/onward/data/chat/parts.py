@@ -44,7 +44,7 @@ _KEYS_OF_TEXT = MARK_KEYS.union(
 _MEDIA_TYPE = re.compile("image|audio|video")
 
 
-class Piece(NamedTuple):
+class MessagePart(NamedTuple):
     kind: Literal["text", "reasoning", "calls", "result"]
     value: Any  # text, a list of calls, or a tool's message
 
@@ -68,7 +68,7 @@ def read_mark(item: Mapping[str, Any], what: str) -> bool | None:
     return all(marks) if marks else None
 
 
-def read_content(content: Any, what: str) -> list[Piece]:
+def read_content(content: Any, what: str) -> list[MessagePart]:
     if isinstance(content, Mapping) and isinstance(content.get("type"), list):
         content = transposed(content)
     if isinstance(content, Mapping):
@@ -80,7 +80,7 @@ def read_content(content: Any, what: str) -> list[Piece]:
         if parts and not any(isinstance(part, Mapping) for part in parts):
             raise _not_text(content, what)
     else:
-        return [Piece("text", as_text(content, f"the content of {what}"))]
+        return [MessagePart("text", as_text(content, f"the content of {what}"))]
     return [piece for part in parts for piece in read_part(part, what)]
 
 
@@ -97,9 +97,9 @@ def are_text_parts(value: Any) -> bool:
     return all(_kind(_filled(part))[0] in ("text", "nothing") for part in value)
 
 
-def read_part(part: Any, what: str) -> list[Piece]:
+def read_part(part: Any, what: str) -> list[MessagePart]:
     if not isinstance(part, Mapping):
-        return [Piece("text", as_text(part, f"the content of {what}"))]
+        return [MessagePart("text", as_text(part, f"the content of {what}"))]
     part = _filled(part)
     kind, spelling = _kind(part)
     if kind is None:
@@ -110,21 +110,21 @@ def read_part(part: Any, what: str) -> list[Piece]:
         raise BadRow(f"a part of {what} has a weight of its own", "Put the weight on the turn: it is learnt whole.")
     if kind == "text":
         text = as_text(first_of(part, _TEXT_KEYS), f"the content of {what}")
-        return [Piece("reasoning" if part.get("thought") else "text", text)]
+        return [MessagePart("reasoning" if part.get("thought") else "text", text)]
     if kind == "reasoning":
         thought = first_of(part, (*_TEXT_KEYS, spelling)) or part.get("summary")
         if spelling == "reasoningContent" and isinstance(thought, Mapping):
             thought = thought.get("reasoningText")
             thought = thought.get("text") if isinstance(thought, Mapping) else thought
-        return [Piece("reasoning", read_text(thought, f"the reasoning of {what}"))]
+        return [MessagePart("reasoning", read_text(thought, f"the reasoning of {what}"))]
     if kind == "calls":
-        return [Piece("calls", read_calls(first_of(part, (*_TEXT_KEYS, spelling)) or part, what))]
+        return [MessagePart("calls", read_calls(first_of(part, (*_TEXT_KEYS, spelling)) or part, what))]
     if kind == "result":
         return [read_result(part.get(spelling, part), what)]
     return []
 
 
-def read_result(result: Any, what: str) -> Piece:
+def read_result(result: Any, what: str) -> MessagePart:
     if not isinstance(result, Mapping):
         result = {"content": result}
     output = first_of(result, ("content", "output", "response", "value", "text", "result"))
@@ -133,7 +133,7 @@ def read_result(result: Any, what: str) -> Piece:
         message["tool_call_id"] = identity
     if name := result.get("name"):
         message["name"] = name
-    return Piece("result", message)
+    return MessagePart("result", message)
 
 
 def result_text(output: Any, what: str) -> str:

@@ -18,7 +18,7 @@ from onward.data.rows import BadRow
 _PLACEHOLDER = mark(99_999_999)
 
 
-class Reply(NamedTuple):
+class RenderedReply(NamedTuple):
     number: int  # of its message in the chat
     text: str  # from the start of the chat to the reply's end
     start: int
@@ -30,7 +30,7 @@ class Reply(NamedTuple):
 
 def find_reply(
     messages: Sequence[Message], number: int, tools: Tools, dialect: TemplateDialect, goes_on: bool
-) -> Reply:
+) -> RenderedReply:
     """`goes_on`: the assistant's turn continues in the next message, so the model must not stop after this one."""
     history, message = messages[:number], messages[number]
     whole = dialect.render([*history, message], tools)
@@ -56,7 +56,7 @@ def find_reply(
         # Some templates close the turn after the text, and open another for the calls.
         ends = re.compile(re.escape(dialect.end_marker)).finditer(text, start, len(text) - 1)
         gaps += [found.span() for found in ends]
-    return Reply(number, text, start, gaps, closing, as_rendered, lacks_prefill)
+    return RenderedReply(number, text, start, gaps, closing, as_rendered, lacks_prefill)
 
 
 def _with_stop(text: str, message: Message, dialect: TemplateDialect) -> tuple[str, str]:

@@ -20,7 +20,7 @@ from onward.data.chat.fixed_date import FIXED_DATE, still_varies, with_fixed_dat
 from onward.data.chat.marks import around, mark, spans_between, without_marks
 from onward.data.chat.messages import Message, Turn
 from onward.data.chat.omissions import refuse_omissions
-from onward.data.chat.replies import Reply, find_reply
+from onward.data.chat.replies import RenderedReply, find_reply
 from onward.data.encoder import Span
 from onward.data.rows import BadRow, SkipRow
 from onward.errors import InputError
@@ -126,7 +126,7 @@ class _Chat:
         self._train_on, self._learns_all = train_on, train_on == "all"
 
     def documents(self) -> list[Document]:
-        groups: list[list[Reply]] = []
+        groups: list[list[RenderedReply]] = []
         for reply in self._replies():
             if groups and reply.text.startswith(groups[-1][-1].text) and reply.start >= len(groups[-1][-1].text):
                 groups[-1].append(reply)
@@ -152,7 +152,7 @@ class _Chat:
             self._remark("chats learnt as several documents, so that each reply follows the prompt that asks for it")
         return documents
 
-    def _replies(self) -> list[Reply]:
+    def _replies(self) -> list[RenderedReply]:
         roles = [message["role"] for message in self.messages]
         replies = []
         for number in self._wanted(roles):
@@ -196,14 +196,14 @@ class _Chat:
         texts = [reply.get(key) or "" for key in ("content", "reasoning_content", self._dialect.reasoning_key or "")]
         return "tool_calls" not in reply and not "".join(texts).strip()
 
-    def _whole(self, last: Reply) -> str:
+    def _whole(self, last: RenderedReply) -> str:
         if last.number + 1 == len(self.messages):
             return last.whole or ""
         with contextlib.suppress(Rejected):  # turns after the last reply are not a part of its prompt
             return self._dialect.render(self.messages, self._tools)
         return ""
 
-    def _document(self, text: str, replies: list[Reply], first: int, count: int) -> Document:
+    def _document(self, text: str, replies: list[RenderedReply], first: int, count: int) -> Document:
         """The text holds `count` messages, of which those before `first` were learnt in earlier documents."""
         learnt = {reply.number for reply in replies if self._turns[reply.number].learn is not False}
         # Where the template's render of the reply rewrites its prompt, the text holds the prompt's own history.

@@ -15,7 +15,7 @@ from onward.models.fast.architectures import LogitTransform
 from onward.models.fast.cpu_matmul import add_product, product
 from onward.models.mixed_precision import gradient_sum_of
 from onward.models.row_sums import add_rows
-from onward.models.scores import OnLosses, Request, Scores, concatenated, scores_from_logits
+from onward.models.scores import OnLosses, ScoreRequest, Scores, concatenated, scores_from_logits
 from onward.models.token_rows import FrozenTable
 
 CPU_BLOCK_WORDS = 1024
@@ -91,7 +91,7 @@ class ChunkedHead:
     softmax: Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, ...]] = softmax_of_block
     frozen: FrozenTable | None = None
 
-    def score(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request) -> Scores:
+    def score(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: ScoreRequest) -> Scores:
         if request.entropy or request.teacher:
             return self._score_whole_rows(hidden, weight, targets, request)
         head = replace(self, transform=self.transform.at_temperature(request.temperature))
@@ -133,7 +133,7 @@ class ChunkedHead:
         return torch.split(matrix, self.cpu_block_words if matrix.device.type == "cpu" else GPU_BLOCK_WORDS)
 
     def _score_whole_rows(
-        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: ScoreRequest
     ) -> Scores:
         """These scores need a row's whole distribution, so a chunk's logits are made again in the backward pass."""
 
@@ -145,7 +145,9 @@ class ChunkedHead:
             return concatenated([checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks])
         return concatenated([score_chunk(*chunk) for chunk in chunks])
 
-    def logprobs(self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: Request) -> Scores:
+    def logprobs(
+        self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, request: ScoreRequest
+    ) -> Scores:
         """On request, also the accuracy and the statistics. Every operation has a forward-mode rule."""
         blocks, logprobs, correct, statistics = self._blocks(self._table(weight)), [], [], []
         for places in self._chunks(len(targets)):
@@ -225,7 +227,12 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, head: ChunkedHead, request: Request
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        head: ChunkedHead,
+        request: ScoreRequest,
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         ctx.save_for_backward(hidden, targets)
         ctx.weight, ctx.head = weight, head  # the parameter itself, which knows its fp32 sum

@@ -10,7 +10,7 @@ from onward.engine.examples import Example, starts_of
 from onward.models.collate import PackedBatch, pack
 from onward.models.fast.architectures import LogitTransform
 from onward.models.fast.scorer import FastLanguageModel
-from onward.models.scores import Logits, Request, Scores, scores_from_logits
+from onward.models.scores import Logits, ScoreRequest, Scores, scores_from_logits
 
 
 class FastRewardModel(FastLanguageModel):
@@ -29,7 +29,7 @@ class FastRewardModel(FastLanguageModel):
             batch, targets=targets, predictors=torch.tensor(last), segment_targets=(1,) * len(starts)
         )
 
-    def _score(self, batch: PackedBatch, request: Request) -> Scores:
+    def _score(self, batch: PackedBatch, request: ScoreRequest) -> Scores:
         return scores_from_logits(self.logits(batch)(slice(None)), batch.targets, slice(None), request)
 
     def logits(self, batch: PackedBatch) -> Logits:

@@ -30,7 +30,7 @@ from onward.models.fast.router_loss import RouterLoss
 from onward.models.fast.written_kernels import written_kernels
 from onward.models.loading import text_decoder
 from onward.models.row_sums import copies_of_rows
-from onward.models.scores import Logits, OnLosses, Request, Scorer, Scores
+from onward.models.scores import Logits, OnLosses, Scorer, ScoreRequest, Scores
 from onward.models.sharing.batch import Forest, SharedBatch, forest_of
 from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
 from onward.models.sharing.split import ByPrefixes
@@ -126,7 +126,7 @@ class FastLanguageModel(Scorer):
             return dataclasses.replace(self.head, frozen=rows.table), rows.values
         return self.head, self.model.get_output_embeddings().weight
 
-    def _score(self, batch: PackedBatch, request: Request) -> Scores:
+    def _score(self, batch: PackedBatch, request: ScoreRequest) -> Scores:
         head, weight = self._output_layer()
         hidden, router_loss = self._hidden_and_router_loss(batch)
         scores = head.score(hidden, weight, batch.targets, request)

@@ -11,7 +11,7 @@ import torch
 from onward.engine.microbatch import MicroBatchPlan
 from onward.models.collate import Batch, PackedBatch, send
 from onward.models.sharing.carried import CarriedPrefix, PrefixGradients
-from onward.models.sharing.split import Group
+from onward.models.sharing.split import RankBatch
 from onward.models.sharing.trie import ExampleTrie
 
 
@@ -64,7 +64,7 @@ def spared_tokens(batch: Batch) -> int:
 class SharedStep:
     """One rank's view of a step that is divided by its prefixes."""
 
-    def __init__(self, trie: ExampleTrie, split: list[list[Group]], rank: int, gradients: PrefixGradients) -> None:
+    def __init__(self, trie: ExampleTrie, split: list[list[RankBatch]], rank: int, gradients: PrefixGradients) -> None:
         self._trie = trie
         columns = [[group.places for group in groups] for groups in split]
         self.plan: MicroBatchPlan = [[own or [] for own in row] for row in itertools.zip_longest(*columns)]

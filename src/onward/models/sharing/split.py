@@ -20,7 +20,7 @@ _FORWARD_SHARE = 1 / 3  # of a token's work
 _MOST_LEVELS = 32  # of the trie, at which a prefix to carry is sought
 
 
-class Group(NamedTuple):
+class RankBatch(NamedTuple):
     """A micro-batch of one rank."""
 
     places: list[int]
@@ -64,14 +64,16 @@ class ByPrefixes:
     most: int  # tokens that a micro-batch computes
     most_carried: int  # tokens of a prefix that may be carried from one micro-batch to the next
 
-    def __call__(self, trie: ExampleTrie, ranks: int) -> list[list[Group]]:
+    def __call__(self, trie: ExampleTrie, ranks: int) -> list[list[RankBatch]]:
         """Each rank's micro-batches, in their order. No rank has more than the first."""
         if not trie.is_shared:
             columns = zip(*ByTokens(self.most)(trie.lengths, ranks), strict=True)
-            return [[Group(own, sum(trie.lengths[at] for at in own)) for own in column if own] for column in columns]
+            return [
+                [RankBatch(own, sum(trie.lengths[at] for at in own)) for own in column if own] for column in columns
+            ]
         spans = [self._spans(trie, places, 0) if places else [] for places in _shares(trie, ranks)]
 
-        def filled(room: int) -> list[list[Group]]:
+        def filled(room: int) -> list[list[RankBatch]]:
             return [[group for span in own for group in self._groups(trie, span, room)] for own in spans]
 
         # Evenly filled, so that no rank waits: the least room that needs no further micro-batch.
@@ -114,13 +116,13 @@ class ByPrefixes:
         groups = self._groups(trie, span, self.most)
         return sum(group.tokens + _SWEEP_SHARE * self.most for group in groups) + _FORWARD_SHARE * span.carried
 
-    def _groups(self, trie: ExampleTrie, span: _Span, room: int) -> list[Group]:
+    def _groups(self, trie: ExampleTrie, span: _Span, room: int) -> list[RankBatch]:
         first, *others = _runs(trie, span, room, MOST_COPIES * self.most)
-        groups = [Group(sorted(load.places), load.tokens - span.carried, span.carried) for load in others]
+        groups = [RankBatch(sorted(load.places), load.tokens - span.carried, span.carried) for load in others]
         if span.carried and others:
-            closing = Group(sorted(first.places), first.tokens, span.carried, closes=True)
+            closing = RankBatch(sorted(first.places), first.tokens, span.carried, closes=True)
             return [*sorted(groups, key=lambda group: -group.tokens), closing]
-        return sorted([Group(sorted(first.places), first.tokens), *groups], key=lambda group: -group.tokens)
+        return sorted([RankBatch(sorted(first.places), first.tokens), *groups], key=lambda group: -group.tokens)
 
 
 def _runs(trie: ExampleTrie, span: _Span, room: int, most_copies: float = math.inf) -> list[_Load]:

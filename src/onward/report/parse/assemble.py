@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from onward.report.parse import field_choices, limits, others, stages, trainers, units
-from onward.report.parse.columns import Column, Rows
+from onward.report.parse.columns import Column, LogRows
 from onward.report.parse.names import MEMORY_FIELDS, is_measure
 from onward.report.parse.run_log import Curve, Floats, Indices, Restart, RunLog, own_key
 from onward.report.parse.steps import StepAxis, axis_of, last_at_each_step, merged, restart_rows, superseded
@@ -20,7 +20,7 @@ _PRINTED_APART = ("eval_", "devices", "closing_seconds", *MEMORY_FIELDS)
 _SUMMARY_LABEL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average|avg|median|overall|all|", re.IGNORECASE)
 
 
-def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
+def runs_from(rows: LogRows, format: str, name: str | None = None) -> list[RunLog]:
     """One run for each value of a column such as `method`, and for each stage that counts from the beginning."""
     name = name or rows.source.name
     columns, labels = rows.take_columns(), list(rows.labels)
@@ -45,7 +45,7 @@ def runs_from(rows: Rows, format: str, name: str | None = None) -> list[RunLog]:
     return kept
 
 
-def _stages(rows: Rows, name: str, format: str, columns: list[Column]) -> list[RunLog]:
+def _stages(rows: LogRows, name: str, format: str, columns: list[Column]) -> list[RunLog]:
     starts = stages.starts(columns, format)
     if not starts:
         return [_run(name, format, columns)]

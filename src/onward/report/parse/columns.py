@@ -75,7 +75,7 @@ def joined(columns: Sequence[Column]) -> Column:
     return Column(columns[0].name, replace(columns[0].meaning, scale=1), places, values[first])
 
 
-class Rows:
+class LogRows:
     """Rows with the same names are converted together, which is several times quicker than one by one."""
 
     def __init__(self, source: LogFile) -> None:

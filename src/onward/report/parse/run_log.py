@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.logs.completions import StepSamples
-from onward.logs.replies import Reply
+from onward.logs.replies import LoggedReply
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -81,7 +81,9 @@ class RunLog:
     aliases: Mapping[str, str] = field(default_factory=dict)  # the log's own name -> the key in `curves`
     changed_settings: Mapping[str, Any] = field(default_factory=dict)  # those that differ from onward's defaults
     reply_metrics: tuple[str, ...] = ()  # of generated replies, without `eval_`
-    replies: Mapping[int, tuple[Reply, ...]] = field(default_factory=dict)  # by step, of the first and last evaluation
+    replies: Mapping[int, tuple[LoggedReply, ...]] = field(
+        default_factory=dict
+    )  # by step, of the first and last evaluation
     completions: Mapping[int, StepSamples] = field(default_factory=dict)  # by step, of the first and the last
 
     def curve(self, key: str) -> Curve:

@@ -24,13 +24,13 @@ from onward.models.fast.written_kernels import gated_norm
 from onward.models.patches import Patches
 
 
-class Kernels(NamedTuple):
+class RecurrentKernels(NamedTuple):
     convolve: Callable[..., torch.Tensor]
     delta_rule: Kernel
 
 
-_TORCH = Kernels(convolution.convolve, delta_rule.delta_rule)
-_FLA = Kernels(fla_kernels.convolve, fla_kernels.delta_rule)
+_TORCH = RecurrentKernels(convolution.convolve, delta_rule.delta_rule)
+_FLA = RecurrentKernels(fla_kernels.convolve, fla_kernels.delta_rule)
 
 
 def count_in(config: Any) -> int:
@@ -58,7 +58,7 @@ def check_served(decoder: Any) -> None:
         raise NotServed("the fast path does not implement the model's kind of linear attention")
 
 
-def follow_the_forest(decoder: Any, patches: Patches, fused: Kernels = _FLA) -> None:
+def follow_the_forest(decoder: Any, patches: Patches, fused: RecurrentKernels = _FLA) -> None:
     """`fused` are the kernels for wherever fla's suit."""
     for module in filter(_is_served, decoder.modules()):
         replaced = {
@@ -86,7 +86,7 @@ def _by_levels(
     return reorder(outputs.squeeze(0), back, there)[None]
 
 
-def _kernels(fused: Kernels, *tensors: torch.Tensor | None) -> Kernels:
+def _kernels(fused: RecurrentKernels, *tensors: torch.Tensor | None) -> RecurrentKernels:
     given = [tensor for tensor in tensors if tensor is not None]
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given):  # for which fla has no rule
         return _TORCH
@@ -94,7 +94,7 @@ def _kernels(fused: Kernels, *tensors: torch.Tensor | None) -> Kernels:
 
 
 def _convolve(
-    fused: Kernels,
+    fused: RecurrentKernels,
     layer: Any,
     hidden: torch.Tensor,
     cache: None,
@@ -125,7 +125,7 @@ def _convolve(
 
 
 def _delta_rule(
-    fused: Kernels,
+    fused: RecurrentKernels,
     name: str,
     query: torch.Tensor,
     key: torch.Tensor,

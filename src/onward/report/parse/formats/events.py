@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onward.errors import import_extra
 from onward.report.parse.assemble import runs_from
-from onward.report.parse.columns import Rows
+from onward.report.parse.columns import LogRows
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
 
@@ -19,7 +19,7 @@ def read(source: LogFile, later_files: Sequence[Path] = ()) -> list[RunLog]:
     """Every launch of a run writes a new file in the same folder. `later_files` are those after the first."""
     if not is_event_file(source.path):
         return []
-    rows = Rows(source)
+    rows = LogRows(source)
     scalars = (scalar for path in (source.path, *later_files) for scalar in _scalars(path))
     for place, (tag, *cells) in enumerate(scalars, 1):
         if not tag.endswith(" vs samples"):  # Megatron writes each figure again, with samples in place of the step

@@ -13,7 +13,7 @@ from onward.errors import InputError
 from onward.report.parse import limits
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.cells import is_number, number
-from onward.report.parse.columns import Rows
+from onward.report.parse.columns import LogRows
 from onward.report.parse.formats.tables import one_scalar
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import field_of, is_measure
@@ -27,7 +27,7 @@ _LINES_BEFORE_GIVING_UP = 10_000  # so that a data set beside the logs is not re
 def read_lines(source: LogFile) -> list[RunLog] | None:
     if not _has_a_record_a_line(source):
         return None
-    rows, broken = Rows(source), []
+    rows, broken = LogRows(source), []
     for line, text in enumerate(source.lines(), 1):
         if line == _LINES_BEFORE_GIVING_UP and not rows.has_measure():
             break
@@ -125,15 +125,15 @@ def _records_of(document: Any) -> list[Any]:
     return [dict(zip(aligned, cells, strict=True)) for cells in zip(*aligned.values(), strict=True)] or [document]
 
 
-def _rows_of(source: LogFile, records: Iterable[Any]) -> Rows:
-    rows = Rows(source)
+def _rows_of(source: LogFile, records: Iterable[Any]) -> LogRows:
+    rows = LogRows(source)
     for place, record in enumerate(records, 1):
         if isinstance(record, dict):
             rows.add(place, tuple(record), tuple(record.values()))
     return rows
 
 
-def _history_rows(source: LogFile, history: list[Any]) -> Rows:
+def _history_rows(source: LogFile, history: list[Any]) -> LogRows:
     """In a Trainer state, a loss of null stands for one that was not finite."""
     for entry in history:
         if isinstance(entry, dict) and None in entry.values():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onward.report.parse import limits
 from onward.report.parse.assemble import runs_from
-from onward.report.parse.columns import Rows
+from onward.report.parse.columns import LogRows
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.run_log import RunLog
 
@@ -122,7 +122,7 @@ def _runs(source: LogFile, metrics: Iterable[MlflowMetric], status: str, setting
     if not metrics:
         return []
     has_steps = any(step for _, step, _, _ in metrics)  # a metric that is given no step gets 0
-    rows, place = Rows(source), 0
+    rows, place = LogRows(source), 0
     for (time, step), together in groupby(metrics, key=itemgetter(0, 1)):
         record: dict[str, float] = {}
         shared = {"timestamp (ms)": time} | ({"global step": step} if has_steps else {})

@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any
 
 from onward.report.parse.assemble import runs_from
-from onward.report.parse.columns import Rows
+from onward.report.parse.columns import LogRows
 from onward.report.parse.formats.printed_figures import Figure, figures_in
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import LABEL_FIELDS, TIME_FIELDS, field_of, is_measure
@@ -35,7 +35,7 @@ class _Layout:
 
 
 def read(source: LogFile) -> list[RunLog]:
-    rows, line = Rows(source), 0
+    rows, line = LogRows(source), 0
     layout_of = functools.lru_cache(maxsize=2**14)(_layout)
     for block in source.blocks():
         shapes = block.encode().translate(_ZEROS).decode()

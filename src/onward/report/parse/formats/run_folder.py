@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.errors import InputError
 from onward.logs.completions import COMPLETIONS, StepSamples, first_and_last_samples
-from onward.logs.replies import REPLIES, Reply, read_replies, replies_file, steps_with_replies
+from onward.logs.replies import REPLIES, LoggedReply, read_replies, replies_file, steps_with_replies
 from onward.logs.writers import FORMAT_VERSION, TRAINER_STATE, TRAINING_LOG
 from onward.report.parse.formats.json_logs import check_document_size, count_in, parse_json
 from onward.report.parse.log_file import LogFile
@@ -116,7 +116,7 @@ def _flops(record: Mapping[str, Any], starts: Iterable[Mapping[str, Any]]) -> di
     return {"flops_per_token": flops} if flops and len(devices) == 1 else {}
 
 
-def _replies(folder: Path, reached: float) -> tuple[dict[int, tuple[Reply, ...]], list[str]]:
+def _replies(folder: Path, reached: float) -> tuple[dict[int, tuple[LoggedReply, ...]], list[str]]:
     """Those of the first and the last evaluation, and what could not be read."""
     steps = [step for step in steps_with_replies(folder) if step <= reached]
     replies, unread = {}, []
@@ -140,7 +140,7 @@ def _completions(folder: Path, reached: float) -> tuple[dict[int, StepSamples], 
 
 
 def _reply_metrics(
-    settings: Mapping[str, Any], replies: Mapping[int, tuple[Reply, ...]], logged: Mapping[str, Curve]
+    settings: Mapping[str, Any], replies: Mapping[int, tuple[LoggedReply, ...]], logged: Mapping[str, Curve]
 ) -> tuple[str, ...]:
     """Only the settings or the replies can tell that a figure such as `eval_f1` is one of generated text."""
     names = [str(named).rpartition(":")[2] for named in _list(settings.get("eval_metrics"))]

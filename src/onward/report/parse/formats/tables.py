@@ -9,7 +9,7 @@ from onward.errors import InputError
 from onward.report.parse import limits
 from onward.report.parse.assemble import runs_from
 from onward.report.parse.cells import is_number
-from onward.report.parse.columns import Rows
+from onward.report.parse.columns import LogRows
 from onward.report.parse.log_file import LogFile
 from onward.report.parse.names import field_of, is_measure
 from onward.report.parse.run_log import RunLog
@@ -105,7 +105,7 @@ def read(source: LogFile) -> list[RunLog] | None:
     lowered = [name.lower() for name in table.header]
     if "value" in lowered and not any(is_measure(field_of(name)) for name in table.header):
         return _values_one_a_row(table, lowered)
-    rows = Rows(source)
+    rows = LogRows(source)
     for line, cells in table.rows():
         rows.add(line, table.header, cells)
     return runs_from(rows, "table")
@@ -129,7 +129,9 @@ def _runs_side_by_side(table: LogTable) -> list[RunLog]:
             (own[run] if run else shared)[index] = name
     if len(own) > limits.RUNS:
         raise limits.PastLimit(table.source.path, f"holds over {limits.RUNS:,} runs")
-    runs = [(Rows(table.source), [*shared, *mine], (*shared.values(), *mine.values()), mine) for mine in own.values()]
+    runs = [
+        (LogRows(table.source), [*shared, *mine], (*shared.values(), *mine.values()), mine) for mine in own.values()
+    ]
     for line, cells in table.rows():
         for rows, indices, names, mine in runs:
             if any(cells[index] for index in mine):
@@ -142,7 +144,7 @@ def _values_one_a_row(table: LogTable, lowered: list[str]) -> list[RunLog]:
     named_in = next((lowered.index(name) for name in _NAME_COLUMNS if name in lowered), None)
     if named_in is None:
         return one_scalar(table.source, table.header, table.rows())
-    rows = Rows(table.source)
+    rows = LogRows(table.source)
     for line, cells in table.rows():
         # Each row of a step is a record of its own.
         rows.add(line, (*table.header[:value], cells[named_in], *table.header[value + 1 :]), cells)
@@ -154,7 +156,7 @@ def one_scalar(source: LogFile, header: tuple[str, ...], records: Iterable[tuple
     tag = source.path.stem.partition("-tag-")[2]
     name = tag or "loss"
     names = tuple(name if heading.lower() == "value" else heading for heading in header)
-    rows = Rows(source)
+    rows = LogRows(source)
     for place, cells in records:
         rows.add(place, names, cells)
     assumption = f"The file does not say what 'Value' is. It is read as {name!r}."
