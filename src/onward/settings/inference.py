@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from onward.settings.fields import SettingsGroup
 from onward.settings.values import (
     Arguments,
     AutoSwitch,
@@ -21,11 +22,7 @@ from onward.settings.values import (
 )
 
 
-class _Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
-
-
-class DecodingSettings(_Group):
+class DecodingSettings(SettingsGroup):
     """How replies are drawn"""
 
     max_completion_length: Count = Field(256, description="The most tokens in one reply.")
@@ -35,7 +32,7 @@ class DecodingSettings(_Group):
     seed: Whole = Field(42, description="Seeds the draws, together with each row's number.")
 
 
-class LoadingSettings(_Group):
+class LoadingSettings(SettingsGroup):
     """How the model is loaded"""
 
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = Field(
@@ -51,7 +48,7 @@ class LoadingSettings(_Group):
     tokenizer: ModelName | None = Field(None, description="A Hub name, a folder, or `bytes`. Default: the model's.")
 
 
-class PromptSettings(_Group):
+class PromptSettings(SettingsGroup):
     """How prompts are written, by default as in the run"""
 
     system_prompt: str | None = Field(None, description="Text or a file, for chats that have none. Empty for none.")
@@ -61,7 +58,7 @@ class PromptSettings(_Group):
     eos_token: Text | None = Field(None, description="The token that ends a reply. Default: the tokenizer's.")
 
 
-class RowSettings(_Group):
+class RowSettings(SettingsGroup):
     """How rows are read, by default as in the run"""
 
     text_field: Columns | None = Field(None, description="The field that holds plain text, or a classifier's input.")

@@ -1,14 +1,19 @@
-"""Every setting, once. A class's docstring is its heading in `--help` and on the reference page."""
+"""Every setting, once, with the tasks' own in `task_keys.py`.
+
+The docstring of each class in `GROUPS` is its heading in `--help` and on the reference page.
+"""
 
 import functools
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator
 
 from onward.errors import InputError
 from onward.schedules import ScheduleKind
 from onward.settings import optimizers
+from onward.settings.fields import SettingsGroup, Tag, setting
+from onward.settings.task_keys import TaskKeys
 from onward.settings.tasks import TASK_SETTINGS
 from onward.settings.units import parse_duration
 from onward.settings.values import (
@@ -23,7 +28,6 @@ from onward.settings.values import (
     Count,
     DataEntries,
     Duration,
-    Floats,
     InputPath,
     Interval,
     LocalPath,
@@ -34,11 +38,9 @@ from onward.settings.values import (
     Positive,
     Ratio,
     RemotePlace,
-    RewardFunctions,
     Separator,
     Size,
     Steps,
-    SwitchAsScale,
     Text,
     Whole,
 )
@@ -54,7 +56,7 @@ _TASK_SUMMARIES = " ".join(f"`{name}` {task.summary}." for name, task in TASK_SE
 
 # The last of these words in a metric's name tells its direction.
 _FALLING = ("loss", "perplexity", "ppl", "error", "wer", "cer", "mse", "rmse", "mae", "nll", "bpb", "bpc")
-_RISING: tuple[str, ...] = (
+_RISING = (
     "accuracy",
     "acc",
     "f1",
@@ -66,27 +68,11 @@ _RISING: tuple[str, ...] = (
     "rougel",
     "match",
     "reward",
+    "accuracies",
+    "margin",
+    "margins",
 )
-_RISING += ("accuracies", "margin", "margins")
 _RISING_BUILT_INS = ("contains", "number", "json", "finished")
-
-# What a setting affects, beyond what its group says.
-Tag = Literal[
-    "path",  # it names files, which count by their content and may lie elsewhere on another machine
-    "code",  # it names the user's code, which counts by its source and is never taken from a stored run
-    "tokens",  # it may give other examples
-    "update",  # it reaches only the optimizer's update, so the gradients of a half-done step still hold
-    "machine",  # it says where this machine stands in the job, and may differ between the machines
-    "memory",  # it decides how much memory the job needs
-    "lora",  # it has an effect only with lora_rank
-    "length",  # it is one of the alternative ways to give the run's length
-    "batch",  # it is one of the alternative ways to give the batch size
-    "held_out",  # it is one of the alternative ways to give the evaluation data
-]
-
-
-def _key(default: Any, description: str, *tags: Tag) -> Any:
-    return Field(default, description=description, json_schema_extra={"tags": list(tags)})
 
 
 @functools.cache
@@ -95,302 +81,258 @@ def keys_tagged(tag: Tag) -> frozenset[str]:
     return frozenset(key for key, extra in extras.items() if tag in extra["tags"])
 
 
-class _Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
+class _ModelDataAndOptimizer(SettingsGroup):
+    """The first part of `ResultSettings`."""
 
-
-class ResultSettings(_Group):
-    """Settings that decide the result"""
-
-    model: ModelName = _key(..., "A Hub name or a local folder.", "path", "tokens", "memory")
-    model_revision: Text | None = _key(
+    model: ModelName = setting(..., "A Hub name or a local folder.", "path", "tokens", "memory")
+    model_revision: Text | None = setting(
         None, "A branch, tag or commit. A resumed run keeps the commit of its first launch.", "path"
     )
-    trust_remote_code: bool = _key(False, "Run the Python code that comes with the model.", "tokens")
-    from_scratch: bool = _key(False, "Start from random weights, with the model's config alone.", "tokens")
-    tokenizer: ModelName | None = _key(
+    trust_remote_code: bool = setting(False, "Run the Python code that comes with the model.", "tokens")
+    from_scratch: bool = setting(False, "Start from random weights, with the model's config alone.", "tokens")
+    tokenizer: ModelName | None = setting(
         None, "A Hub name, a folder, or the built-in `bytes`. Default: the model's.", "path", "tokens"
     )
-    task: Annotated[TaskName, Lower] = _key("lm", _TASK_SUMMARIES, "tokens", "memory")
+    task: Annotated[TaskName, Lower] = setting("lm", _TASK_SUMMARIES, "tokens", "memory")
 
-    data: DataEntries = _key(
+    data: DataEntries = setting(
         ..., "Files, folders, globs or `hf:owner/name`. Repeat the flag for several.", "path", "tokens"
     )
-    eval_data: DataEntries = _key(
+    eval_data: DataEntries = setting(
         (), "Held-out data, given like `data`. Each entry gets a loss of its own.", "path", "tokens", "held_out"
     )
-    eval_fraction: BelowOne = _key(0.0, "The fraction of `data` to hold out for evaluation.", "tokens", "held_out")
-    max_samples: Count | None = _key(None, "Train on at most this many rows.", "tokens")
-    eval_max_samples: Count | None = _key(None, "Evaluate on at most this many examples of each set.")
-    text_field: Columns | None = _key(
+    eval_fraction: BelowOne = setting(0.0, "The fraction of `data` to hold out for evaluation.", "tokens", "held_out")
+    max_samples: Count | None = setting(None, "Train on at most this many rows.", "tokens")
+    eval_max_samples: Count | None = setting(None, "Evaluate on at most this many examples of each set.")
+    text_field: Columns | None = setting(
         None, "The field that holds plain text. Several fields, separated by commas, are joined.", "tokens"
     )
-    prompt_field: Text | None = _key(None, "The field that holds the prompt.", "tokens")
-    completion_field: Text | None = _key(None, "The field that holds the completion.", "tokens")
-    messages_field: Text | None = _key(None, "The field that holds a chat's messages.", "tokens")
-    label_field: Text | None = _key(
+    prompt_field: Text | None = setting(None, "The field that holds the prompt.", "tokens")
+    completion_field: Text | None = setting(None, "The field that holds the completion.", "tokens")
+    messages_field: Text | None = setting(None, "The field that holds a chat's messages.", "tokens")
+    label_field: Text | None = setting(
         None, "The field that holds the label. In a table with no header, the columns are named 1, 2, 3.", "tokens"
     )
-    chat_template: InputPath | None = _key(
+    chat_template: InputPath | None = setting(
         None, "A Jinja file, a tokenizer whose template to use, or `chatml`, `llama3` or `gemma`.", "path", "tokens"
     )
-    chat_template_kwargs: Arguments | None = _key(
+    chat_template_kwargs: Arguments | None = setting(
         None,
         'Arguments for the chat template, such as `{"enable_thinking": false}`. A row can override them.',
         "tokens",
     )
-    system_prompt: InputPath | None = _key(
+    system_prompt: InputPath | None = setting(
         None, "The system message for rows that have none, as text or a file's path.", "path", "tokens"
     )
-    prompt_separator: Separator | None = _key(
+    prompt_separator: Separator | None = setting(
         None,
         "The text between a plain prompt and its completion. Default: a newline, unless the prompt ends or the "
         "completion starts with white space.",
         "tokens",
     )
-    eos_token: Text | None = _key(None, "The token that ends a text or a turn. Default: the tokenizer's.", "tokens")
-    added_tokens: Names = _key(
+    eos_token: Text | None = setting(None, "The token that ends a text or a turn. Default: the tokenizer's.", "tokens")
+    added_tokens: Names = setting(
         (), "New tokens. The embeddings grow, and their rows train, with LoRA too.", "tokens", "memory"
     )
-    train_on: Annotated[Literal["responses", "last_response", "all"], Lower] = _key(
+    train_on: Annotated[Literal["responses", "last_response", "all"], Lower] = setting(
         "responses", "The tokens of a prompt or a chat that the loss covers.", "tokens"
     )
-    max_length: Count | None = _key(
+    max_length: Count | None = setting(
         None,
         "The maximum tokens in one example. Default: 2048, or the longest row if longer, up to the model's limit.",
         "tokens",
         "memory",
     )
 
-    batch_size: Count | None = _key(None, "Examples in one optimizer step, over all ranks. Default: 16.", "batch")
-    batch_tokens: Count | None = _key(
+    batch_size: Count | None = setting(None, "Examples in one optimizer step, over all ranks. Default: 16.", "batch")
+    batch_tokens: Count | None = setting(
         None,
         "Tokens in one step. For plain text it is a multiple of `max_length`. For chats and prompts it sets "
         "`batch_size` from the examples' mean length.",
         "tokens",
         "batch",
     )
-    max_steps: Count | None = _key(None, "The run's length in optimizer steps.", "update", "length")
-    num_train_epochs: Positive | None = _key(None, "The run's length in epochs. Default: 1.", "update", "length")
-    max_train_tokens: Count | None = _key(
+    max_steps: Count | None = setting(None, "The run's length in optimizer steps.", "update", "length")
+    num_train_epochs: Positive | None = setting(None, "The run's length in epochs. Default: 1.", "update", "length")
+    max_train_tokens: Count | None = setting(
         None, "The run's length in input tokens, rounded up to a whole step.", "update", "length"
     )
-    early_stopping_patience: Count | None = _key(
+    early_stopping_patience: Count | None = setting(
         None, "End the run after this many evaluations without a better `metric_for_best_model`.", "update"
     )
 
-    loss_fn: Code | None = _key(
+    loss_fn: Code | None = setting(
         None,
         "Your own loss, as `file.py:name`: `f(logprobs, row)` gives one example's summed loss.",
         "code",
         "path",
         "tokens",
     )
-    optimizer: Annotated[OptimizerName, BeforeValidator(optimizers.own_name), Lower] = _key(
+    optimizer: Annotated[OptimizerName, BeforeValidator(optimizers.own_name), Lower] = setting(
         optimizers.DEFAULT, optimizers.REMARKS, "memory"
     )
-    learning_rate: NotNegative | None = _key(
+    learning_rate: NotNegative | None = setting(
         None,
         "The peak learning rate. Default: 2e-5; 1e-3 from scratch; 2e-4 with LoRA, which for `lm` with `bp` is "
         "multiplied by 2048 / hidden size on a narrower model, up to 1e-3.",
         "update",
     )
-    weight_decay: NotNegative = _key(0.0, "Decoupled weight decay. It does not apply to norms and biases.", "update")
-    weight_decay_exclude: Names = _key(
+    weight_decay: NotNegative = setting(0.0, "Decoupled weight decay. It does not apply to norms and biases.", "update")
+    weight_decay_exclude: Names = setting(
         ("A_log", "D", "time_mix_*"),
         "Patterns of further parameters that do not decay, and that Muon leaves to AdamW. The default has those that "
         "set how fast a recurrent layer forgets.",
     )
-    adam_beta1: BelowOne = _key(0.9, "AdamW's decay rate for the first moment.", "update")
-    adam_beta2: BelowOne = _key(0.999, "AdamW's decay rate for the second moment.", "update")
-    adam_epsilon: Positive = _key(1e-8, "Added to AdamW's denominator.", "update")
-    max_grad_norm: NotNegative = _key(1.0, "Clip the gradient to this norm; 0 turns clipping off.", "update")
-    lr_scheduler_type: Annotated[ScheduleKind, Lower] = _key(
+    adam_beta1: BelowOne = setting(0.9, "AdamW's decay rate for the first moment.", "update")
+    adam_beta2: BelowOne = setting(0.999, "AdamW's decay rate for the second moment.", "update")
+    adam_epsilon: Positive = setting(1e-8, "Added to AdamW's denominator.", "update")
+    max_grad_norm: NotNegative = setting(1.0, "Clip the gradient to this norm; 0 turns clipping off.", "update")
+    lr_scheduler_type: Annotated[ScheduleKind, Lower] = setting(
         "cosine", "The learning rate schedule after the warm-up.", "update"
     )
-    warmup_steps: Steps = _key(0.03, "Steps of linear warm-up. A value below 1 is a fraction of the run.", "update")
-    decay_steps: Steps | None = _key(
+    warmup_steps: Steps = setting(0.03, "Steps of linear warm-up. A value below 1 is a fraction of the run.", "update")
+    decay_steps: Steps | None = setting(
         None, "The final steps over which `wsd` decays. Default: 0.1 of the run.", "update"
     )
-    min_lr_ratio: Ratio = _key(0.0, "The final learning rate, as a fraction of the peak.", "update")
+    min_lr_ratio: Ratio = setting(0.0, "The final learning rate, as a fraction of the peak.", "update")
 
-    loss_type: Annotated[Text, Lower] | None = _key(None, "The form of the task's loss. The task's page lists them.")
-    beta: NotNegative | None = _key(
-        None,
-        "How closely the model is held to the reference. Default: 0.1, or 0 for `grpo`. For `distill`, 0 is the "
-        "forward KL divergence and 1 the reverse. Default: 0, or 1 with `on_policy`.",
-        "memory",
-    )
-    ref_model: ModelName | None = _key(
-        None, "The reference of `dpo`, `kto` and `grpo`. Default: the model as the run began.", "path", "memory"
-    )
-    label_smoothing: Annotated[NotNegative, Field(lt=0.5)] = _key(
-        0.0, "The share of pairs taken to be the wrong way round, for `loss_type` `robust` or `simpo`."
-    )
-    simpo_gamma: NotNegative = _key(0.5, "The margin that `loss_type: simpo` aims for.")
-    sft_weight: NotNegative = _key(
-        0.0, "The weight of the chosen replies' cross-entropy, which `dpo` adds to its loss."
-    )
-    desirable_weight: NotNegative = _key(1.0, "The weight in `kto` of the rows labelled true.")
-    undesirable_weight: NotNegative = _key(1.0, "The weight in `kto` of the rows labelled false.")
-    center_rewards_coefficient: NotNegative = _key(0.0, "The weight of the term that keeps a reward model's mean at 0.")
-    teacher_model: ModelName | None = _key(None, "The model that `distill` imitates.", "path", "memory")
-    on_policy: bool = _key(False, "Distill on the model's own replies to the rows' prompts.", "tokens", "memory")
-    max_completion_length: Count | None = _key(
-        None,
-        "The most tokens in a generated reply. Default: 256, or 512 where the task learns from its replies.",
-        "memory",
-    )
-    temperature: Positive | None = _key(None, "At which replies are sampled, and their loss is computed. Default: 1.")
-    top_p: Annotated[Positive, Field(le=1)] = _key(1.0, "Sample from this share of the probability.")
-    top_k: Whole = _key(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
-    reward_funcs: RewardFunctions = _key(
-        (),
-        "Functions as `file.py:name`, reward models' folders, or `exact_match`, `contains`, `number` or `json`.",
-        "code",
-        "path",
-    )
-    reward_weights: Floats = _key((), "A weight for each reward function. Default: 1 for each.")
-    num_generations: Count = _key(8, "Replies sampled for each prompt.", "memory")
-    num_iterations: Count = _key(1, "Steps that learn from each set of samples.")
-    epsilon: Positive = _key(0.2, "How far a token's probability ratio may fall below 1 before it is clipped.")
-    epsilon_high: Positive | None = _key(None, "How far it may rise above 1. Default: `epsilon`.")
-    scale_rewards: Annotated[Literal["group", "batch", "none"], Lower, SwitchAsScale] = _key(
-        "group", "Whose standard deviation of the reward divides an advantage."
-    )
-    mask_truncated_completions: bool = _key(False, "Do not learn from replies that reach `max_completion_length`.")
 
-    gradient_method: Annotated[Literal["bp", "fmad", "zo"], Lower] = _key(
+class ResultSettings(TaskKeys, _ModelDataAndOptimizer):  # pydantic lists the last base's fields first
+    """Settings that decide the result"""
+
+    gradient_method: Annotated[Literal["bp", "fmad", "zo"], Lower] = setting(
         "bp",
         "`bp` is backpropagation, `fmad` is forward-mode differentiation, and `zo` is zeroth-order (MeZO).",
         "memory",
     )
-    directions: Count = _key(1, "Random directions that `fmad` and `zo` average in a step.")
-    zo_epsilon: Positive = _key(1e-3, "The size of `zo`'s perturbation in each direction.")
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"], Lower] = _key(
+    directions: Count = setting(1, "Random directions that `fmad` and `zo` average in a step.")
+    zo_epsilon: Positive = setting(1e-3, "The size of `zo`'s perturbation in each direction.")
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"], Lower] = setting(
         "auto",
         "`bf16` and `fp16` mean mixed precision, with fp32 master copies of the trained parameters. `pure_bf16` "
         "keeps weights and gradients in bf16 alone, and rounds each update stochastically.",
         "memory",
     )
 
-    freeze: Names = _key(
+    freeze: Names = setting(
         (), "Patterns of parameter names that do not train, such as `embed_tokens` or `layers.[0-3]`.", "memory"
     )
-    lora_rank: Whole = _key(0, "Train LoRA adapters of this rank; 0 trains all parameters.", "memory")
-    lora_alpha: Positive | None = _key(
+    lora_rank: Whole = setting(0, "Train LoRA adapters of this rank; 0 trains all parameters.", "memory")
+    lora_alpha: Positive | None = setting(
         None, "LoRA's alpha. Updates are scaled by alpha / rank. Default: twice the rank.", "lora"
     )
-    lora_dropout: BelowOne = _key(0.0, "Dropout on the adapters' input.", "lora")
-    use_rslora: bool = _key(False, "Scale the updates by alpha / sqrt(rank), in place of alpha / rank.", "lora")
-    use_dora: bool = _key(False, "DoRA: also learn the length of each adapted row.", "memory", "lora")
-    lora_target_modules: Names = _key(
+    lora_dropout: BelowOne = setting(0.0, "Dropout on the adapters' input.", "lora")
+    use_rslora: bool = setting(False, "Scale the updates by alpha / sqrt(rank), in place of alpha / rank.", "lora")
+    use_dora: bool = setting(False, "DoRA: also learn the length of each adapted row.", "memory", "lora")
+    lora_target_modules: Names = setting(
         (), "The layers to adapt. Default: the experts, and every linear layer but the head.", "lora"
     )
-    lora_modules_to_save: Names = _key((), "Modules to train in full, in addition to the adapters.", "lora")
-    lora_trainable_tokens: Names = _key(
+    lora_modules_to_save: Names = setting((), "Modules to train in full, in addition to the adapters.", "lora")
+    lora_trainable_tokens: Names = setting(
         (),
         "Tokens whose embedding rows train with the adapters, besides supervised ones that the model has never learnt. "
         "`none` leaves those frozen too.",
         "lora",
     )
-    load_in_4bit: bool = _key(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory", "lora")
+    load_in_4bit: bool = setting(False, "QLoRA: keep the frozen linear layers in 4 bits.", "memory", "lora")
 
-    resume_from_checkpoint: LocalPath | None = _key(
+    resume_from_checkpoint: LocalPath | None = setting(
         None, "Start a new run in `output_dir` from another run's checkpoint.", "path"
     )
-    seed: Whole = _key(42, "Seeds the order of examples, initialisation, dropout and the held-out split.", "tokens")
+    seed: Whole = setting(42, "Seeds the order of examples, initialisation, dropout and the held-out split.", "tokens")
 
 
-class RoundingSettings(_Group):
+class RoundingSettings(SettingsGroup):
     """Settings that decide only the rounding and the dropout masks"""
 
-    micro_batch_tokens: AutoCount = _key("auto", "The maximum tokens in one micro-batch. A longer example runs alone.")
-    activation_checkpointing: BlockShare = _key(
+    micro_batch_tokens: AutoCount = setting(
+        "auto", "The maximum tokens in one micro-batch. A longer example runs alone."
+    )
+    activation_checkpointing: BlockShare = setting(
         "auto", "Blocks to recompute in the backward pass: `auto`, `none`, `full` or a fraction."
     )
-    offload_activations: AutoSwitch = _key(
+    offload_activations: AutoSwitch = setting(
         "auto", "Keep the inputs of recomputed blocks in host memory until the backward pass. This changes no bit."
     )
-    tiled_mlp: AutoSwitch = _key("auto", "Run each MLP on a part of the tokens at a time, for long examples.")
-    memory_budget: Size | None = _key(
+    tiled_mlp: AutoSwitch = setting("auto", "Run each MLP on a part of the tokens at a time, for long examples.")
+    memory_budget: Size | None = setting(
         None, "The most memory that each process may use, such as 3.5GiB. Default: the device's total minus a margin."
     )
-    compile: AutoSwitch = _key("auto", "Use torch.compile for the pointwise operations and the loss.")
-    fast_path: AutoSwitch = _key("auto", "Pack examples without padding and compute the loss in chunks.")
-    share_prefixes: AutoSwitch = _key(
+    compile: AutoSwitch = setting("auto", "Use torch.compile for the pointwise operations and the loss.")
+    fast_path: AutoSwitch = setting("auto", "Pack examples without padding and compute the loss in chunks.")
+    share_prefixes: AutoSwitch = setting(
         "auto", "Compute the tokens with which several examples of a step begin only once."
     )
-    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Lower] = _key("auto", "Where to train.")
-    deterministic: bool = _key(
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], Lower] = setting("auto", "Where to train.")
+    deterministic: bool = setting(
         True, "Use deterministic kernels. False allows faster GPU kernels, but a resume is then not bitwise identical."
     )
-    parallel: Annotated[Literal["auto", "ddp", "fsdp"], Lower] = _key(
+    parallel: Annotated[Literal["auto", "ddp", "fsdp"], Lower] = setting(
         "auto", "Whether each rank holds the whole model or a shard."
     )
-    nproc_per_node: Count = _key(1, "Ranks to start on this machine.", "machine")
-    nnodes: Count = _key(1, "Machines in the job.")
-    node_rank: Whole | None = _key(None, "This machine's index among them, from 0.", "machine")
-    rdzv_endpoint: Text | None = _key(None, "The host:port of the first machine, for the rendezvous.", "machine")
+    nproc_per_node: Count = setting(1, "Ranks to start on this machine.", "machine")
+    nnodes: Count = setting(1, "Machines in the job.")
+    node_rank: Whole | None = setting(None, "This machine's index among them, from 0.", "machine")
+    rdzv_endpoint: Text | None = setting(None, "The host:port of the first machine, for the rendezvous.", "machine")
 
 
-class RecordSettings(_Group):
+class RecordSettings(SettingsGroup):
     """Settings that never change the weights"""
 
-    output_dir: LocalPath = _key("runs/default", "The run's folder.", "machine")
-    remote_dir: RemotePlace | None = _key(
+    output_dir: LocalPath = setting("runs/default", "The run's folder.", "machine")
+    remote_dir: RemotePlace | None = setting(
         None,
         "Mirror to `s3://`, `gs://`, `az://` or a folder. The same command resumes from it on an empty machine.",
         "machine",
     )
-    remote_timeout: Duration = _key(
+    remote_timeout: Duration = setting(
         "5m", "The longest that a stop waits for its upload, and that a finished run waits while none gets on."
     )
-    overwrite_output_dir: bool = _key(
+    overwrite_output_dir: bool = setting(
         False, "Replace a run that has other settings. A run with the same settings still resumes."
     )
-    logging_steps: Interval | None = _key(
+    logging_steps: Interval | None = setting(
         None, "Steps between log entries, or `epoch`. Default: every step, or about 1,000 entries in a long run."
     )
-    eval_steps: Interval = _key(
+    eval_steps: Interval = setting(
         0.25, "Steps between evaluations, or `epoch`. There is always one at the start and at the end."
     )
-    eval_metrics: Codes = _key(
+    eval_metrics: Codes = setting(
         (),
         "Scores of the replies to held-out rows: `exact_match`, `contains`, `number`, `json`, or `file.py:name`.",
         "code",
         "path",
     )
-    reward_timeout: Duration | None = _key(
+    reward_timeout: Duration | None = setting(
         None, "The longest that a reward function may take for a step. Default: 10m."
     )
-    save_steps: Interval = _key(0, "Steps between checkpoints, or `epoch`; 0 leaves it to `save_minutes`.")
-    save_minutes: NotNegative | None = _key(
+    save_steps: Interval = setting(0, "Steps between checkpoints, or `epoch`; 0 leaves it to `save_minutes`.")
+    save_minutes: NotNegative | None = setting(
         None,
         "Minutes between checkpoints; 0 turns timed saves off. Default: 10, or 25 times a save's duration if longer.",
     )
-    save_total_limit: Count = _key(3, "How many of the newest checkpoints to keep.")
-    keep_steps: Interval = _key(0, "Also save at every multiple of this step, and never delete those checkpoints.")
-    metric_for_best_model: Text = _key(
+    save_total_limit: Count = setting(3, "How many of the newest checkpoints to keep.")
+    keep_steps: Interval = setting(0, "Also save at every multiple of this step, and never delete those checkpoints.")
+    metric_for_best_model: Text = setting(
         "eval_loss",
         "The evaluation metric that picks the best checkpoint. For `grpo`, `eval_reward` stands for the loss.",
     )
-    greater_is_better: bool | None = _key(
+    greater_is_better: bool | None = setting(
         None, "Whether that metric should rise. It is required where onward cannot tell from the name."
     )
-    load_best_model_at_end: bool = _key(False, "Write the best checkpoint as `final/`, in place of the last.")
-    save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = _key(
+    load_best_model_at_end: bool = setting(False, "Write the best checkpoint as `final/`, in place of the last.")
+    save_dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Lower] = setting(
         "auto",
         "The dtype of `final/`. `auto` is the base weights' dtype, or fp32 from scratch and for adapters.",
     )
-    stop_at_step: Count | None = _key(None, "Save and exit 75 on reaching this step. The schedule stays as it is.")
-    time_limit: Duration | None = _key(None, "Save and exit 75 within this time of the launch, such as 3h50m.")
-    report_to: Names = _key((), "Trackers: `tensorboard`, `wandb`.")
-    run_name: Text | None = _key(None, "The name in reports and trackers. Default: the folder's.")
-    callbacks: Codes = _key(
+    stop_at_step: Count | None = setting(None, "Save and exit 75 on reaching this step. The schedule stays as it is.")
+    time_limit: Duration | None = setting(None, "Save and exit 75 within this time of the launch, such as 3h50m.")
+    report_to: Names = setting((), "Trackers: `tensorboard`, `wandb`.")
+    run_name: Text | None = setting(None, "The name in reports and trackers. Default: the folder's.")
+    callbacks: Codes = setting(
         (), "Your own objects with `on_step_end(view)` or `on_evaluate(view)`, as `file.py:name`.", "code", "path"
     )
-    allow_changes: Names = _key((), "The settings, separated by commas, that may change on a resume.")
+    allow_changes: Names = setting((), "The settings, separated by commas, that may change on a resume.")
 
     @property
     def best_metric(self) -> str:
