@@ -82,6 +82,16 @@ def replace_file(path: Path, content: bytes) -> None:
     sync(path.parent)
 
 
+@contextlib.contextmanager
+def replacing(path: Path, partial: Path) -> Iterator[None]:
+    """The block writes `partial`, which replaces `path` if it ends well. Not synced: for what can be made again."""
+    try:
+        yield
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def _fsync(descriptor: int) -> None:
     os.fsync(descriptor)
     if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's own cache

@@ -49,6 +49,11 @@ def raise_all(faults: Sequence[InputError]) -> None:
         raise faults[0] from None
 
 
+def in_one_line(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:160]}"
+
+
 def is_clean_exit(error: BaseException | None) -> bool:
     """Whether a block that ended with `error` ended well, as it does by `sys.exit(0)`."""
     return error is None or (isinstance(error, SystemExit) and not error.code)

@@ -276,7 +276,9 @@ def _gradient_of(parameter: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def weights_within(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,8 +13,7 @@ from onward.cli.options import json_option, print_json
 from onward.errors import InputError
 from onward.remote.progress import Lag, local_lag, own_faults
 from onward.remote.reading import MirroredRun, mirror_address, reading
-
-_JUDGED_TASKS = ("grpo", "dpo", "kto", "reward")
+from onward.settings.tasks import stored_task
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _of_mirror(run: MirroredRun) -> _Standing:
         | {"damaged": bool(run.checkpoint_faults(c, by_size_only=True))}
         for c in run.index.checkpoints
     ]
-    if run.record.settings.get("task") in _JUDGED_TASKS:
+    if stored_task(run.record.settings).has_results:
         run.fetch_logs(with_completions=False)
     faults = list(dict.fromkeys(run.faults + run.file_faults(by_size_only=True)))
     results = _results(run.record, run.folder)
@@ -112,7 +111,7 @@ def _show(standing: _Standing, as_json: bool) -> None:
 
 def _results(record: RunRecord, folder: Path) -> tuple[dict[str, float], dict[str, str]]:
     """The reward, or the margin and the accuracy, as numbers and in words."""
-    if record.settings.get("task") not in _JUDGED_TASKS:
+    if not stored_task(record.settings).has_results:
         return {}, {}
     from onward.report.parse.read import read_runs
     from onward.report.task_results import results_in_words, task_results

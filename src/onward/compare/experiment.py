@@ -31,7 +31,9 @@ class Comparison:
 
     @property
     def status(self) -> str:
-        return "stopped" if self.stopped_by else "failed" if self.failures else "complete"
+        if self.stopped_by:
+            return "stopped"
+        return "failed" if self.failures else "complete"
 
 
 def compare(trials: Sequence[Trial], folder: Path, started: float, *, with_cosine: bool) -> Comparison:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onward import __version__
+from onward import __version__, atomic_io
 from onward.checksums import new_checksum
 from onward.data.cache_root import MEMOS, append, cache_folder, lock_of, locked, note_once, own_folder
 
@@ -36,11 +36,8 @@ def recall(path: Path) -> bytes | None:
 def write_checked(path: Path, content: bytes) -> None:
     """For `recall`. Several processes may write it at once."""
     partial = path.with_name(f".{uuid.uuid4().hex}")
-    try:
+    with atomic_io.replacing(path, partial):
         append(partial, new_checksum(content).digest() + content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def keep(path: Path, content: bytes) -> None:

@@ -23,7 +23,9 @@ _PRODUCT_SECONDS = 2.0
 
 
 def best_device() -> Device:
-    return "cuda" if is_present("cuda") else "mps" if is_present("mps") else "cpu"
+    if is_present("cuda"):
+        return "cuda"
+    return "mps" if is_present("mps") else "cpu"
 
 
 def describe_software() -> dict[str, Any]:

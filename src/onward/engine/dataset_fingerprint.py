@@ -111,5 +111,7 @@ def _sample(rows: Any) -> Any:
 
 
 def _names_a_file(row: Any) -> bool:
-    cells = row.values() if isinstance(row, dict) else row if isinstance(row, list | tuple) else [row]
+    if isinstance(row, dict):
+        row = list(row.values())
+    cells = row if isinstance(row, list | tuple) else [row]
     return any(isinstance(cell, os.PathLike) or (isinstance(cell, str) and os.path.isfile(cell)) for cell in cells)

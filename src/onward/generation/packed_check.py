@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward import console
 from onward.engine import rng
+from onward.errors import in_one_line
 from onward.generation.packed_cache import PackedCache
 from onward.models.fast import architectures, parity_check, shrinking
 from onward.models.kinds import CAUSAL_LM
@@ -22,15 +24,23 @@ def serves(config: Any, longest: int) -> bool:
         return False
     key = config.to_json_string(use_diff=False)
     if key not in _verdicts:
-        try:
-            with quiet_transformers(), torch.no_grad(), rng.preserved(host_only=True):
-                rng.seed_host(0)
-                _verdicts[key] = _relative_error(config) < parity_check.TOLERANCE
-        except MemoryError:
-            raise
-        except Exception:  # an architecture's code can fail in any way, and transformers' own cache serves it then
-            _verdicts[key] = False
+        fault = _fault(config)
+        if fault:
+            console.note(f"Generation uses transformers' key-value cache, since on a shrunken model onward's {fault}.")
+        _verdicts[key] = fault is None
     return _verdicts[key]
+
+
+def _fault(config: Any) -> str | None:
+    try:
+        with quiet_transformers(), torch.no_grad(), rng.preserved(host_only=True):
+            rng.seed_host(0)
+            error = _relative_error(config)
+    except MemoryError:
+        raise
+    except Exception as failure:  # an architecture's code can fail in any way on a shrunken config
+        return f"failed with {in_one_line(failure)}"
+    return None if error < parity_check.TOLERANCE else f"differs from stock transformers by {error:.0e}"
 
 
 def _relative_error(config: Any) -> float:

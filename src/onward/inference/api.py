@@ -53,7 +53,7 @@ class LoadedModel:
     def reply(self, prompt: PromptOrChat) -> Result:
         """To a text, which is put as the model has learnt to be asked, or to a chat's messages."""
         if not self._source.generates:
-            if self._source.settings.task == "reward" and isinstance(prompt, str):
+            if self._source.is_reward_model and isinstance(prompt, str):
                 raise InputError("A reward model scores a reply to a prompt.", "Give data, with both in each row.")
             return self.generate([{"text" if isinstance(prompt, str) else "messages": prompt}])[0]
         question = replies.question_of(prompt, self._source)

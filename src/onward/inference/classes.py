@@ -41,7 +41,7 @@ _UNLABELLED_FORMATS = tuple(
 def read_texts(rows: Rows, source: Source) -> TokenizedDataset:
     """One example for each row, whether or not it has a label."""
     rows = Rows(rows.entry.model_copy(update={"label_field": None}), rows.given)
-    if source.settings.task == "reward":  # which scores a row's last reply, behind its prompt
+    if source.is_reward_model:  # which scores a row's last reply, behind its prompt
         settings = source.settings.model_copy(update={"task": "lm", "train_on": "last_response"})
         entry = tokenized(rows, dataclasses.replace(source, settings=settings), WITH_PROMPTS)
     else:

@@ -9,7 +9,7 @@ from onward.data.labels import numbers_in_head
 from onward.engine.examples import IGNORED, TokenizedDataset
 from onward.engine.metrics import Mean, StoredMetric, accumulate, as_numbers, value_of
 from onward.engine.microbatch import ByPaddedTokens, ByTokens
-from onward.errors import InputError
+from onward.errors import InputError, in_one_line
 from onward.inference.progress import progress
 from onward.inference.rows import Rows, tokenized
 from onward.inference.source import Source
@@ -20,7 +20,7 @@ from onward.models.loading import position_limit, quiet_transformers
 from onward.models.scores import Scorer
 from onward.models.stock import Classifier, StockLanguageModel
 from onward.models.token_rows import has_trained_rows
-from onward.planner.failures import in_one_line, is_own_bug
+from onward.planner.failures import is_own_bug
 from onward.tasks import TASKS
 from onward.tasks.objective import Objective
 from onward.train.steps import first_of

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
@@ -35,12 +34,9 @@ def writing_output(path: Path, read: Iterable[Path]) -> Iterator[TextIO]:
             f"Cannot write {path}: {error.strerror}.", "Give output a place that you can write to."
         ) from None
     try:
-        with file:
+        with atomic_io.replacing(target, partial), file:
             yield file
-        os.replace(partial, target)
     except OSError as error:
         raise OnwardError(
             f"Cannot write {path}: {error.strerror or error}.", "Check the disk, and try again."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from onward.recipe.model_source import ModelSource, find_source
 from onward.settings.inference import InferenceSettings, LoadingSettings, PromptSettings
 from onward.settings.load import validated
 from onward.settings.schema import Settings, keys_tagged
-from onward.settings.tasks import TASK_SETTINGS
+from onward.settings.tasks import TASK_SETTINGS, stored_task
 from onward.train.stored_export import export_checkpoint
 
 FIELD_KEYS = ("text_field", "prompt_field", "completion_field", "messages_field", "label_field")
@@ -37,6 +37,10 @@ class Source:
     @property
     def generates(self) -> bool:
         return self.inputs.model_spec.kind.generates
+
+    @property
+    def is_reward_model(self) -> bool:
+        return TASK_SETTINGS[self.settings.task].gives_reward_model
 
     @property
     def labels(self) -> list[str]:
@@ -60,7 +64,7 @@ def open_source(model: str, options: InferenceSettings, held: contextlib.ExitSta
 
     update = {key: value for key, value in _of_run(record).items() if key not in given}
     own = record.settings if record and record.origins else {}
-    update |= {"task": "lm" if not _is_classifier(found) else "reward" if own.get("task") == "reward" else "classify"}
+    update["task"] = _task_for(found, own)
     update |= {"lora_rank": found.adapter.rank} if found.adapter else {}
     update |= {} if options.system_prompt is None else {"system_prompt": options.system_prompt or None}
     settings = settings.model_copy(update=update)
@@ -112,9 +116,8 @@ def _of_run(record: RunRecord | None) -> dict[str, Any]:
     values = {key: stored[key] for key in ("chat_template_kwargs", "prompt_separator", "train_on", "load_in_4bit")}
     if origins.system_prompt:
         values["system_prompt"] = Verbatim(origins.system_prompt)
-    if (
-        origins.labels or stored["task"] == "reward" or "max_length" not in origins.defaulted
-    ):  # a language model's default follows the data
+    has_own_head = origins.labels or stored_task(stored).gives_reward_model
+    if has_own_head or "max_length" not in origins.defaulted:  # a language model's default follows the data
         values["max_length"] = stored["max_length"]
     if record.plan["rounding"]["precision"] == "fp32":
         values["precision"] = "fp32"
@@ -123,8 +126,8 @@ def _of_run(record: RunRecord | None) -> dict[str, Any]:
 
 def _preference_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the run, if it tuned preferences, and otherwise DPO's defaults."""
-    task = TASK_SETTINGS.get(stored.get("task", ""))
-    if task is None or task.feedback is None:
+    task = stored_task(stored)
+    if task.feedback is None:
         return {"task": "dpo", **TASK_SETTINGS["dpo"].defaults}
     named = keys_tagged("path")
     return {key: stored[key] for key in ("task", *task.keys) if key not in named}
@@ -135,6 +138,13 @@ def _field_keys(record: RunRecord | None) -> dict[str, str]:
         return {}
     entry = (record.settings["eval_data"] or record.settings["data"])[0]
     return {key: name for key in FIELD_KEYS if (name := entry.get(key) or record.settings[key])}
+
+
+def _task_for(found: ModelSource, stored: Mapping[str, Any]) -> str:
+    """The task whose rows and loss suit this kind of model."""
+    if not _is_classifier(found):
+        return "lm"
+    return str(stored["task"]) if stored_task(stored).gives_reward_model else "classify"
 
 
 def _is_classifier(found: ModelSource) -> bool:

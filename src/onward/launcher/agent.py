@@ -24,7 +24,7 @@ import psutil
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from onward import console, signals, streams
+from onward import atomic_io, console, signals, streams
 from onward.errors import EXIT_FAILED, InputError
 from onward.launcher.outcome import HOW_TO_RESUME, Outcome, job_outcome
 from onward.launcher.rendezvous import Rendezvous
@@ -111,9 +111,10 @@ def _rank(work: Callable[[Settings], None], settings: Settings, command: list[st
             outcome = Outcome("done")
         except BaseException as error:
             outcome = Outcome.of(error, int(os.environ["RANK"]))
-        with contextlib.suppress(FileNotFoundError):  # the launcher has gone
-            outcome_path.with_suffix(".part").write_text(json.dumps(dataclasses.asdict(outcome)))
-            outcome_path.with_suffix(".part").replace(outcome_path)
+        partial = outcome_path.with_suffix(".part")
+        # The folder is missing if the launcher has gone.
+        with contextlib.suppress(FileNotFoundError), atomic_io.replacing(outcome_path, partial):
+            partial.write_text(json.dumps(dataclasses.asdict(outcome)))
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     signals.ignore()
     streams.flush()

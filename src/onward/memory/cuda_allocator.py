@@ -1,4 +1,4 @@
-"""torch's allocator on CUDA. Micro-batches differ in size, so segments of fixed sizes fill with holes."""
+"""torch's allocator on CUDA. Micro-batches differ in size, so segments of fixed sizes become fragmented."""
 
 import contextlib
 import ctypes

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from onward import console
-from onward.errors import InputError
+from onward.errors import InputError, in_one_line
 from onward.memory.allocator import trim
 from onward.models.accelerator import without_cudnn_attention
 from onward.models.fast import parity_check
 from onward.models.loading import quiet_transformers
-from onward.planner.failures import in_one_line
 from onward.planner.recurrent import repeatable_kernels
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig

@@ -8,12 +8,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from onward.errors import InputError
+from onward.errors import InputError, in_one_line
 from onward.memory.allocator import trim
 from onward.models.fast import architectures, parity_check
 from onward.models.loading import quiet_transformers
 from onward.models.padding import padding_obstacle
-from onward.planner.failures import in_one_line, is_own_bug
+from onward.planner.failures import is_own_bug
 from onward.planner.hardware import has_bf16, is_present
 from onward.recipe.inputs import Inputs
 from onward.recipe.sampling import step_examples, total_steps

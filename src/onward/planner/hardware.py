@@ -17,7 +17,7 @@ from onward.settings.units import parse_size
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16", "pure_bf16"]
 
-# The model types whose pretrained activations pass 65,504, which no loss scale can mend.
+# The model types whose pretrained activations exceed 65,504, which no loss scale can mend.
 _OVERFLOW_IN_FP16 = ("gemma3", "gemma3n", "gemma4", "glm4", "plamo2")
 _GPU_REMEDY = "Install a build of torch for the CUDA version that nvidia-smi shows, or set device: cpu."
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, in_one_line
 from onward.methods.forward_only import UPDATE_GROUPS
 from onward.models import padding
 from onward.models.fast import router_loss
@@ -17,7 +17,7 @@ from onward.planner import fake_trace
 from onward.planner.activation_formula import estimate_activations
 from onward.planner.activations import ActivationMemory, largest
 from onward.planner.batch_shapes import BatchShapes, MicroBatchShape
-from onward.planner.failures import in_one_line, is_own_bug
+from onward.planner.failures import is_own_bug
 from onward.planner.fake_model import FakeModel
 from onward.planner.model_states import ModelStates, assumed_model_states, measure_model_states
 from onward.planner.process_memory import runtime_bytes

@@ -16,6 +16,7 @@ from onward.planner.fake_model import FakeModel
 from onward.planner.peak_memory import MemoryEstimator
 from onward.recipe import sampling
 from onward.recipe.runtime_config import RuntimeConfig
+from onward.settings.tasks import TASK_SETTINGS
 
 _FILES_FOR_ALL = 4  # the manifest, the table of tensors, the log and the run's record
 # Sustained FLOP/s in fp32 and in 16 bits: round figures, to be scaled by what a real step shows.
@@ -104,8 +105,8 @@ def flops_per_token(estimator: MemoryEstimator, choices: RuntimeConfig) -> float
 
 def model_flops(estimator: MemoryEstimator, choices: RuntimeConfig) -> float | None:
     """For a token, without recomputation. Only for a job whose time goes to one model's 16-bit products on a GPU."""
-    settings = estimator.inputs.settings
-    if choices.device != "cuda" or choices.precision == "fp32" or settings.task != "lm" or estimator.is_forward_only:
+    task = TASK_SETTINGS[estimator.inputs.settings.task]
+    if choices.device != "cuda" or choices.precision == "fp32" or not task.has_model_flops or estimator.is_forward_only:
         return None
     return float(flops_per_token(estimator, replace(choices, recomputed_blocks=0)))
 

@@ -5,7 +5,7 @@ import subprocess
 
 import torch
 
-from onward.planner.failures import in_one_line
+from onward.errors import in_one_line
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
 _PATIENCE_SECONDS = 20

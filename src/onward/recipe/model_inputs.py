@@ -106,7 +106,7 @@ def _in_layout_of_files(plain: ModelSpec, adapter: Adapter | None, settings: Set
     if adapter and model_spec.auto_class_name != plain.auto_class_name and not adapter.reaches(wrappers.DECODER_NAMES):
         console.warn(
             f"The adapter {adapter.files.name} is named after the text decoder alone, so that is loaded, and what is "
-            f"trained from it is also for {plain.auto_class_name}. A server may pass over it unless it is merged."
+            f"trained from it is also for {plain.auto_class_name}. A server may ignore it unless it is merged."
         )
         return plain
     if model_spec.is_stored_quantized and not settings.lora_rank:  # so the towers cannot be copied as they are

@@ -68,7 +68,7 @@ def find_source(settings: Settings, commits: Mapping[str, str], base: str | None
         ) from None
     if not (found.folder / CONFIG).is_file():
         raise InputError(
-            f"{settings.model} is an adapter, and its base {found.name} is no whole model: it has no {CONFIG}.",
+            f"{settings.model} is an adapter, and its base {found.name} is not a whole model: it has no {CONFIG}.",
             f"Set base_model_name_or_path in {files.folder / ADAPTER_CONFIG} to the model that it was trained on.",
         )
     return ModelSource(found, adapter, run)

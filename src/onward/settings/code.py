@@ -10,7 +10,9 @@ from onward.settings.schema import ResultSettings, Settings, keys_tagged
 
 def references(settings: Settings, key: str) -> tuple[usercode.Reference, ...]:
     value = getattr(settings, key)
-    return value if isinstance(value, tuple) else () if value is None else (value,)
+    if value is None:
+        return ()
+    return value if isinstance(value, tuple) else (value,)
 
 
 def load_code(reference: usercode.Reference, key: str) -> usercode.UserCode:

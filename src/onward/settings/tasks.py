@@ -21,6 +21,9 @@ class TaskSettings:
     has_dropout: ClassVar[bool] = True
     metric: ClassVar[str] = "eval_loss"  # that picks the best checkpoint
     feedback: ClassVar[Feedback | None] = None
+    has_results: ClassVar[bool] = False  # whether it logs a reward or a margin, which tells more than its loss
+    has_model_flops: ClassVar[bool] = False  # whether its work is one model's, on tokens that are known beforehand
+    gives_reward_model: ClassVar[bool] = False  # which scores a reply behind its prompt
 
     @classmethod
     def defaults_for(cls, settings: "Settings") -> Mapping[str, Any]:
@@ -52,6 +55,7 @@ class TaskSettings:
 class LanguageModellingSettings(TaskSettings):
     summary = "predicts the next token"
     keys = ("batch_tokens", "loss_fn", "eval_metrics")
+    has_model_flops = True
 
     @classmethod
     def lora_learning_rate_factor(cls, width: int) -> float:
@@ -90,6 +94,7 @@ class DpoSettings(PostTrainingSettings):
     defaults: ClassVar = {"loss_type": "sigmoid", "beta": 0.1}
     loss_types = ("sigmoid", "ipo", "hinge", "robust", "sigmoid_norm", *REFERENCE_FREE)
     feedback = "pairs"
+    has_results = True
 
     @classmethod
     def faults(cls, settings: "Settings") -> Iterator[InputError]:
@@ -105,6 +110,7 @@ class KtoSettings(PostTrainingSettings):
     keys = ("beta", "desirable_weight", "undesirable_weight", "ref_model", "eval_metrics")
     defaults: ClassVar = {"beta": 0.1}
     feedback = "labels"
+    has_results = True
 
     @classmethod
     def faults(cls, settings: "Settings") -> Iterator[InputError]:
@@ -117,6 +123,8 @@ class RewardSettings(PostTrainingSettings):
     summary = "learns to score a chosen reply above a rejected one"
     keys = ("center_rewards_coefficient",)
     feedback = "margins"
+    has_results = True
+    gives_reward_model = True
 
     @classmethod
     def learning_rate(cls, *, from_scratch: bool, with_lora: bool) -> float:
@@ -168,6 +176,7 @@ class GrpoSettings(PostTrainingSettings):
     defaults: ClassVar = {"loss_type": "dapo", "beta": 0.0, "temperature": 1.0, "max_completion_length": 512}
     loss_types = ("dapo", "grpo", "dr_grpo")
     metric = "eval_reward"
+    has_results = True
 
     @classmethod
     def faults(cls, settings: "Settings") -> Iterator[InputError]:
@@ -195,3 +204,9 @@ TASK_SETTINGS: dict[str, type[TaskSettings]] = {
     "distill": DistillationSettings,
     "grpo": GrpoSettings,
 }
+
+
+def stored_task(stored: Mapping[str, Any]) -> type[TaskSettings]:
+    """The task in a run's stored settings. A custom loop has none, and gets the base class."""
+    name = stored.get("task")
+    return TASK_SETTINGS.get(name, TaskSettings) if isinstance(name, str) else TaskSettings

@@ -83,15 +83,21 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _names(value: Any) -> Any:
-    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    parts = _as_list(value)
     if any(isinstance(part, list | dict) for part in parts):
         raise ValueError("write names, separated by commas or as a flat list")
     return tuple(name.strip() for part in parts for name in str(part).split(",") if name.strip())
 
 
 def _names_or_objects(value: Any) -> Any:
-    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    parts = _as_list(value)
     return tuple(one for part in parts for one in (_names(part) if isinstance(part, str) else [part]))
 
 
@@ -215,7 +221,4 @@ class DataEntry(BaseModel):
         return {"path": value} if isinstance(value, str | int | os.PathLike) else value
 
 
-DataEntries = Annotated[
-    tuple[DataEntry, ...],
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [] if value is None else [value]),
-]
+DataEntries = Annotated[tuple[DataEntry, ...], BeforeValidator(_as_list)]

@@ -1,4 +1,4 @@
-"""One file for each task. No other code knows a task by its name."""
+"""One file for each task. Other code asks a task what it needs, and never tests its name."""
 
 from onward.settings.schema import Settings
 from onward.tasks.base import Task

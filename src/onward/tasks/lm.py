@@ -8,7 +8,7 @@ from onward.tasks.base import CrossEntropy, Model, Sums, Task
 
 
 class LanguageModelling(Task):
-    formats = tuple(shape for shape in FORMATS if shape.kind != "classes")
+    formats = tuple(one for one in FORMATS if one.kind != "classes")
     evaluation_metrics = ("mean_token_accuracy",)
     adds_up_over_documents = True
 

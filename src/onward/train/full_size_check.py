@@ -11,6 +11,7 @@ from onward.distributed.world import World
 from onward.engine import rng
 from onward.engine.examples import IGNORED, Example
 from onward.engine.lengths import longest_indices
+from onward.errors import in_one_line
 from onward.memory.allocator import trim
 from onward.models.collate import PackedBatch, pack
 from onward.models.fast.architectures import NotServed
@@ -22,7 +23,7 @@ from onward.models.loading import quiet_transformers, text_decoder, transformer_
 from onward.models.lora import adapted_experts
 from onward.models.scores import Scorer
 from onward.models.stock import StockLanguageModel
-from onward.planner.failures import in_one_line, is_own_bug
+from onward.planner.failures import is_own_bug
 from onward.recipe.inputs import Inputs
 from onward.recipe.runtime_config import RuntimeConfig
 from onward.stages import stage

@@ -64,7 +64,9 @@ def model_card(record: RunRecord, checkpoint: Checkpoint, usage: Usage) -> str:
 
 def _earlier_adapter(usage: Usage) -> str:
     name, run = str(usage.origins.adapter), usage.inputs.source.run
-    return name if "adapter" in usage.origins.commits else run.folder.name if run else Path(name).name
+    if "adapter" in usage.origins.commits:
+        return name
+    return run.folder.name if run else Path(name).name
 
 
 def _serving(usage: Usage) -> list[str]:

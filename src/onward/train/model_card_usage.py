@@ -35,7 +35,12 @@ class Usage:
 
     def program(self) -> str:
         loading = self._load_adapter() if self.is_adapter else self._load_model()
-        use = self._generate() if self._generates else self._classify() if self.origins.labels else self._score()
+        if self._generates:
+            use = self._generate()
+        elif self.origins.labels:
+            use = self._classify()
+        else:
+            use = self._score()
         lines = [
             'folder = "."  # the folder that holds this file; change it to run these lines elsewhere',
             *loading,

@@ -11,6 +11,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from onward import atomic_io
 from onward.console import printable
 from onward.errors import InputError
 from onward.report.html.drawing import bar_lengths, draw_areas, draw_lines
@@ -56,12 +57,8 @@ def write_page(title: str, sections: Sequence[Section], to: Path) -> None:
         # The name is fixed, so that the next write clears what a kill left.
         unfinished = target.with_name(f".{target.name}.onward-partial")
         unfinished.unlink(missing_ok=True)
-        try:
-            with unfinished.open("xb") as file:
-                file.writelines(pieces)
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with atomic_io.replacing(target, unfinished), unfinished.open("xb") as file:
+            file.writelines(pieces)
     except OSError as error:
         raise _cannot_be_written(to, error) from None
 

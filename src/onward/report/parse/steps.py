@@ -167,7 +167,7 @@ def restart_rows(steps: Floats) -> Indices:
 
 
 def superseded(steps: Floats, restarts: Indices) -> Mask:
-    """Marks the rows whose steps a later start went through again, whether or not it logged those very steps."""
+    """Marks the rows whose steps a later launch went through again, whether or not it logged those very steps."""
     distinct, position = np.unique(steps, return_inverse=True)
     covered, stale = np.zeros(len(distinct), bool), np.zeros(len(steps), bool)
     bounds = [0, *restarts, len(steps)]

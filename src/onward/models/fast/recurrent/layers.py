@@ -117,7 +117,8 @@ def _convolve(
         return outputs, convolution.final_states(level, initial, inputs, reach) if level.is_continued else None
 
     def blank(count: int) -> torch.Tensor:
-        return weight.new_zeros(count, reach, channels)
+        zeros: torch.Tensor = weight.new_zeros(count, reach, channels)
+        return zeros
 
     name = f"convolution.{layer_idx}.{state_idx}"
     outputs: torch.Tensor = levels_of(layout).scan(name, kernel, [rows.to(weight.dtype)], blank)

@@ -155,7 +155,9 @@ def _with_state(run: RunLog, state: Mapping[str, Any]) -> RunLog:
         earlier = logged.where(logged.steps < step)
         curves["tokens"] = Curve(np.append(earlier.steps, step), np.append(earlier.values, seen))
     # A closing summary before the last step means early stopping, which is an end too.
-    status = run.status or (None if step is None or total is None else "complete" if step >= total else "unfinished")
+    status = run.status
+    if not status and step is not None and total is not None:
+        status = "complete" if step >= total else "unfinished"
     details = {key: state[key] for key in _STATE_DETAILS if key in state}
     reached = run.step if step is None else step
     return replace(run, curves=curves, step=reached, total_steps=total, status=status, details=details)

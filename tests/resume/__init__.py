@@ -1,1 +1,0 @@
-"""Stopping, carrying on, and the audit."""
