@@ -17,7 +17,7 @@ from unittest import mock
 from onward.distributed.world import World
 from onward.memory.allocator import Allocator, bound_kernel_caches, set_allocator
 from onward.memory.tracer import MemoryTracer
-from onward.models.fast import cpu_matmul, kernels, written_kernels
+from onward.models.fast import cpu_matmul, kernels, scorer, written_kernels
 from onward.planner.hardware import choose_precision
 from onward.planner.search import first_choices
 from onward.recipe import optimizers, sampling
@@ -47,6 +47,7 @@ def variants() -> dict[str, Variant]:
         f"products by {'oneDNN' if swapped else 'MKL'}": Variant(
             (cpu_matmul, "_onednn_is_faster_in_fp32", lambda: swapped)
         ),
+        "a dense gradient for the embedding": Variant((scorer, "add_embedding_gradients_in_place", lambda *_: None)),
         "malloc as it comes": Variant(allocator="system"),
     }
 
@@ -90,8 +91,10 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="GSM8K's training set, as JSON lines")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="words from the names of the variants to take")
     options = parser.parse_args()
-    steps, every = Steps(options.data, options.precision), variants()
+    steps, words = Steps(options.data, options.precision), [*options.only, *UNCHANGED]
+    every = {name: variant for name, variant in variants().items() if any(word in name for word in words)}
     print(f"{steps.precision}, {sum(batch.tokens for batch in steps.batches):,} tokens a step", flush=True)
 
     set_allocator("keep")
