@@ -8,8 +8,8 @@ CUDA_TORCH ?= 2.14.1
 CARD ?= h100
 GPU_PYTHON ?= 3.12
 
-# Each of these tests starts several ranks, so they have a target of their own.
-RANK_TESTS := tests/distributed tests/launcher
+# These tests start whole programs or several ranks, so they have a target of their own.
+PROGRAM_TESTS := tests/audit tests/distributed tests/doctor tests/e2e tests/launcher
 
 # The tests of remote_dir need a MinIO server, which micromamba installs from conda-forge.
 REMOTE_TESTS := tests/remote
@@ -21,7 +21,7 @@ LLAMA_CPP_TOOLS ?= .llama.cpp
 LLAMA_CPP_BUILD := 9222
 LLAMA_CPP_PYTHON := 0.3.38
 
-.PHONY: install test test-llama-cpp test-remote minio test-ranks test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
+.PHONY: install test test-llama-cpp test-remote minio test-programs test-cuda-path check-gpu gpu-wheels lint demo demo-offline bench
 
 install: $(INSTALLED)
 
@@ -31,10 +31,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(RANK_TESTS) $(REMOTE_TESTS) tests/serving)
+	$(BIN)/python -m pytest --numprocesses 2 --quiet -m "not null_gpu" $(addprefix --ignore=,$(PROGRAM_TESTS) $(REMOTE_TESTS) tests/serving)
 
-test-ranks: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --quiet $(RANK_TESTS)
+test-programs: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --quiet $(PROGRAM_TESTS)
 
 minio: $(MINIO)
 

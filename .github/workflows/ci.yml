@@ -25,7 +25,7 @@ jobs:
           python-version: "3.11"
           cache: pip
       - uses: mamba-org/setup-micromamba@v2
-      - run: make lint test test-ranks test-remote
+      - run: make lint test test-programs test-remote
 
   # On a runner of its own, whose disk holds only one CUDA build of torch.
   cuda-path:

@@ -23,6 +23,7 @@ def train_state_and_batch():
         torch.manual_seed(0)
         auto = AutoModelForCausalLM if settings.task == "lm" else AutoModelForSequenceClassification
         model = auto.from_config(tiny.tiny_config(model_type, **{"pad_token_id": PAD} | (config or {})))
+        fast = fast and settings.task == "lm"  # the planner never gives a classifier the fast path
         choices = RuntimeConfig("cpu", "fp32", fast, False, "single", 1024, 1024, recomputed_blocks, "system", True)
         train_state = assemble(model, [], TASKS[settings.task](settings), choices, World(), torch.device("cpu"))
         with torch.no_grad():  # LoRA's second matrices and the padding row start at zero, which would hide faults

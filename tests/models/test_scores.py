@@ -166,7 +166,7 @@ def test_an_example_that_is_not_a_sound_forest_is_refused(changes, words):
     ("is_causal", "arguments", "named"),
     [
         (True, {"attention_mask": torch.zeros(1, 1, 3, 3)}, "attention_mask"),
-        (True, {"s_aux": torch.zeros(2)}, "s_aux"),
+        (True, {"position_bias": torch.zeros(2)}, "position_bias"),
         (True, {"output_attentions": True}, "output_attentions"),
         (True, {"is_causal": False}, "is_causal"),
         (False, {}, "is_causal"),
@@ -185,7 +185,7 @@ def test_the_attention_refuses_what_it_would_leave_out(is_causal, arguments, nam
 @pytest.mark.parametrize(
     ("key", "value", "named"),
     [
-        ("layer_types", ["full_attention", "linear_attention"], "linear_attention"),
+        ("layer_types", ["full_attention", "mamba"], "mamba"),
         ("attention_chunk_size", 8192, "chunked_attention"),
     ],
 )

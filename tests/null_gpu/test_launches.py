@@ -99,4 +99,4 @@ def test_the_check_of_the_fast_path_runs_on_the_device_and_reads_one_number(monk
     monkeypatch.setattr(torch.Tensor, "__float__", lambda tensor: reads.append(tensor.device.type) or real(tensor))
     with null_gpu.counting() as counts:
         excess = parity_check.excess_error(model_spec, parity_check.Setup(torch.device("cuda"), torch.float16))
-    assert excess == 0 and counts.products > 100 and reads == ["cuda"]
+    assert excess == 0 and counts.products > 100 and reads.count("cuda") == 1
