@@ -66,22 +66,23 @@ class Steps:
         groups = [group for (group,) in split(source.lengths.tolist(), 1)]
         self.batches = [self.train_state.objective.collate([source[index] for index in group]) for group in groups]
 
-    def take(self, variant: Variant) -> float:
+    def take(self, variant: Variant, tracer: MemoryTracer | None = None) -> float:
         """Gives the seconds."""
         objective, method = self.train_state.objective, self.train_state.method
         with mock.patch.object(*variant.patch) if variant.patch else contextlib.nullcontext():
             objective.scorer = type(objective.scorer)(objective.model, objective.scorer.head.chunk_tokens)
             began = time.perf_counter()
-            for batch in self.batches:
-                method.accumulate(batch, 1 / batch.target_count, 1)
-            method.apply(self.train_state.optimizers, 0.0, 0.5 / method.reduce(1), 1)
-            method.clear()
+            with tracer or contextlib.nullcontext():
+                for batch in self.batches:
+                    method.accumulate(batch, 1 / batch.target_count, 1)
+                method.apply(self.train_state.optimizers, 0.0, 0.5 / method.reduce(1), 1)
+                method.clear()
             return time.perf_counter() - began
 
     def peak_bytes(self, variant: Variant) -> int:
         (optimizer,) = self.train_state.optimizers.by_name.values()
-        with MemoryTracer(self.train_state.objective, optimizer) as tracer:
-            self.take(variant)
+        tracer = MemoryTracer(self.train_state.objective, optimizer)
+        self.take(variant, tracer)
         return tracer.peak_bytes
 
 
